@@ -1,0 +1,32 @@
+/* Monotonic time in nanoseconds. */
+#pragma once
+
+#include <stdint.h>
+#include <time.h>
+
+#define SW_US INT64_C(1000)
+#define SW_MS (1000 * SW_US)
+#define SW_SECOND (1000 * SW_MS)
+#define SW_NEVER INT64_MAX
+
+#define SW_MIN(a, b) ((a) < (b) ? (a) : (b))
+#define SW_MAX(a, b) ((a) > (b) ? (a) : (b))
+
+static inline int64_t sw_now(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * SW_SECOND + now.tv_nsec;
+}
+
+/* A negative timeout, or one of centuries, never expires. */
+static inline int64_t sw_deadline(int64_t timeout_ms)
+{
+    return timeout_ms < 0 || timeout_ms > SW_NEVER / SW_MS / 2 ? SW_NEVER
+                                                               : sw_now() + timeout_ms * SW_MS;
+}
+
+static inline struct timespec sw_timespec(int64_t time)
+{
+    return (struct timespec){.tv_sec = time / SW_SECOND, .tv_nsec = time % SW_SECOND};
+}

@@ -1,0 +1,53 @@
+#include "base/error.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+static _Thread_local sw_text_t last_error;
+
+const char *sw_last_error(void)
+{
+    return last_error.chars;
+}
+
+sw_text_t sw_error_save(void)
+{
+    return last_error;
+}
+
+const char *sw_status_text(sw_status_t status)
+{
+#define STATUS_CASE(constant, value, text)                                                         \
+    case constant:                                                                                 \
+        return text;
+    switch (status) {
+        SW_STATUS_LIST(STATUS_CASE)
+    }
+    return "unknown status";
+}
+
+void sw_text_append(sw_text_t *text, const char *format, ...)
+{
+    size_t used = strlen(text->chars);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text->chars + used, sizeof text->chars - used, format, arguments);
+    va_end(arguments);
+}
+
+void sw_error_set(const char *format, ...)
+{
+    sw_text_t message; /* the arguments may point into last_error */
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message.chars, sizeof message.chars, format, arguments);
+    va_end(arguments);
+    last_error = message;
+}
+
+void sw_error_set_errno(const char *what)
+{
+    sw_error_set("%s: %m%s", what, errno == EMFILE ? " (raise the limit with ulimit -n)" : "");
+}

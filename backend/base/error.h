@@ -1,0 +1,32 @@
+/* The calling thread's error message, and bounded text to build it from. */
+#pragma once
+
+#include "stagewire.h"
+
+#define SW_PRINTF(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
+
+/* Return from the calling function unless `call` gives SW_OK. */
+#define SW_TRY(call)                                                                               \
+    do {                                                                                           \
+        sw_status_t tried = (call);                                                                \
+        if (tried != SW_OK)                                                                        \
+            return tried;                                                                          \
+    } while (0)
+
+/* Record why, and give `status`. The arguments may include sw_last_error(), to add context. */
+#define SW_FAIL(status, ...) (sw_error_set(__VA_ARGS__), (sw_status_t)(status))
+/* The same for a system call that has just set errno. */
+#define SW_FAIL_ERRNO(what) (sw_error_set_errno(what), (sw_status_t)SW_ERR_SYSTEM)
+#define SW_FAIL_MEMORY() SW_FAIL(SW_ERR_NO_MEMORY, "out of memory")
+
+/* Small enough to return by value. What does not fit is cut off. */
+typedef struct sw_text {
+    char chars[1024];
+} sw_text_t;
+
+void sw_text_append(sw_text_t *text, const char *format, ...) SW_PRINTF(2);
+
+/* A copy of this thread's message, to set again after calls that may overwrite it. */
+sw_text_t sw_error_save(void);
+void sw_error_set(const char *format, ...) SW_PRINTF(1);
+void sw_error_set_errno(const char *what);

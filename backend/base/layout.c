@@ -1,0 +1,65 @@
+#include "base/layout.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#define DTYPE_ROW(constant, value, name, bytes) [constant] = {name, bytes},
+static const struct {
+    const char *name;
+    int64_t bytes;
+} dtypes[] = {SW_DTYPE_LIST(DTYPE_ROW)};
+
+enum { DTYPE_COUNT = sizeof dtypes / sizeof *dtypes };
+
+sw_status_t sw_dtype_from_name(const char *name, sw_dtype_t *dtype_out)
+{
+    if (!name || !dtype_out)
+        return SW_FAIL(SW_ERR_INVALID, "%s is NULL", name ? "dtype_out" : "name");
+    for (int dtype = 0; dtype < DTYPE_COUNT; dtype++) {
+        if (strcmp(dtypes[dtype].name, name) == 0) {
+            *dtype_out = (sw_dtype_t)dtype;
+            return SW_OK;
+        }
+    }
+    return SW_FAIL(SW_ERR_UNSUPPORTED, "the dtype %s is not supported", name);
+}
+
+sw_status_t sw_layout_init(sw_layout_t *layout, int dtype, int ndim, const int64_t *shape)
+{
+    if (dtype < 0 || dtype >= DTYPE_COUNT)
+        return SW_FAIL(SW_ERR_INVALID, "the tensor's dtype is %d, which is no sw_dtype_t", dtype);
+    if (ndim < 0 || ndim > SW_MAX_DIMS)
+        return SW_FAIL(SW_ERR_INVALID, "the tensor's ndim is %d, but must be 0 to %d", ndim,
+                       SW_MAX_DIMS);
+    if (ndim > 0 && !shape)
+        return SW_FAIL(SW_ERR_INVALID, "the tensor's shape is NULL");
+    int64_t size = dtypes[dtype].bytes;
+    bool overflowed = false, empty = false;
+    for (int i = 0; i < ndim; i++) {
+        if (shape[i] < 0)
+            return SW_FAIL(SW_ERR_INVALID, "the tensor's shape[%d] is %" PRId64, i, shape[i]);
+        empty |= shape[i] == 0;
+        overflowed |= __builtin_mul_overflow(size, shape[i], &size);
+    }
+    if (overflowed && !empty)
+        return SW_FAIL(SW_ERR_INVALID, "the tensor's shape needs more than 2^63 bytes");
+    *layout = (sw_layout_t){shape, ndim, (sw_dtype_t)dtype, (size_t)size};
+    return SW_OK;
+}
+
+sw_layout_t sw_layout_copy(const sw_layout_t *layout, int64_t *storage)
+{
+    for (int i = 0; i < layout->ndim; i++)
+        storage[i] = layout->shape[i];
+    return (sw_layout_t){storage, layout->ndim, layout->dtype, layout->size};
+}
+
+sw_text_t sw_layout_text(const sw_layout_t *layout)
+{
+    sw_text_t text = {""};
+    sw_text_append(&text, "%s[", dtypes[layout->dtype].name);
+    for (int i = 0; i < layout->ndim; i++)
+        sw_text_append(&text, "%s%" PRId64, i ? ", " : "", layout->shape[i]);
+    sw_text_append(&text, "]");
+    return text;
+}

@@ -1,0 +1,28 @@
+/* A tensor's dtype and shape: what every message carries and every receive checks. */
+#pragma once
+
+#include "base/error.h"
+
+#include <stdbool.h>
+
+typedef struct sw_layout {
+    const int64_t *shape; /* borrowed */
+    int ndim;
+    sw_dtype_t dtype;
+    size_t size; /* bytes */
+} sw_layout_t;
+
+/* Checks every field, so it also serves for layouts that come from a peer. */
+sw_status_t sw_layout_init(sw_layout_t *layout, int dtype, int ndim, const int64_t *shape);
+
+/* A copy whose shape lives in `storage`, which has room for layout->ndim extents. */
+sw_layout_t sw_layout_copy(const sw_layout_t *layout, int64_t *storage);
+
+/* The same dtype and element count. Shapes may differ: PyTorch relies on that. */
+static inline bool sw_layout_fits(const sw_layout_t *a, const sw_layout_t *b)
+{
+    return a->dtype == b->dtype && a->size == b->size;
+}
+
+/* For example "float32[4, 8]". */
+sw_text_t sw_layout_text(const sw_layout_t *layout);

@@ -1,0 +1,82 @@
+/* An intrusive, circular, doubly linked list. A node outside any list points at itself. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+typedef struct sw_list {
+    struct sw_list *prev, *next;
+} sw_list_t;
+
+#define SW_CONTAINER(pointer, type, field) ((type *)((char *)(pointer) - offsetof(type, field)))
+
+/* The body may remove `node`, but no other. */
+#define SW_LIST_EACH(node, list)                                                                   \
+    for (sw_list_t *node = (list)->next, *node##_next = node->next; node != (list);                \
+         node = node##_next, node##_next = node->next)
+
+static inline void sw_list_init(sw_list_t *list)
+{
+    list->prev = list->next = list;
+}
+
+static inline bool sw_list_empty(const sw_list_t *list)
+{
+    return list->next == list;
+}
+
+static inline bool sw_list_linked(const sw_list_t *node)
+{
+    return node->next != node;
+}
+
+static inline void sw_list_insert_after(sw_list_t *position, sw_list_t *node)
+{
+    node->prev = position;
+    node->next = position->next;
+    position->next->prev = node;
+    position->next = node;
+}
+
+static inline void sw_list_append(sw_list_t *list, sw_list_t *node)
+{
+    sw_list_insert_after(list->prev, node);
+}
+
+/* Leaves `other` empty. */
+static inline void sw_list_append_all(sw_list_t *list, sw_list_t *other)
+{
+    if (sw_list_empty(other))
+        return;
+    other->next->prev = list->prev;
+    other->prev->next = list;
+    list->prev->next = other->next;
+    list->prev = other->prev;
+    sw_list_init(other);
+}
+
+/* Harmless on a node that is in no list. */
+static inline void sw_list_remove(sw_list_t *node)
+{
+    node->prev->next = node->next;
+    node->next->prev = node->prev;
+    sw_list_init(node);
+}
+
+static inline void sw_list_move_to_end(sw_list_t *list, sw_list_t *node)
+{
+    sw_list_remove(node);
+    sw_list_append(list, node);
+}
+
+/* Take out the first node; NULL if there is none. */
+static inline sw_list_t *sw_list_pop(sw_list_t *list)
+{
+    sw_list_t *node = list->next;
+    if (node == list)
+        return NULL;
+    list->next = node->next;
+    node->next->prev = list;
+    sw_list_init(node);
+    return node;
+}

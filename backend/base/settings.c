@@ -1,0 +1,134 @@
+#include "base/settings.h"
+
+#include "base/clock.h"
+#include "base/error.h"
+
+#include <ctype.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define KIB (INT64_C(1) << 10)
+#define MIB (KIB << 10)
+#define GIB (MIB << 10)
+
+typedef struct word {
+    const char *text;
+    int64_t value;
+} word_t;
+
+static const word_t choices[] = {{"0", SW_CHOICE_OFF},     {"off", SW_CHOICE_OFF},
+                                 {"no", SW_CHOICE_OFF},    {"false", SW_CHOICE_OFF},
+                                 {"1", SW_CHOICE_ON},      {"on", SW_CHOICE_ON},
+                                 {"yes", SW_CHOICE_ON},    {"true", SW_CHOICE_ON},
+                                 {"auto", SW_CHOICE_AUTO}, {NULL, 0}};
+
+static const word_t size_units[] = {{"", 1},      {"b", 1},    {"k", KIB},   {"kb", KIB},
+                                    {"kib", KIB}, {"m", MIB},  {"mb", MIB},  {"mib", MIB},
+                                    {"g", GIB},   {"gb", GIB}, {"gib", GIB}, {NULL, 0}};
+
+static const word_t time_units[] = {{"", SW_SECOND}, {"s", SW_SECOND},        {"ms", SW_MS},
+                                    {"us", SW_US},   {"min", 60 * SW_SECOND}, {NULL, 0}};
+
+static const char *skip_space(const char *text)
+{
+    while (isspace((unsigned char)*text))
+        text++;
+    return text;
+}
+
+/* Ignores case and surrounding space, such as the carriage return of a Windows env file. */
+static bool look_up(const word_t *words, const char *text, int64_t *value_out)
+{
+    text = skip_space(text);
+    for (; words->text; words++) {
+        size_t length = strlen(words->text);
+        if (strncasecmp(text, words->text, length) == 0 && !*skip_space(text + length)) {
+            *value_out = words->value;
+            return true;
+        }
+    }
+    return false;
+}
+
+/* NULL for a variable that is unset or blank. */
+static const char *variable(const char *name)
+{
+    const char *text = getenv(name);
+    return text && *skip_space(text) ? text : NULL;
+}
+
+static sw_status_t read_choice(const char *name, sw_choice_t *choice)
+{
+    const char *text = variable(name);
+    int64_t value = SW_CHOICE_AUTO;
+    if (text && !look_up(choices, text, &value))
+        return SW_FAIL(SW_ERR_INVALID, "%s is \"%s\", but must be 0, 1 or auto", name, text);
+    *choice = (sw_choice_t)value;
+    return SW_OK;
+}
+
+/* Digits with an optional point. strtod() would follow the locale, and take "nan" and "-1". */
+static const char *parse_decimal(const char *text, double *number)
+{
+    static const char digits[] = "0123456789";
+    size_t whole = strspn(text, digits);
+    size_t fraction = text[whole] == '.' ? strspn(text + whole + 1, digits) : 0;
+    double scale = 1;
+    *number = 0;
+    for (size_t i = 0; i < whole; i++)
+        *number = *number * 10 + (text[i] - '0');
+    for (size_t i = 0; i < fraction; i++, scale *= 10)
+        *number = *number * 10 + (text[whole + 1 + i] - '0');
+    *number /= scale;
+    return whole + fraction == 0 ? NULL : text + whole + (fraction ? fraction + 1 : 0);
+}
+
+typedef struct quantity {
+    const char *name;
+    const word_t *units;
+    int64_t preset, least, most;
+    const char *expected;
+} quantity_t;
+
+static sw_status_t read_quantity(quantity_t quantity, int64_t *value_out)
+{
+    const char *text = variable(quantity.name);
+    *value_out = quantity.preset;
+    if (!text)
+        return SW_OK;
+    double number;
+    int64_t unit;
+    const char *rest = parse_decimal(skip_space(text), &number);
+    if (rest && look_up(quantity.units, rest, &unit)) {
+        number *= (double)unit;
+        if (number >= (double)quantity.least && number <= (double)quantity.most) {
+            *value_out = (int64_t)number;
+            return SW_OK;
+        }
+    }
+    return SW_FAIL(SW_ERR_INVALID, "%s is \"%s\", but must be %s", quantity.name, text,
+                   quantity.expected);
+}
+
+sw_status_t sw_settings_read(sw_settings_t *settings)
+{
+    int64_t budget, staging;
+    SW_TRY(read_choice("STAGEWIRE_SINGLE_COPY", &settings->single_copy));
+    SW_TRY(read_choice("STAGEWIRE_CUDA_IPC", &settings->cuda_ipc));
+    SW_TRY(read_quantity((quantity_t){"STAGEWIRE_SEND_BUDGET", size_units, 256 * MIB, 0, 1024 * GIB,
+                                      "a size from 0 to 1024GiB, such as 256MiB"},
+                         &budget));
+    SW_TRY(read_quantity((quantity_t){"STAGEWIRE_CUDA_STAGING", size_units, 256 * MIB, 2 * MIB,
+                                      64 * GIB, "a size from 2MiB to 64GiB, such as 256MiB"},
+                         &staging));
+    SW_TRY(read_quantity((quantity_t){"STAGEWIRE_SPIN", time_units, 100 * SW_US, 0, 10 * SW_MS,
+                                      "a time from 0 to 10ms, such as 100us"},
+                         &settings->spin_time));
+    SW_TRY(read_quantity((quantity_t){"STAGEWIRE_FLUSH_TIMEOUT", time_units, 10 * SW_SECOND, 0,
+                                      86400 * SW_SECOND, "a time from 0 to 86400s, such as 10s"},
+                         &settings->flush_timeout));
+    settings->send_budget = (uint64_t)budget;
+    settings->cuda_staging = (uint64_t)staging;
+    return SW_OK;
+}

@@ -1,0 +1,98 @@
+#include "base/system.h"
+
+#include "base/error.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/random.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static bool *owned; /* indexed by descriptor */
+static int owned_size;
+
+int sw_fd_own(int fd)
+{
+    if (fd >= owned_size) {
+        int size = 2 * fd + 64;
+        bool *grown = realloc(owned, (size_t)size);
+        if (!grown) {
+            close(fd);
+            errno = ENOMEM;
+            return -1;
+        }
+        memset(grown + owned_size, 0, (size_t)(size - owned_size));
+        owned = grown;
+        owned_size = size;
+    }
+    if (fd >= 0)
+        owned[fd] = true;
+    return fd;
+}
+
+void sw_fd_close(int *fd)
+{
+    if (*fd < 0)
+        return;
+    owned[*fd] = false;
+    close(*fd);
+    *fd = -1;
+}
+
+void sw_fd_close_all(void)
+{
+    for (int fd = 0; fd < owned_size; fd++) {
+        if (owned[fd])
+            sw_fd_close(&(int){fd});
+    }
+}
+
+sw_status_t sw_shared_create(const char *label, size_t size, int *fd_out)
+{
+    int fd = sw_fd_own(memfd_create(label, MFD_CLOEXEC));
+    if (fd < 0 || ftruncate(fd, (off_t)size) != 0) {
+        sw_status_t status = SW_FAIL_ERRNO("cannot create shared memory");
+        sw_fd_close(&fd);
+        return status;
+    }
+    *fd_out = fd;
+    return SW_OK;
+}
+
+sw_status_t sw_shared_map(int fd, size_t size, void **memory_out)
+{
+    struct stat file;
+    if (fstat(fd, &file) != 0 || (size_t)file.st_size < size)
+        return SW_FAIL(SW_ERR_SYSTEM, "shared memory is smaller than announced");
+    void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (memory == MAP_FAILED)
+        return SW_FAIL_ERRNO("cannot map shared memory");
+    madvise(memory, size, MADV_DONTFORK);
+    *memory_out = memory;
+    return SW_OK;
+}
+
+sw_status_t sw_thread_start(const char *name, void *(*run)(void *), void *argument,
+                            pthread_t *thread_out)
+{
+    sigset_t all, previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    int error = pthread_create(thread_out, NULL, run, argument);
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    if (error) {
+        errno = error;
+        return SW_FAIL_ERRNO("cannot start a thread");
+    }
+    pthread_setname_np(*thread_out, name);
+    return SW_OK;
+}
+
+sw_status_t sw_random(void *bytes, size_t size)
+{
+    return getrandom(bytes, size, 0) == (ssize_t)size ? SW_OK : SW_FAIL_ERRNO("getrandom");
+}

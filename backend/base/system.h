@@ -1,0 +1,35 @@
+/* Descriptors, shared memory and threads, held so that a forked child inherits none of them.
+ * A DataLoader worker that kept a dead rank's sockets open would hide the death. */
+#pragma once
+
+#include "stagewire.h"
+
+#include <pthread.h>
+
+/* Note a new descriptor and return it; -1 passes through with errno intact. Release it with
+ * sw_fd_close(). Callers serialise these calls with each other and with fork(). */
+int sw_fd_own(int fd);
+/* Closes *fd unless it is -1, and sets it to -1. */
+void sw_fd_close(int *fd);
+/* For a forked child. */
+void sw_fd_close_all(void);
+
+/* Zeroed, nameless memory that others can map through *fd_out. Release with sw_fd_close(). */
+sw_status_t sw_shared_create(const char *label, size_t size, int *fd_out);
+/* Does not take the descriptor. Release with munmap(). */
+sw_status_t sw_shared_map(int fd, size_t size, void **memory_out);
+
+/* Starts a thread that takes no signals. Release with pthread_join(). */
+sw_status_t sw_thread_start(const char *name, void *(*run)(void *), void *argument,
+                            pthread_t *thread_out);
+
+sw_status_t sw_random(void *bytes, size_t size);
+
+static inline void sw_cpu_relax(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}

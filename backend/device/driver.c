@@ -1,0 +1,45 @@
+#include "device/driver.h"
+
+#include "base/error.h"
+
+#include <dlfcn.h>
+#include <stdbool.h>
+#include <string.h>
+
+sw_driver_t sw_driver;
+
+#define SYMBOL_ROW(symbol, parameters) {#symbol, &sw_driver.symbol},
+static const struct {
+    const char *name;
+    void *field;
+} symbols[] = {SW_DRIVER_FUNCTIONS(SYMBOL_ROW)};
+
+sw_status_t sw_driver_load(void)
+{
+    static bool loaded;
+    if (loaded)
+        return SW_OK;
+    void *library = dlopen("libcuda.so.1", RTLD_NOW);
+    if (!library)
+        return SW_FAIL(SW_ERR_CUDA, "cannot load the CUDA driver: %s", dlerror());
+    for (size_t i = 0; i < sizeof symbols / sizeof *symbols; i++) {
+        void *function = dlsym(library, symbols[i].name);
+        if (!function)
+            return SW_FAIL(SW_ERR_CUDA,
+                           "the CUDA driver lacks %s; it must support CUDA 12 or later",
+                           symbols[i].name);
+        memcpy(symbols[i].field, &function, sizeof function);
+    }
+    SW_TRY(SW_CU(cuInit, 0));
+    loaded = true;
+    return SW_OK;
+}
+
+sw_status_t sw_driver_check(int result, const char *function)
+{
+    if (result == SW_CU_SUCCESS)
+        return SW_OK;
+    const char *text = NULL;
+    sw_driver.cuGetErrorString(result, &text);
+    return SW_FAIL(SW_ERR_CUDA, "%s: %s (CUDA error %d)", function, text ? text : "failed", result);
+}

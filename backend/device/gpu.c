@@ -1,0 +1,145 @@
+#include "device/gpu.h"
+
+#include "base/error.h"
+
+#include <stdlib.h>
+
+enum { NOT_ENTERED = -1 };
+
+static sw_gpu_t *gpus;
+
+int sw_gpu_enter(const sw_gpu_t *gpu)
+{
+    /* This fails only while the driver shuts down, and then so does every call that follows. */
+    if (sw_driver.cuCtxPushCurrent_v2(gpu->context) != SW_CU_SUCCESS)
+        return NOT_ENTERED;
+    int mode = SW_CU_CAPTURE_MODE_RELAXED;
+    sw_driver.cuThreadExchangeStreamCaptureMode(&mode);
+    return mode;
+}
+
+void sw_gpu_leave(int entered)
+{
+    if (entered == NOT_ENTERED)
+        return;
+    void *context;
+    sw_driver.cuThreadExchangeStreamCaptureMode(&entered);
+    sw_driver.cuCtxPopCurrent_v2(&context);
+}
+
+static sw_status_t open_gpu(sw_gpu_t *gpu)
+{
+    int count;
+    SW_TRY(sw_driver_load());
+    SW_TRY(SW_CU(cuDeviceGetCount, &count));
+    if (gpu->ordinal < 0 || gpu->ordinal >= count)
+        return SW_FAIL(SW_ERR_INVALID, "the tensor's device is %d, but this process sees %d GPU(s)",
+                       gpu->ordinal, count);
+    SW_TRY(SW_CU(cuDeviceGet, &gpu->device, gpu->ordinal));
+    SW_TRY(SW_CU(cuDevicePrimaryCtxRetain, &gpu->context, gpu->device));
+    int entered = sw_gpu_enter(gpu);
+    sw_status_t status = SW_CU(cuStreamCreate, &gpu->side_stream, SW_CU_STREAM_NON_BLOCKING);
+    sw_gpu_leave(entered);
+    if (status != SW_OK)
+        sw_driver.cuDevicePrimaryCtxRelease_v2(gpu->device);
+    return status;
+}
+
+sw_status_t sw_gpu_get(int ordinal, sw_gpu_t **gpu_out)
+{
+    sw_gpu_t *gpu = gpus;
+    while (gpu && gpu->ordinal != ordinal)
+        gpu = gpu->next;
+    if (!gpu) {
+        sw_gpu_t opened = {.next = gpus, .ordinal = ordinal};
+        if (!(gpu = malloc(sizeof *gpu)))
+            return SW_FAIL_MEMORY();
+        sw_status_t status = open_gpu(&opened);
+        if (status != SW_OK) {
+            free(gpu);
+            return status;
+        }
+        *gpu = opened;
+        gpus = gpu;
+    }
+    *gpu_out = gpu;
+    return SW_OK;
+}
+
+void sw_gpu_release_all(void)
+{
+    for (sw_gpu_t *gpu = gpus; gpu; gpu = gpus) {
+        gpus = gpu->next;
+        int entered = sw_gpu_enter(gpu);
+        for (sw_event_t *event = gpu->spare_events; event; event = gpu->spare_events) {
+            gpu->spare_events = event->next_spare;
+            sw_driver.cuEventDestroy_v2(event->handle);
+            free(event);
+        }
+        sw_driver.cuStreamDestroy_v2(gpu->side_stream);
+        sw_gpu_leave(entered);
+        sw_driver.cuDevicePrimaryCtxRelease_v2(gpu->device);
+        free(gpu);
+    }
+}
+
+void sw_gpu_forget_all(void)
+{
+    gpus = NULL;
+}
+
+bool sw_gpu_open_to_peers(const sw_gpu_t *gpu)
+{
+    int count = 0;
+    sw_driver.cuDeviceGetCount(&count);
+    for (int ordinal = 0; ordinal < count; ordinal++) {
+        int other, can_access = 0;
+        if (ordinal == gpu->ordinal)
+            continue;
+        if (sw_driver.cuDeviceGet(&other, ordinal) == SW_CU_SUCCESS)
+            sw_driver.cuDeviceCanAccessPeer(&can_access, other, gpu->device);
+        if (!can_access)
+            return false;
+    }
+    return true;
+}
+
+sw_status_t sw_stream_refuse_capture(void *stream)
+{
+    int capturing = 0;
+    int result = sw_driver.cuStreamIsCapturing(stream, &capturing);
+    if (capturing || result == SW_CU_CAPTURE_IMPLICIT)
+        return SW_FAIL(SW_ERR_UNSUPPORTED, "a transfer cannot be part of a CUDA graph capture, "
+                                           "because a replay would move stale data");
+    return sw_driver_check(result, "cuStreamIsCapturing");
+}
+
+sw_status_t sw_event_get(sw_gpu_t *gpu, sw_event_t **event_out)
+{
+    sw_event_t *event = gpu->spare_events;
+    if (event) {
+        gpu->spare_events = event->next_spare;
+    } else {
+        if (!(event = malloc(sizeof *event)))
+            return SW_FAIL_MEMORY();
+        sw_status_t status = SW_CU(cuEventCreate, &event->handle, SW_CU_EVENT_DISABLE_TIMING);
+        if (status != SW_OK) {
+            free(event);
+            return status;
+        }
+    }
+    *event_out = event;
+    return SW_OK;
+}
+
+void sw_event_put(sw_gpu_t *gpu, sw_event_t *event)
+{
+    event->next_spare = gpu->spare_events;
+    gpu->spare_events = event;
+}
+
+sw_status_t sw_event_test(const sw_event_t *event)
+{
+    int result = sw_driver.cuEventQuery(event->handle);
+    return result == SW_CU_NOT_READY ? SW_PENDING : sw_driver_check(result, "cuEventQuery");
+}

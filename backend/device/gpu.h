@@ -1,0 +1,47 @@
+/* What we keep for each GPU in use. Not thread-safe; the engine's lock covers it. */
+#pragma once
+
+#include "base/list.h"
+#include "device/driver.h"
+
+typedef struct sw_event {
+    struct sw_event *next_spare;
+    void *handle;
+} sw_event_t;
+
+typedef struct sw_gpu {
+    struct sw_gpu *next;
+    int ordinal, device;
+    void *context;
+    /* Carries only copies whose ends are both ready, so it never stalls a hardware queue. */
+    void *side_stream;
+    sw_event_t *spare_events;
+} sw_gpu_t;
+
+/* The GPU stays valid until sw_gpu_release_all(). */
+sw_status_t sw_gpu_get(int ordinal, sw_gpu_t **gpu_out);
+void sw_gpu_release_all(void);
+/* For a forked child, which must not call the driver. */
+void sw_gpu_forget_all(void);
+
+/* Driver calls go between these two. The thread gets the GPU's context, and its calls do not break
+ * a graph that another thread is capturing. Pass the result of the first to the second. */
+int sw_gpu_enter(const sw_gpu_t *gpu);
+void sw_gpu_leave(int entered);
+
+/* Whether every GPU that this process can see may read this one's memory. */
+bool sw_gpu_open_to_peers(const sw_gpu_t *gpu);
+
+/* A replayed graph would move stale data, so a capturing stream is an error. */
+sw_status_t sw_stream_refuse_capture(void *stream);
+/* The per-thread stream has one handle for all threads, so it equals no stream. */
+static inline bool sw_stream_same(const void *a, const void *b)
+{
+    return a == b && (uintptr_t)a != SW_CU_STREAM_PER_THREAD;
+}
+
+/* Release with sw_event_put(). */
+sw_status_t sw_event_get(sw_gpu_t *gpu, sw_event_t **event_out);
+void sw_event_put(sw_gpu_t *gpu, sw_event_t *event);
+/* SW_OK once the recorded work has finished, else SW_PENDING or the GPU's error. */
+sw_status_t sw_event_test(const sw_event_t *event);

@@ -1,0 +1,271 @@
+#include "engine/cuda.h"
+
+#include "engine/group.h"
+#include "engine/peer.h"
+
+#include <stdlib.h>
+
+/* The driver cannot wake us without stalling a stream, so we poll: often while a transfer needs us
+ * to queue its next copy, seldom if only its end is left to see, and less the longer nothing moves.
+ */
+#define EAGER_POLL (30 * SW_US)
+#define LAZY_POLL (500 * SW_US)
+#define SLOWEST_POLL (5 * SW_MS)
+enum { BACKOFF_DIVISOR = 16, BUSY_STREAMS_NOTED = 8 };
+
+/* ---- A request's CUDA state ---- */
+
+static sw_status_t attach(sw_request_t *request, sw_gpu_t *gpu, void *stream)
+{
+    SW_TRY(sw_stream_refuse_capture(stream));
+    if (request->layout.size == 0)
+        return SW_OK;
+    sw_cuda_transfer_t *transfer = calloc(1, sizeof *transfer);
+    if (!transfer)
+        return SW_FAIL_MEMORY();
+    transfer->request = request;
+    transfer->gpu = gpu;
+    transfer->stream = stream;
+    sw_list_init(&transfer->in_engine);
+    request->cuda = transfer;
+    sw_status_t status = sw_event_get(gpu, &transfer->event);
+    /* A send records it when it knows whether its copy goes first. */
+    if (status == SW_OK && request->kind == SW_RECEIVE)
+        status = SW_CU(cuEventRecord, transfer->event->handle, stream);
+    if (status != SW_OK)
+        sw_cuda_detach(request);
+    return status;
+}
+
+sw_status_t sw_cuda_attach(sw_request_t *request, const sw_tensor_t *tensor)
+{
+    sw_gpu_t *gpu;
+    SW_TRY(sw_gpu_get(tensor->device, &gpu));
+    int entered = sw_gpu_enter(gpu);
+    sw_status_t status = attach(request, gpu, tensor->stream);
+    sw_gpu_leave(entered);
+    return status;
+}
+
+void sw_cuda_detach(sw_request_t *request)
+{
+    sw_cuda_transfer_t *transfer = request->cuda;
+    request->cuda = NULL;
+    sw_list_remove(&transfer->in_engine);
+    if (transfer->event)
+        sw_event_put(transfer->gpu, transfer->event);
+    if (transfer->outbox)
+        sw_outbox_put(transfer->outbox);
+    if (transfer->inbox)
+        sw_inbox_detach(transfer);
+    free(transfer);
+}
+
+void sw_cuda_release_idle_arenas(sw_peer_t *peer)
+{
+    sw_outbox_release_idle(peer);
+    sw_inbox_release_idle(peer);
+}
+
+bool sw_cuda_is_ready(sw_request_t *request)
+{
+    /* An error counts too: the copy that follows reports it. */
+    sw_cuda_transfer_t *transfer = request->cuda;
+    transfer->ready = transfer->ready || sw_event_test(transfer->event) != SW_PENDING;
+    return transfer->ready;
+}
+
+sw_status_t sw_cuda_follow(sw_request_t *request, void *stream)
+{
+    sw_cuda_transfer_t *transfer = request->cuda;
+    if (sw_stream_same(stream, transfer->stream))
+        return SW_OK;
+    return SW_CU(cuStreamWaitEvent, stream, transfer->event->handle, 0);
+}
+
+sw_status_t sw_cuda_record_copy(sw_request_t *request, void *stream, size_t size)
+{
+    sw_cuda_transfer_t *transfer = request->cuda;
+    transfer->copying = true;
+    transfer->stream = stream;
+    request->done += size;
+    sw_engine.cuda_moved_at = sw_now();
+    return SW_CU(cuEventRecord, transfer->event->handle, stream);
+}
+
+void sw_cuda_fail_group(sw_request_t *request, sw_status_t status)
+{
+    sw_request_withdraw(request, status);
+    sw_cuda_mark_queued(request); /* it completes later, so our callers' pointers stay good */
+    sw_group_halt(request->group, sw_request_failure(request));
+}
+
+/* ---- Polling ---- */
+
+static void poll_within(int64_t delay)
+{
+    sw_engine.cuda_moved_at = sw_now();
+    sw_engine_wake_by(SW_TIMER_CUDA, sw_engine.cuda_moved_at + delay);
+}
+
+void sw_cuda_poll_soon(void)
+{
+    poll_within(EAGER_POLL);
+}
+
+void sw_cuda_activate(sw_request_t *request)
+{
+    if (!sw_list_linked(&request->cuda->in_engine))
+        sw_list_append(&sw_engine.cuda_requests, &request->cuda->in_engine);
+    poll_within(request->cuda->queued ? LAZY_POLL : EAGER_POLL);
+    sw_engine.news = true;
+}
+
+void sw_cuda_mark_queued(sw_request_t *request)
+{
+    request->cuda->queued = true;
+    sw_list_remove(&request->cuda->in_engine); /* keeps the list in the order of the events */
+    sw_cuda_activate(request);
+}
+
+static void notice_forced_wait(sw_request_t *request)
+{
+    if (request->failure != SW_OK || !atomic_load(&request->cuda->watch.forced))
+        return;
+    sw_cuda_fail_group(request, SW_FAIL(SW_ERR_PEER_DIED,
+                                        "rank %d died before its GPU had produced the "
+                                        "message, and the tensor holds garbage",
+                                        request->group->members[request->rank].job_rank));
+}
+
+static void finish_if_copied(sw_request_t *request)
+{
+    sw_cuda_transfer_t *transfer = request->cuda;
+    sw_status_t status = transfer->copying ? sw_event_test(transfer->event) : SW_OK;
+    if (status == SW_PENDING)
+        return;
+    transfer->copying = false;
+    if (status != SW_OK && request->failure == SW_OK)
+        sw_cuda_fail_group(request, status);
+    notice_forced_wait(request);
+    if (request->failure == SW_OK &&
+        !sw_peer_has_written(request->group->members[request->rank].peer, transfer->frames_needed))
+        return;
+    sw_engine.cuda_moved_at = sw_now();
+    sw_request_complete(request);
+}
+
+void sw_cuda_advance(sw_request_t *request)
+{
+    int entered = sw_gpu_enter(request->cuda->gpu);
+    if (request->cuda->queued)
+        finish_if_copied(request);
+    else if (request->kind == SW_SEND)
+        sw_cuda_send_pieces(request);
+    else
+        sw_cuda_receive_pieces(request);
+    sw_gpu_leave(entered);
+}
+
+/* Visits each active request once, although a visit may complete any of them. */
+static void visit_requests(void (*visit)(sw_request_t *request, void *argument), void *argument)
+{
+    sw_list_t unvisited;
+    sw_list_init(&unvisited);
+    sw_list_append_all(&unvisited, &sw_engine.cuda_requests);
+    for (sw_list_t *node; (node = sw_list_pop(&unvisited));) {
+        sw_list_append(&sw_engine.cuda_requests, node);
+        visit(SW_CONTAINER(node, sw_cuda_transfer_t, in_engine)->request, argument);
+    }
+}
+
+typedef struct poll {
+    bool copies_to_queue;
+    struct {
+        const sw_gpu_t *gpu;
+        void *stream;
+    } busy[BUSY_STREAMS_NOTED];
+    int busy_count;
+} poll_t;
+
+/* A host that runs ahead leaves many copies on one stream, and only the oldest is worth asking
+ * about. */
+static void poll_request(sw_request_t *request, void *argument)
+{
+    poll_t *poll = argument;
+    sw_cuda_transfer_t *transfer = request->cuda;
+    if (!transfer->queued) {
+        poll->copies_to_queue = true;
+        sw_cuda_advance(request);
+        return;
+    }
+    for (int i = 0; i < poll->busy_count; i++) {
+        if (poll->busy[i].gpu == transfer->gpu &&
+            sw_stream_same(poll->busy[i].stream, transfer->stream))
+            return;
+    }
+    atomic_fetch_add(&request->references, 1);
+    sw_cuda_advance(request);
+    if (request->cuda && request->cuda->copying && poll->busy_count < BUSY_STREAMS_NOTED) {
+        poll->busy[poll->busy_count].gpu = transfer->gpu;
+        poll->busy[poll->busy_count++].stream = transfer->stream;
+    }
+    sw_request_release(request);
+}
+
+void sw_cuda_poll(int64_t now)
+{
+    poll_t poll = {.copies_to_queue = sw_outbox_poll_all()};
+    visit_requests(poll_request, &poll);
+    if (!poll.copies_to_queue && sw_list_empty(&sw_engine.cuda_requests))
+        return;
+    int64_t backoff = SW_MIN((now - sw_engine.cuda_moved_at) / BACKOFF_DIVISOR, SLOWEST_POLL);
+    int64_t delay = SW_MAX(backoff, poll.copies_to_queue ? EAGER_POLL : LAZY_POLL);
+    int64_t end = sw_now();
+    sw_engine_wake_by(SW_TIMER_CUDA, end + SW_MAX(delay, end - now));
+}
+
+static void visit_forced(sw_request_t *request, void *unused)
+{
+    (void)unused;
+    notice_forced_wait(request);
+}
+
+void sw_cuda_notice_forced_waits(void)
+{
+    uint64_t count = sw_sentry_forced_count();
+    if (count == sw_engine.cuda_forced_seen)
+        return;
+    sw_engine.cuda_forced_seen = count;
+    visit_requests(visit_forced, NULL);
+}
+
+/* ---- Waiting on a stream ---- */
+
+sw_status_t sw_cuda_begin_wait(sw_request_t *request, void *stream)
+{
+    request->cuda->awaited = true;
+    int entered = sw_gpu_enter(request->cuda->gpu);
+    sw_status_t status = sw_stream_refuse_capture(stream);
+    sw_gpu_leave(entered);
+    sw_cuda_notice_forced_waits();
+    return status;
+}
+
+void sw_cuda_queue_on(sw_request_t *request, void *stream)
+{
+    if (request->done > 0)
+        return; /* it is going in pieces, on the side stream */
+    if (request->kind == SW_SEND)
+        sw_cuda_send_on(request, stream);
+    else
+        sw_cuda_receive_on(request, stream);
+}
+
+sw_status_t sw_cuda_order_after(sw_request_t *request, void *stream)
+{
+    int entered = sw_gpu_enter(request->cuda->gpu);
+    sw_status_t status = sw_cuda_follow(request, stream);
+    sw_gpu_leave(entered);
+    return status;
+}

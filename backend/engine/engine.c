@@ -1,0 +1,207 @@
+#include "engine/engine.h"
+
+#include "base/system.h"
+#include "device/gpu.h"
+#include "engine/peer.h"
+#include "engine/progress.h"
+#include "engine/request.h"
+
+#include <sched.h>
+#include <sys/eventfd.h>
+#include <sys/timerfd.h>
+
+sw_engine_t sw_engine;
+
+static pthread_mutex_t lifecycle_lock = PTHREAD_MUTEX_INITIALIZER; /* taken before engine_lock */
+static pthread_mutex_t engine_lock = PTHREAD_MUTEX_INITIALIZER;
+static _Atomic int contenders;
+
+/* The callbacks that this thread has yet to run. `next` is NULL outside run_callbacks(). */
+static _Thread_local sw_list_t my_callbacks;
+
+/* ---- The lock ---- */
+
+enum { LOCK_SPINS = 200, HANDOVER_YIELDS = 50 };
+
+void sw_engine_lock(void)
+{
+    if (pthread_mutex_trylock(&engine_lock) == 0)
+        return;
+    /* A polling thread holds the lock until it sees that someone wants it. */
+    atomic_fetch_add(&contenders, 1);
+    for (int spins = 0; pthread_mutex_trylock(&engine_lock) != 0; spins++) {
+        if (spins == LOCK_SPINS) {
+            pthread_mutex_lock(&engine_lock);
+            break;
+        }
+        sw_cpu_relax();
+    }
+    atomic_fetch_sub(&contenders, 1);
+}
+
+bool sw_engine_in_callback(void)
+{
+    return my_callbacks.next != NULL;
+}
+
+/* Callbacks that a callback causes join the outer loop, so a chain of them does not recurse. */
+static void unlock_and_run_callbacks(void)
+{
+    bool nested = sw_engine_in_callback();
+    if (!nested)
+        sw_list_init(&my_callbacks);
+    sw_list_append_all(&my_callbacks, &sw_engine.callbacks);
+    pthread_mutex_unlock(&engine_lock);
+    if (nested)
+        return;
+    for (sw_list_t *node; (node = sw_list_pop(&my_callbacks));)
+        sw_request_run_callback(SW_CONTAINER(node, sw_request_t, in_line));
+    my_callbacks.next = NULL;
+}
+
+void sw_engine_unlock(void)
+{
+    if (sw_engine.news && sw_engine.sleeping_callers)
+        sw_doorbell_ring(sw_engine.endpoint.doorbell);
+    sw_engine.news = false;
+    if (sw_list_empty(&sw_engine.callbacks))
+        pthread_mutex_unlock(&engine_lock);
+    else
+        unlock_and_run_callbacks();
+}
+
+void sw_engine_let_others_in(void)
+{
+    if (!sw_engine.news && atomic_load_explicit(&contenders, memory_order_relaxed) == 0)
+        return;
+    sw_engine_unlock();
+    /* The mutex is not fair: without this we would take it straight back. */
+    for (int yields = 0; yields < HANDOVER_YIELDS && atomic_load(&contenders) > 0; yields++)
+        sched_yield();
+    sw_engine_lock();
+}
+
+/* ---- Loading and forking ---- */
+
+static void reset(unsigned generation)
+{
+    sw_engine = (sw_engine_t){.generation = generation, .kick_fd = -1, .timer_fd = -1};
+    sw_list_t *lists[] = {
+        &sw_engine.callbacks,        &sw_engine.peers,         &sw_engine.linked_peers,
+        &sw_engine.groups,           &sw_engine.patient_sends, &sw_engine.hurried_sends,
+        &sw_engine.copying_messages, &sw_engine.cuda_requests, &sw_engine.outboxes};
+    for (size_t i = 0; i < sizeof lists / sizeof(sw_list_t *); i++)
+        sw_list_init(lists[i]);
+}
+
+static void before_fork(void)
+{
+    pthread_mutex_lock(&lifecycle_lock);
+    sw_engine_lock();
+}
+
+static void after_fork_in_parent(void)
+{
+    pthread_mutex_unlock(&engine_lock);
+    pthread_mutex_unlock(&lifecycle_lock);
+}
+
+/* The child has none of our threads or mappings. It may start an engine of its own. */
+static void after_fork_in_child(void)
+{
+    sw_fd_close_all();
+    sw_gpu_forget_all();
+    reset(sw_engine.generation + 1);
+    atomic_store(&contenders, 0);
+    after_fork_in_parent();
+}
+
+__attribute__((constructor)) static void on_load(void)
+{
+    reset(0);
+    pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+}
+
+/* ---- Starting and stopping ---- */
+
+static sw_status_t start_thread(void)
+{
+    sw_engine.kick_fd = sw_fd_own(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    if (sw_engine.kick_fd < 0)
+        return SW_FAIL_ERRNO("cannot create an eventfd");
+    sw_engine.timer_fd = sw_fd_own(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK));
+    if (sw_engine.timer_fd < 0)
+        return SW_FAIL_ERRNO("cannot create a timer");
+    SW_TRY(sw_endpoint_watch(&sw_engine.endpoint, sw_engine.kick_fd, &sw_engine.kick_fd));
+    SW_TRY(sw_endpoint_watch(&sw_engine.endpoint, sw_engine.timer_fd, &sw_engine.timer_fd));
+    return sw_thread_start("sw-progress", sw_progress_thread, NULL, &sw_engine.thread);
+}
+
+static void close_descriptors(void)
+{
+    sw_fd_close(&sw_engine.kick_fd);
+    sw_fd_close(&sw_engine.timer_fd);
+    sw_endpoint_close(&sw_engine.endpoint);
+}
+
+static sw_status_t start(void)
+{
+    SW_TRY(sw_settings_read(&sw_engine.settings));
+    /* Ids double as guard words, which other memory should not hold by chance. */
+    SW_TRY(sw_random(&sw_engine.next_message_id, sizeof sw_engine.next_message_id));
+    sw_engine.next_message_id = sw_engine.next_message_id / 2 + 1;
+    for (int timer = 0; timer < SW_TIMER_COUNT; timer++)
+        sw_engine.timers[timer] = SW_NEVER;
+    sw_engine.timer_fd_expiry = SW_NEVER;
+    SW_TRY(sw_endpoint_open(&sw_engine.endpoint, sw_peer_admit));
+    sw_status_t status = start_thread();
+    if (status != SW_OK)
+        close_descriptors();
+    sw_engine.running = status == SW_OK;
+    return status;
+}
+
+static void stop(void)
+{
+    sw_engine.stopping = true;
+    sw_engine.news = true;
+    eventfd_write(sw_engine.kick_fd, 1);
+    sw_engine_unlock();
+    pthread_join(sw_engine.thread, NULL);
+    sw_engine_lock();
+    /* Their requests have all completed, so they are on their way out. */
+    while (sw_engine.sleeping_callers || sw_engine.polling_callers) {
+        sw_engine_unlock();
+        sched_yield();
+        sw_engine_lock();
+    }
+    sw_peer_destroy_all();
+    sw_gpu_release_all();
+    close_descriptors();
+    sw_table_clear(&sw_engine.groups_by_id);
+    sw_table_clear(&sw_engine.sends_by_id);
+    sw_table_clear(&sw_engine.messages_by_id);
+    sw_engine.running = sw_engine.stopping = false;
+}
+
+sw_status_t sw_engine_acquire(void)
+{
+    pthread_mutex_lock(&lifecycle_lock);
+    sw_engine_lock();
+    sw_status_t status = sw_engine.running ? SW_OK : start();
+    sw_engine.users += status == SW_OK;
+    sw_engine_unlock();
+    pthread_mutex_unlock(&lifecycle_lock);
+    return status;
+}
+
+void sw_engine_release(void)
+{
+    pthread_mutex_lock(&lifecycle_lock);
+    sw_engine_lock();
+    /* Copies still queued on a GPU need their arenas, and someone to see them finish. */
+    if (--sw_engine.users == 0 && sw_list_empty(&sw_engine.cuda_requests))
+        stop();
+    sw_engine_unlock();
+    pthread_mutex_unlock(&lifecycle_lock);
+}

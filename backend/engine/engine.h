@@ -1,0 +1,83 @@
+/* The process's one engine. It runs from the first group's creation to the last one's close.
+ *
+ * One lock covers the engine and everything that hangs off it, and functions in this folder expect
+ * it held unless they say otherwise. No step taken under it copies more than a slice or waits for a
+ * peer. */
+#pragma once
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/list.h"
+#include "base/settings.h"
+#include "base/table.h"
+#include "link/endpoint.h"
+
+#include <pthread.h>
+
+typedef struct sw_peer sw_peer_t;
+typedef struct sw_message sw_message_t;
+
+typedef enum sw_timer {
+    SW_TIMER_URGE,   /* an announced send has waited long enough for its receive */
+    SW_TIMER_RETRY,  /* a dial or an accept failed for now */
+    SW_TIMER_PATROL, /* something waits on a whole group */
+    SW_TIMER_CUDA,   /* something waits on a GPU */
+    SW_TIMER_COUNT
+} sw_timer_t;
+
+typedef struct sw_engine {
+    /* Read without the lock. It changes only in a forked child, which makes older handles inert. */
+    unsigned generation;
+
+    bool running, stopping;
+    int users; /* groups that have not been closed */
+    sw_settings_t settings;
+    sw_endpoint_t endpoint;
+
+    /* Who makes progress: progress.c */
+    pthread_t thread;
+    int kick_fd, timer_fd;
+    int64_t timers[SW_TIMER_COUNT], timer_fd_expiry;
+    int polling_callers, sleeping_callers;
+    bool thread_polling;
+    bool moved_bulk;      /* a long transfer has just advanced, so more of it is about to come */
+    bool news;            /* sleeping callers should look at their requests again */
+    size_t open_receives; /* while there are any, every frame is worth a wake-up */
+    sw_list_t callbacks;  /* completed requests whose callback runs at the next unlock */
+
+    sw_table_t peers_by_id;
+    sw_list_t peers, linked_peers;
+    sw_table_t groups_by_id;
+    sw_list_t groups;
+
+    uint64_t next_message_id;
+    sw_table_t sends_by_id;                 /* announced, and not all sent */
+    sw_table_t messages_by_id;              /* announced to us, and not all here */
+    sw_list_t patient_sends, hurried_sends; /* each in order of the time to urge it */
+    sw_list_t copying_messages;
+
+    sw_list_t cuda_requests, outboxes;
+    int64_t cuda_moved_at;
+    uint64_t cuda_forced_seen;
+} sw_engine_t;
+
+extern sw_engine_t sw_engine;
+
+/* Called without the lock. Starts the engine if need be; release with sw_engine_release(). */
+sw_status_t sw_engine_acquire(void);
+void sw_engine_release(void);
+
+/* Take the lock. Release it with sw_engine_leave() from progress.h. */
+void sw_engine_lock(void);
+/* Only drops the lock and runs due callbacks, for a thread that is coming back. */
+void sw_engine_unlock(void);
+/* Let in any thread that waits for the lock, and run due callbacks. */
+void sw_engine_let_others_in(void);
+
+/* Whether this thread is inside a completion callback. Needs no lock. */
+bool sw_engine_in_callback(void);
+
+static inline void sw_engine_wake_by(sw_timer_t timer, int64_t time)
+{
+    sw_engine.timers[timer] = SW_MIN(sw_engine.timers[timer], time);
+}

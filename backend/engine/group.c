@@ -1,0 +1,311 @@
+#include "engine/group.h"
+
+#include "base/system.h"
+#include "engine/cuda.h"
+#include "engine/liveness.h"
+#include "engine/peer.h"
+#include "engine/progress.h"
+#include "engine/rendezvous.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+/* How long a close waits for its last frames to fit in the rings. */
+#define FAREWELL_TIME SW_SECOND
+enum { MAX_RANKS_LISTED = 16 };
+
+sw_group_t *sw_group_find(uint64_t id)
+{
+    sw_entry_t *entry = sw_table_find(&sw_engine.groups_by_id, id, 0);
+    return entry ? SW_CONTAINER(entry, sw_group_t, by_id) : NULL;
+}
+
+sw_status_t sw_group_usable(sw_group_t *group)
+{
+    sw_cuda_notice_forced_waits();
+    if (group->failure != SW_OK)
+        return SW_FAIL(group->failure, "the group has failed: %s", group->failure_text.chars);
+    if (group->state != SW_GROUP_OPEN)
+        return SW_FAIL(SW_ERR_CLOSED, "%s has closed the group", sw_group_self_text(group).chars);
+    return SW_OK;
+}
+
+void sw_group_track(sw_group_t *group, sw_request_t *request)
+{
+    sw_list_append(request->kind == SW_BARRIER ? &group->barriers : &group->transfers,
+                   &request->in_group);
+}
+
+static void free_if_unused(sw_group_t *group)
+{
+    if (group->destroyed && sw_list_empty(&group->transfers))
+        free(group);
+}
+
+void sw_group_untrack(sw_group_t *group, sw_request_t *request)
+{
+    sw_list_remove(&request->in_group);
+    free_if_unused(group);
+}
+
+void sw_group_note_failed_send(const sw_request_t *request)
+{
+    sw_group_t *group = request->group;
+    group->members[request->rank].abandoned_by_us++;
+    if (!group->first_failed_send.chars[0])
+        group->first_failed_send = sw_error_save();
+}
+
+void sw_group_tell(sw_group_t *group, int rank, sw_control_t frame)
+{
+    frame.subject = group->members[rank].group_id;
+    frame.index = group->rank;
+    sw_peer_tell(group->members[rank].peer, frame);
+}
+
+sw_text_t sw_group_self_text(const sw_group_t *group)
+{
+    sw_text_t text = {""};
+    sw_text_append(&text, "rank %d", group->members[group->rank].job_rank);
+    if (group->name[0])
+        sw_text_append(&text, " (in group \"%s\")", group->name);
+    return text;
+}
+
+sw_text_t sw_group_list_ranks(const sw_group_t *group,
+                              bool (*chosen)(const sw_member_t *member, uint64_t argument),
+                              uint64_t argument)
+{
+    sw_text_t text = {""};
+    int count = 0;
+    for (int rank = 0; rank < group->size; rank++) {
+        if (chosen(&group->members[rank], argument) && count++ < MAX_RANKS_LISTED)
+            sw_text_append(&text, "%srank %d", count > 1 ? ", " : "",
+                           group->members[rank].job_rank);
+    }
+    if (count > MAX_RANKS_LISTED)
+        sw_text_append(&text, " and %d more", count - MAX_RANKS_LISTED);
+    return text;
+}
+
+/* ---- Leaving ---- */
+
+/* A copy that is queued on a GPU is left to finish: its caller may already count on it. */
+static void fail_requests(sw_list_t *requests, bool sends_too, sw_status_t status,
+                          const char *cause)
+{
+    SW_LIST_EACH (node, requests) {
+        sw_request_t *request = SW_CONTAINER(node, sw_request_t, in_group);
+        if ((sends_too || request->kind != SW_SEND) && !(request->cuda && request->cuda->queued))
+            sw_request_fail(request, SW_FAIL(status, "%s", cause));
+    }
+}
+
+/* Appends what was never received to `report`. */
+static void stop_receiving(sw_group_t *group, sw_status_t status, const char *cause,
+                           sw_text_t *report)
+{
+    group->state = SW_GROUP_CLOSING;
+    fail_requests(&group->barriers, false, status, cause);
+    fail_requests(&group->transfers, false, status, cause);
+    size_t count = 0;
+    sw_text_t first = {""};
+    SW_LIST_EACH (node, &group->messages) {
+        sw_message_t *message = SW_CONTAINER(node, sw_message_t, in_group);
+        if (count++ == 0)
+            first = sw_heading_text(&message->heading);
+        sw_message_free(message, SW_FRAME_REFUSED);
+    }
+    if (count)
+        sw_text_append(report, " It never received %zu message(s); the first is %s.", count,
+                       first.chars);
+}
+
+/* Every member is told, since one that hears nothing takes our exit for a death. */
+static void stop_sending(sw_group_t *group, sw_status_t status, const char *cause, uint8_t flags)
+{
+    fail_requests(&group->transfers, true, status, cause);
+    for (int rank = 0; rank < group->size; rank++) {
+        const sw_member_t *member = &group->members[rank];
+        if (member->peer && rank != group->rank && member->presence == SW_MEMBER_PRESENT)
+            sw_group_tell(group, rank,
+                          (sw_control_t){.type = SW_FRAME_LEAVE,
+                                         .flags = flags,
+                                         .count = group->barriers_passed,
+                                         .unsent = member->abandoned_by_us});
+    }
+    group->state = SW_GROUP_CLOSED;
+    sw_table_remove(&sw_engine.groups_by_id, &group->by_id);
+    sw_list_remove(&group->in_groups);
+    sw_table_clear(&group->lanes);
+    sw_engine.news = true;
+}
+
+static void abort_group(sw_group_t *group, sw_status_t status, const char *cause)
+{
+    if (group->state == SW_GROUP_CLOSED)
+        return;
+    stop_receiving(group, status, cause, &(sw_text_t){""});
+    stop_sending(group, status, cause, SW_FLAG_ABORTED);
+}
+
+void sw_group_halt(sw_group_t *group, sw_status_t status)
+{
+    if (group->failure != SW_OK)
+        return;
+    group->failure = status;
+    group->failure_text = sw_error_save();
+    abort_group(group, status, group->failure_text.chars);
+}
+
+static bool is_flushed(void *argument)
+{
+    const sw_group_t *group = argument;
+    return sw_list_empty(&group->transfers) || group->state == SW_GROUP_CLOSED;
+}
+
+static bool has_said_farewell(void *argument)
+{
+    const sw_group_t *group = argument;
+    for (int rank = 0; rank < group->size; rank++) {
+        const sw_peer_t *peer = group->members[rank].peer;
+        if (peer && !sw_peer_has_written(peer, peer->frames_posted))
+            return false;
+    }
+    return true;
+}
+
+static sw_status_t close_group(sw_group_t *group)
+{
+    sw_progress_step(); /* so that the report sees messages that were left in the rings */
+    SW_TRY(sw_group_usable(group));
+    sw_text_t report = {""};
+    stop_receiving(group, SW_ERR_CLOSED, "the group was closed", &report);
+    sw_status_t status =
+        sw_progress_until(is_flushed, group, sw_now() + sw_engine.settings.flush_timeout);
+    if (status == SW_ERR_TIMEOUT && !sw_list_empty(&group->transfers))
+        sw_text_append(&report, " Transfers were unfinished after STAGEWIRE_FLUSH_TIMEOUT.");
+    if (group->state != SW_GROUP_CLOSED)
+        stop_sending(group, SW_ERR_CLOSED, "the group was closed before that rank took it", 0);
+    if (status == SW_ERR_INTERRUPTED)
+        return SW_FAIL(status, "closing the group was interrupted");
+    if (group->failure != SW_OK)
+        return sw_group_usable(group);
+
+    uint64_t failed = 0;
+    for (int rank = 0; rank < group->size; rank++)
+        failed += group->members[rank].abandoned_by_us;
+    if (failed)
+        sw_text_append(&report, " %" PRIu64 " send(s) failed; the first: %s.", failed,
+                       group->first_failed_send.chars);
+    if (!report.chars[0])
+        return SW_OK;
+    return SW_FAIL(SW_ERR_UNDELIVERED, "%s closed the group with messages undelivered.%s",
+                   sw_group_self_text(group).chars, report.chars);
+}
+
+sw_status_t sw_group_leave(sw_group_t *group, bool flush)
+{
+    sw_engine_lock();
+    /* The first caller sees the close through. A second can only cut its flush short. */
+    bool first = group->holds_engine;
+    group->holds_engine = false;
+    sw_status_t status = SW_OK;
+    if (!flush)
+        abort_group(group, SW_ERR_CLOSED, "the group was aborted");
+    else if (first)
+        status = close_group(group);
+    if (!first)
+        return sw_engine_leave(SW_OK);
+
+    sw_text_t error = sw_error_save();
+    sw_progress_until(has_said_farewell, group, sw_now() + FAREWELL_TIME);
+    sw_engine_leave(SW_OK);
+    sw_engine_release();
+    return status == SW_OK ? SW_OK : SW_FAIL(status, "%s", error.chars);
+}
+
+void sw_group_delete(sw_group_t *group)
+{
+    sw_engine_lock();
+    group->destroyed = true;
+    free_if_unused(group);
+    sw_engine_leave(SW_OK);
+}
+
+/* ---- Joining ---- */
+
+static sw_group_t *new_group(const sw_group_config_t *config)
+{
+    sw_group_t *group = calloc(1, sizeof *group + (size_t)config->size * sizeof *group->members);
+    if (!group)
+        return NULL;
+    group->generation = sw_engine.generation;
+    group->rank = config->rank;
+    group->size = config->size;
+    snprintf(group->name, sizeof group->name, "%s", config->name ? config->name : "");
+    sw_list_init(&group->transfers);
+    sw_list_init(&group->barriers);
+    sw_list_init(&group->messages);
+    for (int rank = 0; rank < config->size; rank++)
+        group->members[rank].job_rank = config->job_ranks ? config->job_ranks[rank] : rank;
+    return group;
+}
+
+static sw_status_t seat_members(sw_group_t *group, const sw_card_t *cards)
+{
+    if (group->state != SW_GROUP_JOINING)
+        return sw_group_usable(group);
+    for (int rank = 0; rank < group->size; rank++) {
+        sw_member_t *member = &group->members[rank];
+        if (!(member->peer = sw_peer_get(&cards[rank].address)))
+            return SW_FAIL_MEMORY();
+        member->peer->budget = cards[rank].send_budget;
+        member->group_id = cards[rank].group_id;
+    }
+    group->id = cards[0].group_id;
+    group->state = SW_GROUP_OPEN;
+    sw_liveness_review(group);
+    return SW_OK;
+}
+
+static sw_status_t meet_members(sw_group_t *group, const sw_group_config_t *config, uint64_t id)
+{
+    sw_engine_lock();
+    group->holds_engine = true;
+    sw_table_insert(&sw_engine.groups_by_id, &group->by_id, id, 0);
+    sw_list_append(&sw_engine.groups, &group->in_groups);
+    sw_card_t mine = {.group_id = id,
+                      .address = sw_engine.endpoint.address,
+                      .send_budget = sw_engine.settings.send_budget};
+    sw_engine_leave(SW_OK);
+
+    sw_card_t *cards;
+    SW_TRY(sw_rendezvous(config, mine, &cards));
+    sw_engine_lock();
+    sw_status_t status = sw_engine_leave(seat_members(group, cards));
+    free(cards);
+    return status;
+}
+
+sw_status_t sw_group_join(const sw_group_config_t *config, sw_group_t **group_out)
+{
+    uint64_t id;
+    SW_TRY(sw_random(&id, sizeof id));
+    sw_group_t *group = new_group(config);
+    if (!group)
+        return SW_FAIL_MEMORY();
+    sw_status_t status = sw_engine_acquire();
+    if (status == SW_OK)
+        status = meet_members(group, config, id);
+    if (status == SW_OK) {
+        *group_out = group;
+        return SW_OK;
+    }
+    sw_text_t error = sw_error_save();
+    if (group->holds_engine)
+        sw_group_leave(group, false);
+    free(group);
+    return SW_FAIL(status, "%s", error.chars);
+}

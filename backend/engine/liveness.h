@@ -1,0 +1,18 @@
+/* Who has left or died, and which requests can therefore never complete. */
+#pragma once
+
+#include "engine/group.h"
+
+/* SW_OK while the member is present. */
+sw_status_t sw_liveness_check_member(const sw_group_t *group, int rank);
+/* For a request that depends on every member: an error if one has died, and otherwise all of them
+ * are watched until no such request is left. */
+sw_status_t sw_liveness_watch_group(sw_group_t *group);
+/* For sw_group_check(). */
+sw_status_t sw_liveness_check_group(sw_group_t *group);
+
+void sw_liveness_on_leave(sw_group_t *group, const sw_control_t *frame);
+/* Count as dead the members whose process is gone without having left. */
+void sw_liveness_review(sw_group_t *group);
+void sw_liveness_review_all(void);
+void sw_liveness_patrol(int64_t now);

@@ -1,0 +1,116 @@
+#include "engine/match.h"
+
+#include "engine/group.h"
+#include "engine/message.h"
+
+#include <stdlib.h>
+
+/* What waits under one (source, tag, memory). A message is also in the any-source lane of its tag.
+ * A lane exists only while it holds something, since some programs never reuse a tag. */
+typedef struct sw_lane {
+    sw_entry_t entry;
+    sw_list_t receives, messages;
+} lane_t;
+
+static uint64_t source_key(int source, sw_memory_t memory)
+{
+    return (uint64_t)(uint32_t)source << 1 | memory;
+}
+
+static lane_t *find_lane(sw_group_t *group, int source, int64_t tag, sw_memory_t memory)
+{
+    sw_entry_t *entry = sw_table_find(&group->lanes, (uint64_t)tag, source_key(source, memory));
+    return entry ? SW_CONTAINER(entry, lane_t, entry) : NULL;
+}
+
+static lane_t *get_lane(sw_group_t *group, int source, int64_t tag, sw_memory_t memory)
+{
+    lane_t *lane = find_lane(group, source, tag, memory);
+    if (!lane && (lane = malloc(sizeof *lane))) {
+        sw_list_init(&lane->receives);
+        sw_list_init(&lane->messages);
+        sw_table_insert(&group->lanes, &lane->entry, (uint64_t)tag, source_key(source, memory));
+    }
+    return lane;
+}
+
+static void leave_lane(sw_group_t *group, sw_lane_node_t *place)
+{
+    lane_t *lane = place->lane;
+    if (!lane)
+        return;
+    place->lane = NULL;
+    sw_list_remove(&place->node);
+    if (sw_list_empty(&lane->receives) && sw_list_empty(&lane->messages)) {
+        sw_table_remove(&group->lanes, &lane->entry);
+        free(lane);
+    }
+}
+
+bool sw_match_add_receive(sw_request_t *request)
+{
+    sw_lane_node_t *place = &request->receive.in_lane;
+    place->lane = get_lane(request->group, request->rank, request->tag, request->memory);
+    if (!place->lane)
+        return false;
+    request->receive.order = request->group->receives_posted++;
+    sw_list_append(&place->lane->receives, &place->node);
+    return true;
+}
+
+void sw_match_remove_receive(sw_request_t *request)
+{
+    leave_lane(request->group, &request->receive.in_lane);
+}
+
+static bool add_message_under(sw_message_t *message, int source, sw_lane_node_t *place)
+{
+    const sw_heading_t *heading = &message->heading;
+    place->lane = get_lane(heading->group, source, heading->tag, heading->memory);
+    if (place->lane)
+        sw_list_append(&place->lane->messages, &place->node);
+    return place->lane;
+}
+
+bool sw_match_add_message(sw_message_t *message)
+{
+    return add_message_under(message, message->heading.source, &message->in_lane) &&
+           add_message_under(message, SW_ANY_SOURCE, &message->in_any_lane);
+}
+
+void sw_match_remove_message(sw_message_t *message)
+{
+    leave_lane(message->heading.group, &message->in_lane);
+    leave_lane(message->heading.group, &message->in_any_lane);
+}
+
+static sw_request_t *first_receive(const sw_heading_t *heading, int source)
+{
+    lane_t *lane = find_lane(heading->group, source, heading->tag, heading->memory);
+    if (!lane || sw_list_empty(&lane->receives))
+        return NULL;
+    return SW_CONTAINER(lane->receives.next, sw_request_t, receive.in_lane.node);
+}
+
+sw_request_t *sw_match_take_receive(const sw_heading_t *heading)
+{
+    sw_request_t *named = first_receive(heading, heading->source);
+    sw_request_t *any = first_receive(heading, SW_ANY_SOURCE);
+    sw_request_t *request =
+        !any || (named && named->receive.order < any->receive.order) ? named : any;
+    if (request)
+        sw_match_remove_receive(request);
+    return request;
+}
+
+sw_message_t *sw_match_take_message(const sw_request_t *request)
+{
+    lane_t *lane = find_lane(request->group, request->rank, request->tag, request->memory);
+    if (!lane || sw_list_empty(&lane->messages))
+        return NULL;
+    sw_message_t *message = request->rank == SW_ANY_SOURCE
+                                ? SW_CONTAINER(lane->messages.next, sw_message_t, in_any_lane.node)
+                                : SW_CONTAINER(lane->messages.next, sw_message_t, in_lane.node);
+    sw_match_remove_message(message);
+    return message;
+}

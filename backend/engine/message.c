@@ -1,0 +1,180 @@
+#include "engine/message.h"
+
+#include "engine/cuda.h"
+#include "engine/group.h"
+#include "engine/match.h"
+#include "engine/peer.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+sw_text_t sw_heading_text(const sw_heading_t *heading)
+{
+    sw_text_t text = {""};
+    sw_text_append(&text, "%s%s from rank %d with tag %" PRId64,
+                   heading->memory == SW_MEMORY_CUDA ? "CUDA " : "",
+                   sw_layout_text(&heading->layout).chars,
+                   heading->group->members[heading->source].job_rank, heading->tag);
+    return text;
+}
+
+static sw_message_t *new_message(const sw_heading_t *heading, size_t extra)
+{
+    sw_message_t *message =
+        malloc(sizeof *message + (size_t)heading->layout.ndim * sizeof *message->shape + extra);
+    if (!message)
+        return NULL;
+    memset(message, 0, sizeof *message);
+    message->heading = *heading;
+    message->heading.layout = sw_layout_copy(&heading->layout, message->shape);
+    sw_list_init(&message->in_line);
+    sw_list_init(&message->pieces);
+    sw_list_append(&heading->group->messages, &message->in_group);
+    return message;
+}
+
+sw_message_t *sw_message_new_inline(const sw_heading_t *heading, const void *payload)
+{
+    size_t size = heading->layout.size;
+    sw_message_t *message = new_message(heading, size);
+    if (!message)
+        return NULL;
+    message->held = (char *)(message->shape + heading->layout.ndim);
+    message->arrived = size;
+    heading->peer->held += size;
+    sw_ring_copy(message->held, payload, size);
+    return message;
+}
+
+sw_message_t *sw_message_new_announced(const sw_heading_t *heading, const sw_offer_t *offer)
+{
+    sw_message_t *message = new_message(heading, 0);
+    if (!message)
+        return NULL;
+    message->offer = *offer;
+    sw_table_insert(&sw_engine.messages_by_id, &message->by_id, offer->id,
+                    heading->peer->link.address.id);
+    return message;
+}
+
+sw_message_t *sw_message_find(const sw_peer_t *peer, uint64_t id)
+{
+    sw_entry_t *entry = sw_table_find(&sw_engine.messages_by_id, id, peer->link.address.id);
+    return entry ? SW_CONTAINER(entry, sw_message_t, by_id) : NULL;
+}
+
+bool sw_message_add_arrived(sw_message_t *message, size_t size)
+{
+    message->arrived += size;
+    if (message->arrived < message->heading.layout.size)
+        return false;
+    sw_table_remove(&sw_engine.messages_by_id, &message->by_id);
+    return true;
+}
+
+/* ---- Fetching ---- */
+
+void sw_message_stream(sw_message_t *message)
+{
+    message->flow = SW_FLOW_STREAMING;
+    message->arrived = message->held_end = message->held_delivered = 0;
+    sw_peer_tell(message->heading.peer,
+                 (sw_control_t){.type = SW_FRAME_CLEAR, .subject = message->offer.id});
+}
+
+/* The ring makes two copies, but on two cores at once and without the kernel's page pinning, so it
+ * is faster while the sender has nothing else to do. The single copy leaves a busy sender alone. */
+static bool should_pull(const sw_message_t *message)
+{
+    sw_choice_t setting = sw_engine.settings.single_copy;
+    const sw_link_t *link = &message->heading.peer->link;
+    if (setting == SW_CHOICE_OFF || !message->offer.loan.address || link->pid <= 0)
+        return false;
+    return setting == SW_CHOICE_ON || !sw_link_peer_is_waiting(link) ||
+           link->address.id == sw_engine.endpoint.address.id;
+}
+
+void sw_message_fetch(sw_message_t *message)
+{
+    sw_list_remove(&message->in_line);
+    if (should_pull(message)) {
+        message->flow = SW_FLOW_PULLING;
+        sw_list_append(&sw_engine.copying_messages, &message->in_line);
+    } else {
+        sw_message_stream(message);
+    }
+}
+
+/* ---- The budget ---- */
+
+/* Without memory the send just goes on waiting, as it would past the budget. */
+static bool try_to_hold(sw_message_t *message)
+{
+    sw_peer_t *peer = message->heading.peer;
+    size_t size = message->heading.layout.size;
+    if (peer->held + size > sw_engine.settings.send_budget || !(message->held = malloc(size)))
+        return false;
+    peer->held += size;
+    sw_message_fetch(message);
+    return true;
+}
+
+void sw_message_hold(sw_message_t *message)
+{
+    if (message->heading.layout.size <= sw_engine.settings.send_budget && !try_to_hold(message))
+        sw_list_move_to_end(&message->heading.peer->urged, &message->in_line);
+}
+
+void sw_budget_refund(const sw_heading_t *heading)
+{
+    sw_peer_t *peer = heading->peer;
+    if (heading->memory != SW_MEMORY_CPU)
+        return;
+    /* A sender that has not heard yet only announces what it could have sent inline. */
+    peer->owed += heading->layout.size;
+    if (peer->owed > sw_engine.settings.send_budget / 4) {
+        sw_control_t credit = {.type = SW_FRAME_CREDIT, .count = peer->owed};
+        peer->owed = 0;
+        sw_peer_post(peer, &credit, sizeof credit, NULL, false);
+    }
+}
+
+static void drop_payload(sw_message_t *message)
+{
+    sw_peer_t *peer = message->heading.peer;
+    sw_list_remove(&message->in_line);
+    if (message->offer.id) {
+        sw_table_remove(&sw_engine.messages_by_id, &message->by_id);
+        sw_cuda_discard_pieces(message);
+    }
+    if (!message->held)
+        return;
+    if (message->offer.id)
+        free(message->held);
+    message->held = NULL;
+    peer->held -= message->heading.layout.size;
+    while (!sw_list_empty(&peer->urged) &&
+           try_to_hold(SW_CONTAINER(peer->urged.next, sw_message_t, in_line)))
+        continue;
+}
+
+void sw_message_mark_lost(sw_message_t *message)
+{
+    message->lost = true;
+    drop_payload(message);
+}
+
+void sw_message_free(sw_message_t *message, sw_frame_type_t answer)
+{
+    if (!message->lost && message->arrived < message->heading.layout.size)
+        sw_peer_tell(message->heading.peer,
+                     (sw_control_t){.type = answer, .subject = message->offer.id});
+    if (message->request)
+        message->request->receive.message = NULL;
+    sw_match_remove_message(message);
+    sw_list_remove(&message->in_group);
+    drop_payload(message);
+    sw_budget_refund(&message->heading);
+    free(message);
+}

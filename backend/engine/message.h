@@ -1,0 +1,65 @@
+/* A message at its receiver, from its envelope until a receive has all of it, and the budget that
+ * bounds what we hold of messages that nobody has asked for. */
+#pragma once
+
+#include "engine/frames.h"
+#include "engine/request.h"
+
+/* A checked envelope. */
+typedef struct sw_heading {
+    sw_group_t *group; /* NULL if it is closed here */
+    sw_peer_t *peer;
+    int source;
+    int64_t tag;
+    sw_memory_t memory;
+    sw_layout_t layout;
+} sw_heading_t;
+
+/* For example "float32[4] from rank 1 with tag 0". */
+sw_text_t sw_heading_text(const sw_heading_t *heading);
+
+typedef enum sw_flow { SW_FLOW_NONE, SW_FLOW_PULLING, SW_FLOW_STREAMING } sw_flow_t;
+
+struct sw_message {
+    sw_heading_t heading;
+    sw_list_t in_group;
+    sw_lane_node_t in_lane, in_any_lane;
+    sw_list_t in_line; /* the peer's urged messages, or the engine's copying ones */
+    sw_request_t *request;
+
+    sw_entry_t by_id;
+    sw_offer_t offer;
+    sw_flow_t flow;
+    size_t arrived; /* bytes that no longer depend on the sender's host */
+    /* Its sender is gone. It keeps its place in line, or the next message would be taken for it. */
+    bool lost;
+
+    /* Bytes that came before the receive. Later ones go straight to the receive's tensor. */
+    char *held;
+    size_t held_end, held_delivered;
+    sw_list_t pieces; /* CUDA */
+
+    int64_t shape[]; /* then the payload, if it came inline */
+};
+
+/* Release either with sw_message_free(). NULL without memory. */
+sw_message_t *sw_message_new_inline(const sw_heading_t *heading, const void *payload);
+sw_message_t *sw_message_new_announced(const sw_heading_t *heading, const sw_offer_t *offer);
+/* If the sender still waits to send it, it is told `answer`: TAKEN or REFUSED. */
+void sw_message_free(sw_message_t *message, sw_frame_type_t answer);
+
+/* An announced message that is not all here, or NULL. */
+sw_message_t *sw_message_find(const sw_peer_t *peer, uint64_t id);
+/* Count bytes that have arrived. True if they were the last. */
+bool sw_message_add_arrived(sw_message_t *message, size_t size);
+void sw_message_mark_lost(sw_message_t *message);
+
+/* Start to fetch a CPU message's bytes, by whichever path suits. */
+void sw_message_fetch(sw_message_t *message);
+/* Fetch them through the ring, from the first. */
+void sw_message_stream(sw_message_t *message);
+/* Fetch them into a buffer, as soon as the budget allows. */
+void sw_message_hold(sw_message_t *message);
+
+/* The message is dealt with, so its sender may use the budget again. */
+void sw_budget_refund(const sw_heading_t *heading);

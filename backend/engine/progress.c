@@ -1,0 +1,273 @@
+#include "engine/progress.h"
+
+#include "base/system.h"
+#include "engine/cuda.h"
+#include "engine/liveness.h"
+#include "engine/peer.h"
+#include "engine/receive.h"
+#include "engine/send.h"
+
+#include <sched.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/timerfd.h>
+
+#define INTERRUPT_PERIOD (100 * SW_MS)
+/* After this long without a frame, a spinning thread offers its core to others between looks. */
+#define SELFISH_SPIN (2 * SW_US)
+
+typedef int (*hook_fn)(void);
+static _Atomic hook_fn interrupt_hook;
+
+void sw_set_interrupt_hook(int (*hook)(void))
+{
+    atomic_store(&interrupt_hook, hook);
+}
+
+sw_status_t sw_check_interrupt(void)
+{
+    hook_fn hook = atomic_load(&interrupt_hook);
+    return hook && hook() ? SW_FAIL(SW_ERR_INTERRUPTED, "the wait was interrupted") : SW_OK;
+}
+
+/* ---- The work ---- */
+
+static int64_t next_timer(void)
+{
+    int64_t next = SW_NEVER;
+    for (int timer = 0; timer < SW_TIMER_COUNT; timer++)
+        next = SW_MIN(next, sw_engine.timers[timer]);
+    return next;
+}
+
+static void run_timers(int64_t now)
+{
+    static void (*const handlers[SW_TIMER_COUNT])(int64_t now) = {
+        [SW_TIMER_URGE] = sw_send_urge_overdue,
+        [SW_TIMER_RETRY] = sw_peer_retry,
+        [SW_TIMER_PATROL] = sw_liveness_patrol,
+        [SW_TIMER_CUDA] = sw_cuda_poll,
+    };
+    for (int timer = 0; timer < SW_TIMER_COUNT; timer++) {
+        if (sw_engine.timers[timer] <= now) {
+            sw_engine.timers[timer] = SW_NEVER;
+            handlers[timer](now);
+        }
+    }
+}
+
+static bool step_links(void)
+{
+    bool moved = false;
+    SW_LIST_EACH (node, &sw_engine.linked_peers)
+        moved |= sw_peer_step(SW_CONTAINER(node, sw_peer_t, in_linked));
+    return moved;
+}
+
+bool sw_progress_step(void)
+{
+    bool moved = step_links();
+    return sw_receive_copy_slice() || moved;
+}
+
+static bool has_work(sw_attention_t attention)
+{
+    SW_LIST_EACH (node, &sw_engine.linked_peers) {
+        if (sw_peer_has_work(SW_CONTAINER(node, sw_peer_t, in_linked),
+                             attention == SW_WAKE_FOR_URGENT))
+            return true;
+    }
+    return !sw_list_empty(&sw_engine.copying_messages);
+}
+
+/* ---- Handing over ---- */
+
+/* Tell the peers whom to wake. True if work came in before they could know. */
+static bool stand_down(void)
+{
+    sw_attention_t attention = sw_engine.sleeping_callers ? SW_CALLER_ASLEEP
+                               : sw_engine.open_receives  ? SW_WAKE_FOR_ANY
+                                                          : SW_WAKE_FOR_URGENT;
+    sw_doorbell_set(sw_engine.endpoint.doorbell, attention);
+    return has_work(attention);
+}
+
+static void arm_timer(void)
+{
+    int64_t next = next_timer();
+    if (next >= sw_engine.timer_fd_expiry)
+        return;
+    struct itimerspec expiry = {.it_value = sw_timespec(next)};
+    timerfd_settime(sw_engine.timer_fd, TFD_TIMER_ABSTIME, &expiry, NULL);
+    sw_engine.timer_fd_expiry = next;
+}
+
+static void hand_over(void)
+{
+    if (!sw_engine.running || sw_engine.polling_callers || sw_engine.thread_polling)
+        return;
+    /* Reading a few frames here is cheaper than waking a thread for them. */
+    if (stand_down() && (!step_links() || stand_down())) {
+        if (sw_engine.sleeping_callers)
+            sw_engine.news = true;
+        else
+            eventfd_write(sw_engine.kick_fd, 1);
+    }
+    arm_timer();
+}
+
+static void leave_keeping_error(void)
+{
+    sw_text_t error = sw_error_save();
+    hand_over();
+    sw_engine_unlock();
+    sw_error_set("%s", error.chars);
+}
+
+sw_status_t sw_engine_leave(sw_status_t status)
+{
+    if (status > SW_PENDING) {
+        leave_keeping_error();
+    } else {
+        hand_over();
+        sw_engine_unlock();
+    }
+    return status;
+}
+
+/* ---- Waiting callers ---- */
+
+static void spin_once(int64_t idle_time)
+{
+    if (idle_time < SELFISH_SPIN) {
+        sw_cpu_relax();
+        sw_engine_let_others_in();
+        return;
+    }
+    /* With more ranks than cores, the peer that we wait for may need this one. */
+    sw_engine_unlock();
+    sched_yield();
+    sw_engine_lock();
+}
+
+static void start_polling(void)
+{
+    sw_engine.polling_callers++;
+    sw_doorbell_set(sw_engine.endpoint.doorbell, SW_POLLING);
+}
+
+static void sleep_until(int64_t time)
+{
+    sw_doorbell_t *doorbell = sw_engine.endpoint.doorbell;
+    uint32_t rings = atomic_load(&doorbell->rings);
+    sw_engine.polling_callers--;
+    sw_engine.sleeping_callers++;
+    /* If this finds work or completes a request, it rings and the sleep ends at once. */
+    sw_engine_leave(SW_OK);
+    sw_doorbell_sleep(doorbell, rings, time);
+    sw_engine_lock();
+    sw_engine.sleeping_callers--;
+    start_polling();
+}
+
+/* The hook may block, so someone else polls meanwhile. */
+static sw_status_t pause_for_interrupt(void)
+{
+    sw_engine.polling_callers--;
+    sw_engine_leave(SW_OK);
+    sw_status_t status = sw_check_interrupt();
+    sw_engine_lock();
+    return status;
+}
+
+/* Returns SW_PENDING at `until`. */
+static sw_status_t poll_until(sw_condition_fn done, void *argument, int64_t now, int64_t until,
+                              int64_t *moved_at)
+{
+    for (;; now = sw_now()) {
+        run_timers(now);
+        bool moved = sw_progress_step();
+        if (done(argument))
+            return SW_OK;
+        if (now >= until)
+            return SW_PENDING;
+        if (moved) {
+            sw_engine_let_others_in();
+            *moved_at = sw_now();
+        } else if (now - *moved_at < sw_engine.settings.spin_time &&
+                   sw_engine.polling_callers == 1) {
+            spin_once(now - *moved_at);
+        } else {
+            sleep_until(until);
+        }
+    }
+}
+
+sw_status_t sw_progress_until(sw_condition_fn done, void *argument, int64_t deadline)
+{
+    if (sw_engine_in_callback() && !done(argument))
+        return SW_FAIL(SW_ERR_INVALID, "a completion callback must not block");
+    for (int64_t moved_at = sw_now(), now = moved_at; !done(argument); now = sw_now()) {
+        start_polling();
+        int64_t until = SW_MIN(deadline, now + INTERRUPT_PERIOD);
+        bool finished = poll_until(done, argument, now, until, &moved_at) == SW_OK;
+        if (finished || until == deadline) {
+            sw_engine.polling_callers--;
+            return finished ? SW_OK : SW_ERR_TIMEOUT;
+        }
+        SW_TRY(pause_for_interrupt());
+    }
+    return SW_OK;
+}
+
+/* ---- The progress thread ---- */
+
+static void handle_event(void *owner)
+{
+    if (owner == &sw_engine.timer_fd)
+        sw_engine.timer_fd_expiry = SW_NEVER;
+    else if (owner == &sw_engine.endpoint)
+        sw_peer_accept();
+    else if (owner != &sw_engine.kick_fd) /* edge-triggered, so neither needs reading */
+        sw_link_service(owner);
+}
+
+/* Spins only inside a long transfer: the application is computing on these cores. */
+static void poll_for_callers(void)
+{
+    sw_engine.thread_polling = true;
+    sw_doorbell_set(sw_engine.endpoint.doorbell, SW_POLLING);
+    int64_t spin_until = 0;
+    while (!sw_engine.polling_callers && !sw_engine.stopping) {
+        int64_t now = sw_now();
+        run_timers(now);
+        sw_engine.moved_bulk = false;
+        if (sw_progress_step()) {
+            spin_until = sw_engine.moved_bulk ? sw_now() + sw_engine.settings.spin_time : 0;
+            sw_engine_let_others_in();
+        } else if (now < spin_until) {
+            spin_once(SELFISH_SPIN);
+        } else {
+            break;
+        }
+    }
+    sw_engine.thread_polling = false;
+}
+
+void *sw_progress_thread(void *unused)
+{
+    (void)unused;
+    enum { MAX_EVENTS = 32 };
+    struct epoll_event events[MAX_EVENTS];
+    for (int count = 0;; count = epoll_wait(sw_engine.endpoint.epoll, events, MAX_EVENTS, -1)) {
+        sw_engine_lock();
+        if (sw_engine.stopping) {
+            sw_engine_unlock();
+            return NULL;
+        }
+        for (int i = 0; i < count; i++)
+            handle_event(events[i].data.ptr);
+        poll_for_callers();
+        sw_engine_leave(SW_OK);
+    }
+}

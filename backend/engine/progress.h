@@ -1,0 +1,24 @@
+/* Who moves transfers along, and who sleeps.
+ *
+ * A waiting caller does the work itself, since handing it to another thread costs more than a small
+ * message does. The progress thread covers the time when no caller is inside the library. */
+#pragma once
+
+#include "engine/engine.h"
+
+/* Hand any unfinished work to another thread and drop the lock. Returns `status`, with this
+ * thread's error message intact. */
+sw_status_t sw_engine_leave(sw_status_t status);
+
+/* One bounded step on everything that can move. False if nothing did. */
+bool sw_progress_step(void);
+
+/* Make progress until `done`, which runs under the lock. The lock is dropped meanwhile.
+ * SW_ERR_TIMEOUT comes without a message: the caller knows what it was waiting for. */
+typedef bool (*sw_condition_fn)(void *argument);
+sw_status_t sw_progress_until(sw_condition_fn done, void *argument, int64_t deadline);
+
+/* Called without the lock. Runs the application's interrupt hook. */
+sw_status_t sw_check_interrupt(void);
+
+void *sw_progress_thread(void *unused);

@@ -1,0 +1,112 @@
+#include "engine/queue.h"
+
+#include "base/system.h"
+#include "engine/progress.h"
+#include "engine/request.h"
+#include "engine/send.h"
+
+#include <stdlib.h>
+#include <sys/eventfd.h>
+
+sw_queue_t *sw_queue_new(void)
+{
+    sw_queue_t *queue = malloc(sizeof *queue);
+    if (queue) {
+        *queue = (sw_queue_t){.generation = sw_engine.generation, .event_fd = -1};
+        sw_list_init(&queue->pending);
+        sw_list_init(&queue->completed);
+    }
+    return queue;
+}
+
+static sw_request_t *pop_request(sw_list_t *list)
+{
+    sw_request_t *request = SW_CONTAINER(sw_list_pop(list), sw_request_t, in_queue);
+    request->queue = NULL;
+    return request;
+}
+
+void sw_queue_delete(sw_queue_t *queue)
+{
+    sw_list_append_all(&queue->completed, &queue->pending);
+    while (!sw_list_empty(&queue->completed))
+        sw_request_release(pop_request(&queue->completed));
+    sw_fd_close(&queue->event_fd);
+    free(queue);
+}
+
+void sw_queue_on_completion(sw_request_t *request)
+{
+    sw_queue_t *queue = request->queue;
+    if (queue->event_fd >= 0 && sw_list_empty(&queue->completed))
+        eventfd_write(queue->event_fd, 1);
+    sw_list_move_to_end(&queue->completed, &request->in_queue);
+    sw_engine.news = true;
+}
+
+sw_status_t sw_queue_insert(sw_queue_t *queue, sw_request_t *request, void *context)
+{
+    if (request->queue)
+        return SW_FAIL(SW_ERR_INVALID, "the request is already in a wait queue");
+    atomic_fetch_add(&request->references, 1);
+    request->queue = queue;
+    request->queue_context = context;
+    sw_list_append(&queue->pending, &request->in_queue);
+    if (request->group)
+        sw_send_hurry(request);
+    else
+        sw_queue_on_completion(request);
+    return SW_OK;
+}
+
+sw_status_t sw_queue_open_fd(sw_queue_t *queue)
+{
+    if (queue->event_fd < 0)
+        queue->event_fd =
+            sw_fd_own(eventfd(!sw_list_empty(&queue->completed), EFD_CLOEXEC | EFD_NONBLOCK));
+    return queue->event_fd < 0 ? SW_FAIL_ERRNO("cannot create an eventfd") : SW_OK;
+}
+
+static bool need_not_wait(void *argument)
+{
+    sw_queue_t *queue = argument;
+    return !sw_list_empty(&queue->completed) || sw_list_empty(&queue->pending);
+}
+
+/* Gives NULL if the queue is empty. */
+static sw_status_t take_next(sw_queue_t *queue, int64_t deadline, int64_t timeout_ms,
+                             sw_request_t **request_out)
+{
+    sw_status_t status = sw_progress_until(need_not_wait, queue, deadline);
+    if (status == SW_ERR_TIMEOUT) {
+        sw_request_t *oldest = SW_CONTAINER(queue->pending.next, sw_request_t, in_queue);
+        atomic_fetch_add(&oldest->references, 1); /* explaining may drop the lock */
+        sw_request_explain_timeout(oldest, timeout_ms);
+        sw_request_release(oldest);
+        return SW_FAIL(status, "%s (the oldest request in a wait queue)", sw_last_error());
+    }
+    SW_TRY(status);
+    *request_out = sw_list_empty(&queue->completed) ? NULL : pop_request(&queue->completed);
+    if (queue->event_fd >= 0 && sw_list_empty(&queue->completed))
+        eventfd_read(queue->event_fd, &(eventfd_t){0});
+    return SW_OK;
+}
+
+sw_status_t sw_queue_take_any(sw_queue_t *queue, int64_t timeout_ms, sw_request_t **request_out)
+{
+    SW_TRY(take_next(queue, sw_deadline(timeout_ms), timeout_ms, request_out));
+    return *request_out ? SW_OK : SW_FAIL(SW_ERR_INVALID, "the wait queue is empty");
+}
+
+sw_status_t sw_queue_take_all(sw_queue_t *queue, int64_t timeout_ms)
+{
+    for (int64_t deadline = sw_deadline(timeout_ms);;) {
+        sw_request_t *request;
+        SW_TRY(take_next(queue, deadline, timeout_ms, &request));
+        if (!request)
+            return SW_OK;
+        sw_status_t outcome = sw_request_outcome(request);
+        sw_request_release(request);
+        SW_TRY(outcome);
+    }
+}

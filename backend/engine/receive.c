@@ -1,0 +1,232 @@
+#include "engine/receive.h"
+
+#include "engine/cuda.h"
+#include "engine/group.h"
+#include "engine/liveness.h"
+#include "engine/match.h"
+#include "engine/peer.h"
+
+#include <string.h>
+
+enum { SLICE = 512 << 10 };
+
+/* ---- Moving CPU payloads ---- */
+
+static bool is_delivered(const sw_message_t *message)
+{
+    return message->request && message->arrived == message->heading.layout.size &&
+           message->held_delivered == message->held_end;
+}
+
+/* Completes the receive, or keeps the message in line for as long as we have copying to do. */
+static void settle(sw_message_t *message)
+{
+    sw_request_t *request = message->request;
+    if (is_delivered(message)) {
+        sw_message_free(message, SW_FRAME_TAKEN);
+        sw_request_complete(request);
+    } else if (message->held_delivered < message->held_end ||
+               (message->flow == SW_FLOW_PULLING &&
+                message->arrived < message->heading.layout.size)) {
+        sw_list_move_to_end(&sw_engine.copying_messages, &message->in_line);
+    } else {
+        sw_list_remove(&message->in_line);
+    }
+}
+
+static char *next_destination(const sw_message_t *message)
+{
+    return (message->request ? message->request->data : message->held) + message->arrived;
+}
+
+static bool add_arrived(sw_message_t *message, size_t size, sw_path_t path)
+{
+    sw_group_count_bytes(&message->heading, path, size);
+    return sw_message_add_arrived(message, size);
+}
+
+static void pull_slice(sw_message_t *message)
+{
+    sw_peer_t *peer = message->heading.peer;
+    size_t size = SW_MIN(SLICE, message->heading.layout.size - message->arrived);
+    if (!sw_link_read(&peer->link, &message->offer.loan, message->offer.id, message->arrived,
+                      next_destination(message), size))
+        sw_message_stream(message); /* if the sender has gone, we are about to hear */
+    else if (add_arrived(message, size, SW_PATH_SINGLE_COPY))
+        sw_peer_tell(peer, (sw_control_t){.type = SW_FRAME_TAKEN, .subject = message->offer.id});
+}
+
+static void deliver_held_slice(sw_message_t *message)
+{
+    size_t at = message->held_delivered, size = SW_MIN(SLICE, message->held_end - at);
+    memcpy(message->request->data + at, message->held + at, size);
+    message->held_delivered += size;
+}
+
+bool sw_receive_copy_slice(void)
+{
+    if (sw_list_empty(&sw_engine.copying_messages))
+        return false;
+    sw_message_t *message = SW_CONTAINER(sw_engine.copying_messages.next, sw_message_t, in_line);
+    /* The sender waits for the pull, so that goes first. */
+    if (message->flow == SW_FLOW_PULLING && message->arrived < message->heading.layout.size)
+        pull_slice(message);
+    else
+        deliver_held_slice(message);
+    settle(message);
+    return true;
+}
+
+bool sw_receive_on_data(sw_peer_t *peer, uint64_t id, const void *bytes, size_t size)
+{
+    sw_message_t *message = sw_message_find(peer, id);
+    if (!message)
+        return true; /* sent before our refusal got there */
+    if (message->flow != SW_FLOW_STREAMING ||
+        size > message->heading.layout.size - message->arrived)
+        return false;
+    sw_ring_copy(next_destination(message), bytes, size);
+    sw_engine.moved_bulk = !add_arrived(message, size, SW_PATH_RING);
+    settle(message);
+    return true;
+}
+
+/* ---- Matching ---- */
+
+/* A message that does not fit is still used up, so that later ones keep their receives. */
+static sw_status_t check_fit(sw_request_t *request, const sw_heading_t *heading)
+{
+    request->rank = heading->source;
+    atomic_store_explicit(&request->source, heading->source, memory_order_relaxed);
+    if (sw_layout_fits(&request->layout, &heading->layout))
+        return SW_OK;
+    return SW_FAIL(SW_ERR_MISMATCH, "rank %d sent %s",
+                   heading->group->members[heading->source].job_rank,
+                   sw_layout_text(&heading->layout).chars);
+}
+
+static void pair(sw_request_t *request, sw_message_t *message)
+{
+    sw_status_t status = check_fit(request, &message->heading);
+    if (status == SW_OK && message->lost)
+        status = sw_liveness_check_member(request->group, request->rank);
+    if (status != SW_OK) {
+        sw_request_fail(request, status);
+        sw_message_free(message, SW_FRAME_TAKEN);
+        return;
+    }
+    request->receive.message = message;
+    message->request = request;
+    if (request->cuda) {
+        sw_cuda_activate(request);
+        return;
+    }
+    message->held_end = message->arrived;
+    if (message->held_end > 0 && message->held_end <= SLICE)
+        deliver_held_slice(message);
+    if (message->flow == SW_FLOW_NONE && !is_delivered(message) && message->offer.id)
+        sw_message_fetch(message);
+    settle(message);
+}
+
+sw_status_t sw_receive_post(sw_request_t *request, const sw_tensor_t *tensor)
+{
+    sw_group_t *group = request->group;
+    bool any_source = request->rank == SW_ANY_SOURCE;
+    if (!any_source)
+        SW_TRY(sw_peer_dial(group->members[request->rank].peer)); /* the link shows its death */
+    if (request->memory == SW_MEMORY_CUDA)
+        SW_TRY(sw_cuda_attach(request, tensor));
+    sw_request_begin(request);
+
+    sw_message_t *message = sw_match_take_message(request);
+    if (message) {
+        pair(request, message);
+        return SW_OK;
+    }
+    sw_status_t status = any_source ? sw_liveness_watch_group(group)
+                                    : sw_liveness_check_member(group, request->rank);
+    if (status == SW_OK && !sw_match_add_receive(request))
+        status = SW_FAIL_MEMORY();
+    if (status != SW_OK)
+        sw_request_fail(request, status);
+    return SW_OK;
+}
+
+void sw_receive_withdraw(sw_request_t *request)
+{
+    sw_match_remove_receive(request);
+    if (request->receive.message)
+        sw_message_free(request->receive.message, SW_FRAME_REFUSED);
+}
+
+/* Going on without a message would pair later ones with the wrong receives. */
+static void halt_for_memory(sw_group_t *group)
+{
+    sw_group_halt(group, SW_FAIL(SW_ERR_NO_MEMORY, "there was no memory for an incoming message"));
+}
+
+void sw_receive_on_inline(const sw_heading_t *heading, const void *payload)
+{
+    if (!heading->group) {
+        sw_budget_refund(heading);
+        return;
+    }
+    sw_group_count_bytes(heading, SW_PATH_INLINE, heading->layout.size);
+    sw_request_t *request = sw_match_take_receive(heading);
+    if (!request) {
+        sw_message_t *message = sw_message_new_inline(heading, payload);
+        if (!message || !sw_match_add_message(message))
+            halt_for_memory(heading->group);
+        return;
+    }
+    sw_status_t status = check_fit(request, heading);
+    if (status == SW_OK) {
+        sw_ring_copy(request->data, payload, heading->layout.size);
+        sw_request_complete(request);
+    } else {
+        sw_request_fail(request, status);
+    }
+    sw_budget_refund(heading);
+}
+
+void sw_receive_on_announce(const sw_heading_t *heading, const sw_offer_t *offer, bool urged)
+{
+    if (!heading->group) {
+        sw_peer_tell(heading->peer, (sw_control_t){.type = SW_FRAME_REFUSED, .subject = offer->id});
+        sw_budget_refund(heading);
+        return;
+    }
+    sw_message_t *message = sw_message_new_announced(heading, offer);
+    sw_request_t *request = message ? sw_match_take_receive(heading) : NULL;
+    if (request)
+        pair(request, message);
+    else if (!message || !sw_match_add_message(message))
+        halt_for_memory(heading->group);
+    else if (urged)
+        sw_receive_on_urge(heading->peer, offer->id);
+}
+
+void sw_receive_on_urge(sw_peer_t *peer, uint64_t id)
+{
+    sw_message_t *message = sw_message_find(peer, id);
+    if (message && message->flow == SW_FLOW_NONE && message->heading.memory == SW_MEMORY_CPU)
+        sw_message_hold(message);
+}
+
+void sw_receive_explain(const sw_request_t *request, sw_text_t *text)
+{
+    if (request->receive.message) {
+        sw_text_append(text, ": the message is announced, but its data has not all come");
+        return;
+    }
+    SW_LIST_EACH (node, &request->group->messages) {
+        const sw_message_t *message = SW_CONTAINER(node, sw_message_t, in_group);
+        const sw_heading_t *heading = &message->heading;
+        if (message->request ||
+            (request->rank != SW_ANY_SOURCE && request->rank != heading->source))
+            continue;
+        sw_text_append(text, ". Nothing has received %s", sw_heading_text(heading).chars);
+        return;
+    }
+}

@@ -1,0 +1,19 @@
+/* Receives: checking each against the message that it matches, and delivering CPU payloads. */
+#pragma once
+
+#include "engine/message.h"
+
+sw_status_t sw_receive_post(sw_request_t *request, const sw_tensor_t *tensor);
+/* Take a failing receive out of matching, and refuse its message. */
+void sw_receive_withdraw(sw_request_t *request);
+void sw_receive_explain(const sw_request_t *request, sw_text_t *text);
+
+/* Arguments are borrowed only for the call. */
+void sw_receive_on_inline(const sw_heading_t *heading, const void *payload);
+void sw_receive_on_announce(const sw_heading_t *heading, const sw_offer_t *offer, bool urged);
+void sw_receive_on_urge(sw_peer_t *peer, uint64_t id);
+/* False if the bytes were not asked for. */
+bool sw_receive_on_data(sw_peer_t *peer, uint64_t id, const void *bytes, size_t size);
+
+/* Copy one slice of the message whose turn it is. False if there is none. */
+bool sw_receive_copy_slice(void);

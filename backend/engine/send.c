@@ -1,0 +1,212 @@
+#include "engine/send.h"
+
+#include "engine/cuda.h"
+#include "engine/group.h"
+#include "engine/liveness.h"
+#include "engine/peer.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+/* How long an announced send waits for its receive before it is buffered, which costs a second
+ * copy: briefly if a caller is blocked on it, and otherwise about as long as a pipeline step. */
+#define HURRIED_GRACE (500 * SW_US)
+#define PATIENT_GRACE (200 * SW_MS)
+
+static sw_peer_t *peer_of(const sw_request_t *request)
+{
+    return request->group->members[request->rank].peer;
+}
+
+/* Without an offer the payload goes inline. */
+static void post_envelope(sw_request_t *request, const sw_offer_t *offer, uint8_t flags)
+{
+    const sw_layout_t *layout = &request->layout;
+    char head[sizeof(sw_envelope_t) + SW_MAX_DIMS * sizeof(int64_t) + sizeof *offer];
+    sw_envelope_t envelope = {
+        .type = offer ? SW_FRAME_ANNOUNCE : SW_FRAME_INLINE,
+        .flags = flags | (request->memory == SW_MEMORY_CUDA ? SW_FLAG_CUDA : 0),
+        .dtype = (uint8_t)layout->dtype,
+        .ndim = (uint8_t)layout->ndim,
+        .source = request->group->rank,
+        .group = request->group->members[request->rank].group_id,
+        .tag = request->tag,
+    };
+    char *end = mempcpy(head, &envelope, sizeof envelope);
+    end = mempcpy(end, layout->shape, (size_t)layout->ndim * sizeof(int64_t));
+    if (offer)
+        end = mempcpy(end, offer, sizeof *offer);
+    sw_peer_post(peer_of(request), head, (size_t)(end - head), offer ? NULL : request,
+                 flags & SW_FLAG_URGED);
+}
+
+void sw_send_announce(sw_request_t *request, uint8_t flags)
+{
+    sw_offer_t offer = {.id = sw_engine.next_message_id++};
+    request->send.stage = SW_SEND_URGED;
+    atomic_store(&request->send.guard, offer.id);
+    sw_table_insert(&sw_engine.sends_by_id, &request->send.by_id, offer.id,
+                    peer_of(request)->link.address.id);
+    if (request->memory == SW_MEMORY_CPU && sw_engine.settings.single_copy != SW_CHOICE_OFF)
+        offer.loan = (sw_loan_t){(uintptr_t)request->data, (uintptr_t)&request->send.guard};
+    post_envelope(request, &offer, flags);
+}
+
+void sw_send_retract(sw_request_t *request)
+{
+    /* Pairs with sw_link_read(): a read that overlaps the buffer's reuse finds the guard gone. */
+    atomic_store(&request->send.guard, 0);
+    sw_table_remove(&sw_engine.sends_by_id, &request->send.by_id);
+    sw_list_remove(&request->in_line);
+}
+
+static void urge_after(sw_request_t *request, sw_list_t *line, int64_t grace)
+{
+    request->send.urge_at = sw_now() + grace;
+    sw_list_move_to_end(line, &request->in_line);
+    sw_engine_wake_by(SW_TIMER_URGE, request->send.urge_at);
+}
+
+static void post_from_cpu(sw_request_t *request, sw_peer_t *peer)
+{
+    size_t size = request->layout.size;
+    peer->charged += size;
+    if (size > SW_INLINE_MAX) {
+        sw_send_announce(request, 0);
+        request->send.stage = SW_SEND_PATIENT;
+        urge_after(request, &sw_engine.patient_sends, PATIENT_GRACE);
+    } else if (peer->charged > peer->budget && size > 0) {
+        sw_send_announce(request, SW_FLAG_URGED); /* the receiver knows exactly what it holds */
+    } else {
+        post_envelope(request, NULL, 0);
+    }
+}
+
+sw_status_t sw_send_post(sw_request_t *request, const sw_tensor_t *tensor)
+{
+    sw_peer_t *peer = peer_of(request);
+    SW_TRY(sw_peer_dial(peer));
+    if (request->memory == SW_MEMORY_CUDA)
+        SW_TRY(sw_cuda_attach(request, tensor));
+    sw_status_t status = sw_liveness_check_member(request->group, request->rank);
+    if (status == SW_OK && request->cuda)
+        return sw_cuda_post_send(request, peer);
+    sw_request_begin(request);
+    if (status == SW_OK)
+        post_from_cpu(request, peer);
+    else
+        sw_request_fail(request, status);
+    return SW_OK;
+}
+
+void sw_send_withdraw(sw_request_t *request)
+{
+    sw_group_note_failed_send(request);
+    sw_send_retract(request);
+    if (request->send.frame) {
+        peer_of(request)->charged -= request->layout.size;
+        sw_peer_unpost(request);
+    }
+}
+
+void sw_send_explain(const sw_request_t *request, sw_text_t *text)
+{
+    if (request->send.frame || request->send.stage == SW_SEND_STREAMING)
+        sw_text_append(text, ": that rank is not reading its messages. Is it stopped?");
+    else if (request->cuda)
+        sw_text_append(text, ": that rank has not taken it, and it does not fit in what is free of "
+                             "STAGEWIRE_CUDA_STAGING");
+    else if (peer_of(request)->charged > peer_of(request)->budget)
+        sw_text_append(text,
+                       ": that rank has posted no receive for it, and buffers at most %" PRIu64
+                       " bytes (STAGEWIRE_SEND_BUDGET)",
+                       peer_of(request)->budget);
+}
+
+/* ---- Unmatched sends ---- */
+
+void sw_send_hurry(sw_request_t *request)
+{
+    if (request->kind != SW_SEND || !request->group || request->send.stage != SW_SEND_PATIENT)
+        return;
+    request->send.stage = SW_SEND_HURRIED;
+    urge_after(request, &sw_engine.hurried_sends, HURRIED_GRACE);
+}
+
+static void urge_line(sw_list_t *line, int64_t now)
+{
+    while (!sw_list_empty(line)) {
+        sw_request_t *request = SW_CONTAINER(line->next, sw_request_t, in_line);
+        if (request->send.urge_at > now) {
+            sw_engine_wake_by(SW_TIMER_URGE, request->send.urge_at);
+            return;
+        }
+        sw_list_pop(line);
+        request->send.stage = SW_SEND_URGED;
+        sw_peer_tell(peer_of(request),
+                     (sw_control_t){.type = SW_FRAME_URGE, .subject = request->send.by_id.key[0]});
+    }
+}
+
+void sw_send_urge_overdue(int64_t now)
+{
+    urge_line(&sw_engine.hurried_sends, now);
+    urge_line(&sw_engine.patient_sends, now);
+}
+
+/* A timer left behind would wake the progress thread in the middle of the next transfer. */
+static void drop_needless_timer(void)
+{
+    if (sw_list_empty(&sw_engine.hurried_sends) && sw_list_empty(&sw_engine.patient_sends))
+        sw_engine.timers[SW_TIMER_URGE] = SW_NEVER;
+}
+
+/* ---- The receiver's answer ---- */
+
+void sw_send_on_answer(sw_peer_t *peer, const sw_control_t *frame)
+{
+    sw_entry_t *entry =
+        sw_table_find(&sw_engine.sends_by_id, frame->subject, peer->link.address.id);
+    if (!entry)
+        return;
+    sw_request_t *request = SW_CONTAINER(entry, sw_request_t, send.by_id);
+    if (frame->type == SW_FRAME_REFUSED) {
+        sw_request_fail(request,
+                        SW_FAIL(SW_ERR_PEER_LEFT, "rank %d closed the group or gave up the receive",
+                                request->group->members[request->rank].job_rank));
+    } else if (frame->type == SW_FRAME_TAKEN) {
+        sw_send_retract(request);
+        if (request->cuda && request->cuda->copying)
+            sw_cuda_mark_queued(request);
+        else
+            sw_request_complete(request);
+    } else if (request->cuda) {
+        sw_cuda_on_clear(request);
+    } else {
+        request->send.stage = SW_SEND_STREAMING;
+        sw_list_move_to_end(&peer->streams, &request->in_line);
+    }
+    drop_needless_timer();
+}
+
+size_t sw_send_stream(sw_peer_t *peer)
+{
+    sw_request_t *request = SW_CONTAINER(peer->streams.next, sw_request_t, in_line);
+    size_t size = SW_MIN(SW_DATA_MAX, request->layout.size - request->done);
+    sw_control_t *frame = sw_link_reserve(&peer->link, sizeof *frame + size);
+    peer->blocked = !frame;
+    if (!frame)
+        return 0;
+    *frame = (sw_control_t){.type = SW_FRAME_DATA, .subject = request->send.by_id.key[0]};
+    sw_ring_copy(frame + 1, request->data + request->done, size);
+    sw_link_commit(&peer->link, sizeof *frame + size, true);
+    request->done += size;
+    sw_engine.moved_bulk = request->done < request->layout.size;
+    if (sw_engine.moved_bulk) {
+        sw_list_move_to_end(&peer->streams, &request->in_line);
+    } else {
+        sw_send_retract(request);
+        sw_request_complete(request);
+    }
+    return size;
+}

@@ -1,0 +1,22 @@
+/* Sends: their envelopes, and the sender's half of moving CPU payloads. */
+#pragma once
+
+#include "engine/frames.h"
+#include "engine/request.h"
+
+sw_status_t sw_send_post(sw_request_t *request, const sw_tensor_t *tensor);
+/* Post the envelope of a payload that follows later. */
+void sw_send_announce(sw_request_t *request, uint8_t flags);
+/* Forget the announcement: the receiver needs nothing more of it. */
+void sw_send_retract(sw_request_t *request);
+/* Take a failing send out of every line, so that nothing reads its data any more. */
+void sw_send_withdraw(sw_request_t *request);
+void sw_send_explain(const sw_request_t *request, sw_text_t *text);
+
+/* Someone waits for this request. If it is an unmatched send, have the receiver buffer it soon. */
+void sw_send_hurry(sw_request_t *request);
+void sw_send_urge_overdue(int64_t now);
+
+void sw_send_on_answer(sw_peer_t *peer, const sw_control_t *frame);
+/* Write the next DATA frame to the peer. Returns its size, or 0 if there was no room. */
+size_t sw_send_stream(sw_peer_t *peer);

@@ -1,0 +1,174 @@
+#include "link/endpoint.h"
+
+#include "base/error.h"
+#include "base/system.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* A member says hello microseconds after it connects. Past this many the oldest is dropped. */
+enum { MAX_VISITORS = 128 };
+
+typedef struct visitor {
+    sw_list_t node;
+    int socket;
+} visitor_t;
+
+sw_host_t sw_host_identify(void)
+{
+    /* Whatever cannot be read stays zero, as it will for the other ranks in the same sandbox. */
+    sw_host_t host = {0};
+    int fd = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
+    if (fd >= 0) {
+        if (read(fd, host.boot_id, sizeof host.boot_id) < 0)
+            host.boot_id[0] = 0;
+        close(fd);
+    }
+    struct stat namespace;
+    if (stat("/proc/self/ns/net", &namespace) == 0)
+        host.network_namespace = namespace.st_ino;
+    return host;
+}
+
+sw_status_t sw_endpoint_watch(sw_endpoint_t *endpoint, int fd, void *owner)
+{
+    struct epoll_event event = {.events = EPOLLIN | EPOLLRDHUP | EPOLLET, .data.ptr = owner};
+    if (epoll_ctl(endpoint->epoll, EPOLL_CTL_ADD, fd, &event) != 0)
+        return SW_FAIL_ERRNO("cannot watch a descriptor");
+    return SW_OK;
+}
+
+void sw_endpoint_unwatch(sw_endpoint_t *endpoint, int *fd)
+{
+    if (*fd >= 0)
+        epoll_ctl(endpoint->epoll, EPOLL_CTL_DEL, *fd, NULL);
+    sw_fd_close(fd);
+}
+
+static sw_status_t open_parts(sw_endpoint_t *endpoint)
+{
+    SW_TRY(sw_random(&endpoint->address, sizeof endpoint->address));
+    SW_TRY(sw_shared_create("stagewire-doorbell", sizeof(sw_doorbell_t), &endpoint->doorbell_fd));
+    SW_TRY(
+        sw_shared_map(endpoint->doorbell_fd, sizeof(sw_doorbell_t), (void **)&endpoint->doorbell));
+    if ((endpoint->epoll = sw_fd_own(epoll_create1(EPOLL_CLOEXEC))) < 0)
+        return SW_FAIL_ERRNO("cannot create an epoll set");
+    if ((endpoint->listener = sw_socket_listen(endpoint->address.id)) < 0)
+        return SW_FAIL_ERRNO("cannot listen on a Unix socket");
+    return sw_endpoint_watch(endpoint, endpoint->listener, endpoint);
+}
+
+sw_status_t sw_endpoint_open(sw_endpoint_t *endpoint, sw_admit_fn admit)
+{
+    *endpoint = (sw_endpoint_t){.doorbell_fd = -1, .listener = -1, .epoll = -1, .admit = admit};
+    sw_list_init(&endpoint->visitors);
+    sw_status_t status = open_parts(endpoint);
+    if (status != SW_OK)
+        sw_endpoint_close(endpoint);
+    return status;
+}
+
+/* Returns the visitor's socket, which the caller now owns. */
+static int dismiss(sw_endpoint_t *endpoint, visitor_t *visitor)
+{
+    int socket = visitor->socket;
+    epoll_ctl(endpoint->epoll, EPOLL_CTL_DEL, socket, NULL);
+    sw_list_remove(&visitor->node);
+    endpoint->visitor_count--;
+    free(visitor);
+    return socket;
+}
+
+static void drop_oldest_visitor(sw_endpoint_t *endpoint)
+{
+    visitor_t *oldest = SW_CONTAINER(sw_list_pop(&endpoint->visitors), visitor_t, node);
+    sw_fd_close(&(int){dismiss(endpoint, oldest)});
+}
+
+void sw_endpoint_close(sw_endpoint_t *endpoint)
+{
+    while (!sw_list_empty(&endpoint->visitors))
+        drop_oldest_visitor(endpoint);
+    sw_fd_close(&endpoint->listener);
+    sw_fd_close(&endpoint->epoll);
+    sw_fd_close(&endpoint->doorbell_fd);
+    if (endpoint->doorbell)
+        munmap(endpoint->doorbell, sizeof(sw_doorbell_t));
+    endpoint->doorbell = NULL;
+}
+
+/* Descriptors that arrive when there is no room for them are lost, and the ring with them. */
+static sw_status_t check_room_for_fds(const sw_endpoint_t *endpoint)
+{
+    int spare[SW_PACKET_FDS];
+    sw_status_t status = SW_OK;
+    for (int i = 0; i < SW_PACKET_FDS; i++) {
+        if ((spare[i] = sw_fd_own(fcntl(endpoint->epoll, F_DUPFD_CLOEXEC, 0))) < 0)
+            status = SW_FAIL_ERRNO("cannot accept a connection");
+    }
+    sw_socket_close_fds(spare);
+    return status;
+}
+
+static sw_status_t hear(sw_endpoint_t *endpoint, visitor_t *visitor)
+{
+    SW_TRY(check_room_for_fds(endpoint));
+    sw_hello_t hello;
+    int fds[SW_PACKET_FDS];
+    ssize_t size = sw_socket_receive(visitor->socket, &hello, sizeof hello, fds);
+    if (size < 0 && errno == EAGAIN)
+        return SW_OK;
+    int socket = dismiss(endpoint, visitor);
+    const uint64_t *key = endpoint->address.key;
+    if (size == sizeof hello && ((hello.key[0] ^ key[0]) | (hello.key[1] ^ key[1])) == 0)
+        endpoint->admit(&hello.sender, socket, fds);
+    else
+        sw_fd_close(&socket);
+    sw_socket_close_fds(fds);
+    return SW_OK;
+}
+
+/* Returns SW_PENDING when nobody is waiting. */
+static sw_status_t accept_one(sw_endpoint_t *endpoint)
+{
+    visitor_t *visitor = malloc(sizeof *visitor);
+    if (!visitor)
+        return SW_FAIL_MEMORY();
+    sw_status_t status = SW_OK;
+    visitor->socket = sw_socket_accept(endpoint->listener);
+    if (visitor->socket < 0)
+        status = errno == EAGAIN ? SW_PENDING : SW_FAIL_ERRNO("cannot accept a connection");
+    else if (sw_socket_peer(visitor->socket) < 0 ||
+             sw_endpoint_watch(endpoint, visitor->socket, endpoint) != SW_OK)
+        sw_fd_close(&visitor->socket);
+    if (visitor->socket < 0) {
+        free(visitor);
+        return status;
+    }
+    sw_list_append(&endpoint->visitors, &visitor->node);
+    endpoint->visitor_count++;
+    return hear(endpoint, visitor);
+}
+
+static sw_status_t hear_visitors(sw_endpoint_t *endpoint)
+{
+    SW_LIST_EACH (node, &endpoint->visitors)
+        SW_TRY(hear(endpoint, SW_CONTAINER(node, visitor_t, node)));
+    return SW_OK;
+}
+
+sw_status_t sw_endpoint_accept(sw_endpoint_t *endpoint)
+{
+    sw_status_t status = hear_visitors(endpoint);
+    while (status == SW_OK) {
+        if (endpoint->visitor_count > MAX_VISITORS)
+            drop_oldest_visitor(endpoint);
+        status = accept_one(endpoint);
+    }
+    return status == SW_PENDING ? SW_OK : status;
+}

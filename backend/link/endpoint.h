@@ -1,0 +1,54 @@
+/* This process as its peers see it: an address, a doorbell, and a listener that admits only those
+ * who know its key. Not thread-safe; the engine's lock covers it. */
+#pragma once
+
+#include "base/list.h"
+#include "link/doorbell.h"
+#include "link/socket.h"
+#include "stagewire.h"
+
+/* Published through a group's store. */
+typedef struct sw_address {
+    uint64_t id;
+    uint64_t key[2];
+} sw_address_t;
+
+/* The first packet on a connection. The sender's ring and doorbell come with it. */
+typedef struct sw_hello {
+    uint64_t key[2]; /* the receiver's */
+    sw_address_t sender;
+} sw_hello_t;
+
+/* Processes can share memory through our sockets only if this is equal. */
+typedef struct sw_host {
+    char boot_id[40];
+    uint64_t network_namespace;
+} sw_host_t;
+
+sw_host_t sw_host_identify(void);
+
+/* Takes over `socket`; only borrows `fds`. */
+typedef void (*sw_admit_fn)(const sw_address_t *sender, int socket, const int fds[SW_PACKET_FDS]);
+
+typedef struct sw_endpoint {
+    sw_address_t address;
+    sw_doorbell_t *doorbell;
+    int doorbell_fd;
+    int listener;
+    int epoll; /* an event's data is the endpoint itself, a link, or what the owner registered */
+    sw_admit_fn admit;
+    sw_list_t visitors; /* connections that have not said hello */
+    int visitor_count;
+} sw_endpoint_t;
+
+/* Release with sw_endpoint_close(). */
+sw_status_t sw_endpoint_open(sw_endpoint_t *endpoint, sw_admit_fn admit);
+void sw_endpoint_close(sw_endpoint_t *endpoint);
+
+/* Report `fd` through the epoll set, edge-triggered, until sw_endpoint_unwatch() closes it. */
+sw_status_t sw_endpoint_watch(sw_endpoint_t *endpoint, int fd, void *owner);
+void sw_endpoint_unwatch(sw_endpoint_t *endpoint, int *fd);
+
+/* Accept what is waiting and admit whoever has said hello. After a failure, such as running out of
+ * descriptors, nobody has been turned away: call it again later. */
+sw_status_t sw_endpoint_accept(sw_endpoint_t *endpoint);

@@ -1,0 +1,146 @@
+#include "link/ring.h"
+
+#include <string.h>
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+/* A record is a length word and the frame, padded to whole cache lines. */
+enum { LENGTH_WORD = 8 };
+#define NOTHING_YET UINT64_C(0)
+#define CONTINUES_AT_START UINT64_MAX
+
+static _Atomic uint64_t *length_at(sw_ring_t *ring, uint64_t position)
+{
+    return (_Atomic uint64_t *)&ring->bytes[position % SW_RING_CAPACITY];
+}
+
+static uint64_t record_size(size_t frame_size)
+{
+    return (LENGTH_WORD + frame_size + SW_CACHE_LINE - 1) & ~(uint64_t)(SW_CACHE_LINE - 1);
+}
+
+static uint64_t room_before_end(uint64_t position)
+{
+    return SW_RING_CAPACITY - position % SW_RING_CAPACITY;
+}
+
+/* Records are contiguous, so one that would straddle the end starts the next lap. */
+static uint64_t record_start(uint64_t position, size_t frame_size)
+{
+    uint64_t room = room_before_end(position);
+    return record_size(frame_size) <= room ? position : position + room;
+}
+
+void *sw_ring_reserve(sw_ring_writer_t *writer, size_t size)
+{
+    sw_ring_t *ring = writer->ring;
+    uint64_t start = record_start(writer->position, size);
+    uint64_t end = start + record_size(size) + LENGTH_WORD; /* we clear the next length too */
+    for (int look = 0; end - writer->known_read_position > SW_RING_CAPACITY; look++) {
+        if (look == 2)
+            return NULL;
+        /* Pairs with sw_ring_release(): either we see the new room, or the reader sees the flag. */
+        if (look == 1)
+            atomic_store(&ring->writer_blocked, true);
+        writer->known_read_position = atomic_load(&ring->read_position);
+    }
+    return (char *)length_at(ring, start) + LENGTH_WORD;
+}
+
+void sw_ring_commit(sw_ring_writer_t *writer, size_t size)
+{
+    sw_ring_t *ring = writer->ring;
+    uint64_t start = record_start(writer->position, size);
+    uint64_t end = start + record_size(size);
+    /* Otherwise the reader would take last lap's payload for a length. */
+    atomic_store_explicit(length_at(ring, end), NOTHING_YET, memory_order_relaxed);
+    /* Pairs with sw_ring_peek(): the frame is filled before its length shows. */
+    atomic_store_explicit(length_at(ring, start), size, memory_order_release);
+    if (start != writer->position)
+        atomic_store_explicit(length_at(ring, writer->position), CONTINUES_AT_START,
+                              memory_order_release);
+    writer->position = end;
+}
+
+void sw_ring_mark_urgent(sw_ring_writer_t *writer)
+{
+    /* Pairs with sw_ring_has_urgent_frame(): the frames are there when the mark shows. */
+    atomic_store_explicit(&writer->ring->urgent_position, writer->position, memory_order_release);
+}
+
+bool sw_ring_drained_some(const sw_ring_writer_t *writer)
+{
+    return atomic_load(&writer->ring->read_position) != writer->known_read_position;
+}
+
+bool sw_ring_has_frame(const sw_ring_reader_t *reader)
+{
+    return atomic_load(length_at(reader->ring, reader->position)) != NOTHING_YET;
+}
+
+bool sw_ring_has_urgent_frame(const sw_ring_reader_t *reader)
+{
+    return atomic_load(&reader->ring->urgent_position) > reader->position;
+}
+
+const void *sw_ring_peek(sw_ring_reader_t *reader, size_t *size_out)
+{
+    /* Pairs with sw_ring_commit(). */
+    uint64_t size =
+        atomic_load_explicit(length_at(reader->ring, reader->position), memory_order_acquire);
+    if (size == NOTHING_YET)
+        return NULL;
+    if (size == CONTINUES_AT_START) {
+        reader->position += room_before_end(reader->position);
+        size = atomic_load_explicit(length_at(reader->ring, 0), memory_order_acquire);
+    }
+    bool sane = size <= SW_RING_MAX_FRAME && record_size(size) <= room_before_end(reader->position);
+    *size_out = sane ? size : 0;
+    return (char *)length_at(reader->ring, reader->position) + LENGTH_WORD;
+}
+
+bool sw_ring_release(sw_ring_reader_t *reader, size_t size)
+{
+    sw_ring_t *ring = reader->ring;
+    reader->position += record_size(size);
+    /* Pairs with sw_ring_reserve(): we have finished reading before the room is reused. */
+    atomic_store(&ring->read_position, reader->position);
+    return atomic_load(&ring->writer_blocked) && atomic_exchange(&ring->writer_blocked, false);
+}
+
+#if defined(__x86_64__)
+/* From about 2 KiB glibc uses `rep movsb`, which on AMD cores is several times slower than vector
+ * moves when the lines sit in another core's cache. */
+enum { VECTOR_COPY_MIN = 2048, VECTOR = sizeof(__m256i), STRIDE = 4 * VECTOR };
+
+__attribute__((target("avx2"))) static void copy_vectors(char *to, const char *from, size_t size)
+{
+    size_t done = -(uintptr_t)to % SW_CACHE_LINE;
+    memcpy(to, from, SW_CACHE_LINE);
+    for (; done + STRIDE <= size; done += STRIDE) {
+        const __m256i *source = (const __m256i *)(from + done);
+        __m256i *target = (__m256i *)(to + done);
+        __m256i a = _mm256_loadu_si256(source), b = _mm256_loadu_si256(source + 1);
+        __m256i c = _mm256_loadu_si256(source + 2), d = _mm256_loadu_si256(source + 3);
+        __asm__("" : "+x"(a)); /* keeps the compiler from turning the loop back into memcpy() */
+        _mm256_store_si256(target, a);
+        _mm256_store_si256(target + 1, b);
+        _mm256_store_si256(target + 2, c);
+        _mm256_store_si256(target + 3, d);
+    }
+    memcpy(to + done, from + done, size - done);
+}
+#endif
+
+void sw_ring_copy(void *to, const void *from, size_t size)
+{
+#if defined(__x86_64__)
+    if (size >= VECTOR_COPY_MIN && __builtin_cpu_supports("avx2")) {
+        copy_vectors(to, from, size);
+        return;
+    }
+#endif
+    if (size)
+        memcpy(to, from, size);
+}
