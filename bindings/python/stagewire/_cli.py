@@ -1,0 +1,119 @@
+"""The `stagewire` command. It imports torch only after parsing, so that help and errors are quick."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+
+from stagewire import _register, _schedules
+from stagewire._errors import BuildError, CommandError
+
+BENCH_SIZES = [8, 512, 4 << 10, 64 << 10, 256 << 10, 1 << 20, 16 << 20, 256 << 20]
+
+
+def count_up_to(most: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not 1 <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"{text} is not between 1 and {most}")
+        return int(text)
+
+    return whole_number
+
+
+def schedule_name(text: str) -> str:
+    return next((name for name in _schedules.ALL if name.lower() == text.lower()), text)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="stagewire", description="A torch.distributed backend for pipeline parallelism."
+    )
+    parser.add_argument("--version", action="version", version=f"stagewire {version('stagewire')}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    demo = commands.add_parser("demo", help="train a small GPT, split over several ranks")
+    option = demo.add_argument
+    option("text_file", nargs="?", type=Path, metavar="TEXT_FILE", help="default: Python's manual")
+    option("--stages", type=count_up_to(64), default=2, metavar="N", help="ranks (default: 2)")
+    option(
+        "--schedule",
+        type=schedule_name,
+        choices=_schedules.ALL,
+        default="1F1B",
+        metavar="NAME",
+        help=f"{', '.join(_schedules.ALL)} (default: 1F1B)",
+    )
+    option("--steps", type=count_up_to(100_000), default=200, metavar="N", help="default: 200")
+    option(
+        "--backend",
+        type=str.lower,
+        choices=[_register.NAME, "gloo", "nccl"],
+        default=_register.NAME,
+        metavar="NAME",
+        help="stagewire (the default), gloo or nccl",
+    )
+
+    bench = commands.add_parser("bench", help="measure latency and bandwidth beside Gloo and NCCL")
+    option = bench.add_argument
+    option(
+        "--sizes",
+        type=count_up_to(8 << 30),
+        nargs="+",
+        default=BENCH_SIZES,
+        metavar="BYTES",
+        help="default: 8 B to 256 MiB",
+    )
+    option(
+        "--turns",
+        type=count_up_to(1000),
+        default=9,
+        metavar="N",
+        help="timings of each backend at each size (default: 9)",
+    )
+    option("--json", action="store_true", help="print JSON instead of a table")
+
+    for command in (demo, bench):
+        command.add_argument(
+            "--device",
+            type=str.lower,
+            choices=["cpu", "cuda"],
+            help="default: a GPU if there is one",
+        )
+    commands.add_parser("build", help="compile the shim for the installed torch, ahead of time")
+    return parser
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.command == "demo":
+        from stagewire import _demo
+
+        _demo.run(
+            options.text_file,
+            options.stages,
+            options.schedule,
+            options.steps,
+            options.backend,
+            options.device,
+        )
+    elif options.command == "bench":
+        from stagewire import _bench
+
+        _bench.run(options.sizes, options.turns, options.device, options.json)
+    else:
+        from stagewire import _shim
+
+        _shim.load()
+        print(_shim.build())
+
+
+def main() -> int:
+    options = make_parser().parse_args()
+    try:
+        run(options)
+    except (BuildError, CommandError) as error:
+        print(f"stagewire: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

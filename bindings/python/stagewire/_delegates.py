@@ -1,0 +1,48 @@
+"""Builds the Gloo and NCCL backends that run a group's collectives. The shim calls this."""
+
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d
+
+# torch's type stubs lack parts of these classes.
+_c10d: Any = _distributed_c10d
+
+
+def make_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    options = _c10d.ProcessGroupGloo._Options()
+    # Every member is on this host. By default Gloo listens on the host name's address.
+    options._devices = [_c10d.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    options._timeout = timeout
+    return _c10d.ProcessGroupGloo(store, rank, size, options)
+
+
+def _job_is_on_this_host(group_size: int) -> bool:
+    return dist.get_world_size() in (group_size, int(os.environ.get("LOCAL_WORLD_SIZE", 0)))
+
+
+def make_nccl(
+    store: dist.Store,
+    rank: int,
+    job_ranks: list[int],
+    timeout: timedelta,
+    device: int,
+    group_id: int,
+) -> Any:
+    """Return None where NCCL cannot serve: it refuses two ranks on one GPU."""
+    size = len(job_ranks)
+    store.set(f"gpu/{rank}", str(torch.cuda.get_device_properties(device).uuid))
+    gpus = {store.get(f"gpu/{member}") for member in range(size)}
+    if len(gpus) < size or not dist.is_nccl_available():
+        return None
+    # NCCL reads this once for the whole process, whose other groups may cross hosts.
+    if _job_is_on_this_host(size):
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "=lo")
+    options = _c10d.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    options.global_ranks_in_group = job_ranks
+    options.group_name = f"stagewire-{group_id:x}"
+    return _c10d.ProcessGroupNCCL(store, rank, size, options)

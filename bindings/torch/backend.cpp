@@ -1,0 +1,221 @@
+#include "backend.hpp"
+
+#include <pybind11/pybind11.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <optional>
+#include <thread>
+
+#include "batch.hpp"
+#include "errors.hpp"
+#include "finisher.hpp"
+#include "tensors.hpp"
+#include "transfer.hpp"
+
+namespace stagewire
+{
+namespace
+{
+
+struct Registry {
+    std::mutex mutex;
+    std::vector<c10::weak_intrusive_ptr<Backend>> backends;
+};
+
+Registry &registry()
+{
+    static auto *const instance = new Registry; // used at exit
+    return *instance;
+}
+
+struct OpenBatch {
+    const Backend *backend = nullptr;
+    std::vector<Backend::WorkPtr> works;
+};
+
+thread_local OpenBatch openBatch;
+
+} // namespace
+
+// ---- Lifetime ----
+
+Backend::Backend(Membership membership, Timeout timeout)
+    : c10d::Backend(membership.rank, membership.size()), membership_(std::move(membership)),
+      owner_(getpid()), group_(joinGroup(membership_, timeout)),
+      delegates_(std::make_shared<Delegates>(membership_, group_, timeout))
+{
+}
+
+c10::intrusive_ptr<Backend> Backend::create(Membership membership, Timeout timeout)
+{
+    auto backend = c10::make_intrusive<Backend>(std::move(membership), timeout);
+    std::lock_guard lock(registry().mutex);
+    std::erase_if(registry().backends, [](const auto &weak) { return weak.expired(); });
+    registry().backends.emplace_back(backend);
+    return backend;
+}
+
+c10::intrusive_ptr<c10d::Backend>
+Backend::split(const c10::intrusive_ptr<c10d::Store> &store, const std::vector<int> &ranks,
+               const c10::intrusive_ptr<c10d::Backend::Options> &options)
+{
+    Membership child{store, options->group_name, -1, {}};
+    for (int rank : ranks) {
+        if (rank < 0 || rank >= getSize())
+            fail(c10::str("cannot split off rank ", rank, ": the group's ranks are 0 to ",
+                          getSize() - 1));
+        if (rank == getRank())
+            child.rank = child.size();
+        child.jobRanks.push_back(membership_.jobRanks[rank]);
+    }
+    return child.rank < 0 ? nullptr : create(std::move(child), options->timeout);
+}
+
+c10::intrusive_ptr<c10d::Backend::Options> Backend::getBackendOptions()
+{
+    return c10::make_intrusive<Options>(timeout());
+}
+
+void Backend::close(bool flush)
+{
+    if (getpid() != owner_)
+        return;
+    delegates_->close(flush);
+    sw_status_t status = flush ? sw_group_close(group()) : sw_group_abort(group());
+    if (status == SW_ERR_INTERRUPTED)
+        check(status);
+    // Raising here would leave torch's own tables half torn down.
+    if (status != SW_OK)
+        TORCH_WARN("stagewire: ", sw_last_error());
+}
+
+Backend::~Backend()
+{
+    if (getpid() != owner_) {
+        new auto(std::move(delegates_)); // their destructors would join threads that a fork lacks
+        return;
+    }
+    std::optional<pybind11::gil_scoped_release> noGil;
+    if (Py_IsInitialized() && PyGILState_Check())
+        noGil.emplace();
+    try {
+        close(true);
+    } catch (const std::exception &error) {
+        TORCH_WARN("stagewire: closing a group failed: ", error.what());
+    }
+}
+
+void Backend::closeAll(bool flush)
+{
+    bool othersWait = Transfer::waitingThreads() > 0;
+    std::unique_lock lock(registry().mutex);
+    auto backends = std::exchange(registry().backends, {});
+    lock.unlock();
+    for (auto weak = backends.rbegin(); weak != backends.rend(); ++weak) {
+        if (auto backend = weak->lock())
+            backend->close(flush);
+    }
+    // Daemon threads whose waits have just failed must get the GIL before Python shuts down.
+    if (othersWait)
+        std::this_thread::sleep_for(std::chrono::milliseconds(200));
+    finisher::stop();
+}
+
+// ---- Batches ----
+
+void Backend::startCoalescing()
+{
+    openBatch = {this, {}};
+}
+
+Backend::WorkPtr Backend::endCoalescing()
+{
+    return c10::make_intrusive<Batch>(c10d::OpType::COALESCED, std::exchange(openBatch, {}).works);
+}
+
+template <class Post>
+Backend::WorkPtr Backend::posted(Post post)
+{
+    try {
+        delegates_->checkNotAborted();
+        WorkPtr work = post();
+        if (work && openBatch.backend == this)
+            openBatch.works.push_back(work);
+        return work;
+    } catch (...) {
+        openBatch = {}; // torch does not end a batch in which a call has thrown
+        throw;
+    }
+}
+
+// ---- Transfers ----
+
+const at::Tensor &Backend::only(const Tensors &tensors)
+{
+    if (tensors.size() != 1)
+        fail(c10::str("a send or receive takes one tensor, not ", tensors.size()));
+    if (tensors[0].is_cuda())
+        lastGpu_ = tensors[0].device().index();
+    return tensors[0];
+}
+
+Backend::WorkPtr Backend::send(Tensors &tensors, int destination, int tag)
+{
+    return posted(
+        [&] { return Transfer::send(group(), only(tensors), destination, tag, timeout()); });
+}
+
+Backend::WorkPtr Backend::recv(Tensors &tensors, int source, int tag)
+{
+    return posted([&] {
+        if (source == SW_ANY_SOURCE)
+            fail(c10::str("the source is -1, but the group's ranks are 0 to ", getSize() - 1));
+        return Transfer::receive(group(), only(tensors), source, tag, timeout());
+    });
+}
+
+Backend::WorkPtr Backend::recvAnysource(Tensors &tensors, int tag)
+{
+    return posted(
+        [&] { return Transfer::receive(group(), only(tensors), SW_ANY_SOURCE, tag, timeout()); });
+}
+
+// Programs count on a barrier to cover earlier collectives, as Gloo's does, and the work on the
+// current stream, as NCCL's does.
+Backend::WorkPtr Backend::barrier(const c10d::BarrierOptions &options)
+{
+    return posted([&]() -> WorkPtr {
+        if (c10::DeviceIndex gpu = lastGpu_; gpu >= 0 && !options.asyncOp)
+            currentStream({c10::kCUDA, gpu}).synchronize();
+        std::vector<WorkPtr> parts = delegates_->unfinished();
+        parts.insert(
+            parts.begin(),
+            Transfer::barrier(group(), options.timeout.count() > 0 ? options.timeout : timeout()));
+        if (parts.size() == 1)
+            return parts[0];
+        return c10::make_intrusive<Batch>(c10d::OpType::BARRIER, parts);
+    });
+}
+
+void Backend::monitoredBarrier(const c10d::BarrierOptions &options, bool)
+{
+    barrier(options)->wait();
+}
+
+// ---- Collectives ----
+
+Backend::WorkPtr Backend::delegate(const Tensors &placed, Tensors outputs,
+                                   const std::function<WorkPtr(c10d::Backend &)> &collective)
+{
+    return posted([&] {
+        if (placed.empty())
+            fail("a collective needs at least one tensor");
+        if (placed[0].is_cuda())
+            lastGpu_ = placed[0].device().index();
+        collectivesRun_++;
+        return delegates_->run(placed[0].device(), std::move(outputs), collective);
+    });
+}
+
+} // namespace stagewire

@@ -1,0 +1,110 @@
+// The c10d::Backend. It forwards transfers and barriers to the library, and collectives to
+// delegates.
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "delegates.hpp"
+#include "group.hpp"
+
+namespace stagewire
+{
+
+class Backend final : public c10d::Backend
+{
+public:
+    using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+    using Tensors = std::vector<at::Tensor>;
+    using Timeout = std::chrono::milliseconds;
+
+    // A class of its own only so that Python can copy it.
+    struct Options : c10d::Backend::Options {
+        explicit Options(Timeout limit) : c10d::Backend::Options("stagewire", limit) {}
+    };
+
+    // These two are called without the GIL. The second closes every group, at exit.
+    static c10::intrusive_ptr<Backend> create(Membership membership, Timeout timeout);
+    static void closeAll(bool flush);
+
+    Backend(Membership membership, Timeout timeout);
+    ~Backend() override;
+
+    const std::string getBackendName() const override { return "stagewire"; }
+    c10::intrusive_ptr<c10d::Backend::Options> getBackendOptions() override;
+    Timeout timeout() const { return delegates_->timeout(); }
+    void setTimeout(Timeout timeout) override { delegates_->setTimeout(timeout); }
+    void setSequenceNumberForGroup() override {}
+    uint64_t getSequenceNumberForGroup() override { return collectivesRun_; }
+    void shutdown() override { close(true); }
+    void abort() override { close(false); }
+    sw_group_t *group() const { return group_.get(); }
+
+    bool supportsSplitting() const override { return true; }
+    c10::intrusive_ptr<c10d::Backend>
+    split(const c10::intrusive_ptr<c10d::Store> &store, const std::vector<int> &ranks,
+          const c10::intrusive_ptr<c10d::Backend::Options> &options) override;
+
+    // Nothing is gained by batching, so batch_isend_irecv is left to make plain calls. These serve
+    // the callers that ask for a batch regardless.
+    void startCoalescing() override;
+    WorkPtr endCoalescing() override;
+
+    WorkPtr send(Tensors &tensors, int destination, int tag) override;
+    WorkPtr recv(Tensors &tensors, int source, int tag) override;
+    WorkPtr recvAnysource(Tensors &tensors, int tag) override;
+    WorkPtr barrier(const c10d::BarrierOptions &options) override;
+    void monitoredBarrier(const c10d::BarrierOptions &options, bool waitAllRanks) override;
+
+    // Newer versions of torch have other names for some of these, which forward to the ones here.
+    WorkPtr broadcast(Tensors &tensors, const c10d::BroadcastOptions &options) override;
+    WorkPtr allreduce(Tensors &tensors, const c10d::AllreduceOptions &options) override;
+    WorkPtr allreduce_sparse(Tensors &tensors, const c10d::AllreduceOptions &options) override;
+    WorkPtr allreduce_coalesced(Tensors &tensors,
+                                const c10d::AllreduceCoalescedOptions &options) override;
+    WorkPtr reduce(Tensors &tensors, const c10d::ReduceOptions &options) override;
+    WorkPtr allgather(std::vector<Tensors> &outputs, Tensors &inputs,
+                      const c10d::AllgatherOptions &options) override;
+    WorkPtr _allgather_base(at::Tensor &output, at::Tensor &input,
+                            const c10d::AllgatherOptions &options) override;
+    WorkPtr allgather_coalesced(std::vector<Tensors> &outputs, Tensors &inputs,
+                                const c10d::AllgatherOptions &options) override;
+    WorkPtr allgather_into_tensor_coalesced(Tensors &outputs, Tensors &inputs,
+                                            const c10d::AllgatherOptions &options) override;
+    WorkPtr gather(std::vector<Tensors> &outputs, Tensors &inputs,
+                   const c10d::GatherOptions &options) override;
+    WorkPtr scatter(Tensors &outputs, std::vector<Tensors> &inputs,
+                    const c10d::ScatterOptions &options) override;
+    WorkPtr reduce_scatter(Tensors &outputs, std::vector<Tensors> &inputs,
+                           const c10d::ReduceScatterOptions &options) override;
+    WorkPtr _reduce_scatter_base(at::Tensor &output, at::Tensor &input,
+                                 const c10d::ReduceScatterOptions &options) override;
+    WorkPtr reduce_scatter_tensor_coalesced(Tensors &outputs, Tensors &inputs,
+                                            const c10d::ReduceScatterOptions &options) override;
+    WorkPtr alltoall_base(at::Tensor &output, at::Tensor &input, std::vector<int64_t> &outputSplits,
+                          std::vector<int64_t> &inputSplits,
+                          const c10d::AllToAllOptions &options) override;
+    WorkPtr alltoall(Tensors &outputs, Tensors &inputs,
+                     const c10d::AllToAllOptions &options) override;
+#ifdef C10D_BACKEND_HAS_HOOKS // came with torch 2.14, as this method did
+    WorkPtr gather_single(at::Tensor &output, at::Tensor &input,
+                          const c10d::GatherOptions &options) override;
+#endif
+
+private:
+    template <class Post>
+    WorkPtr posted(Post post);
+    const at::Tensor &only(const Tensors &tensors);
+    // `placed` says where the collective runs, for a rank that has no outputs.
+    WorkPtr delegate(const Tensors &placed, Tensors outputs,
+                     const std::function<WorkPtr(c10d::Backend &)> &collective);
+    void close(bool flush);
+
+    const Membership membership_;
+    const pid_t owner_;
+    std::shared_ptr<sw_group_t> group_;
+    std::shared_ptr<Delegates> delegates_;
+    std::atomic<uint64_t> collectivesRun_ = 0;
+    std::atomic<c10::DeviceIndex> lastGpu_ = -1;
+};
+
+} // namespace stagewire

@@ -1,0 +1,56 @@
+// Several Works waited for as one.
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include <algorithm>
+
+namespace stagewire
+{
+
+class Batch final : public c10d::Work
+{
+public:
+    Batch(c10d::OpType type, std::vector<c10::intrusive_ptr<Work>> parts)
+        : Work(-1, type), parts_(std::move(parts))
+    {
+    }
+
+    bool wait(std::chrono::milliseconds timeout) override
+    {
+        for (auto &part : parts_)
+            part->wait(timeout);
+        return true;
+    }
+
+    bool isCompleted() override
+    {
+        return std::all_of(parts_.begin(), parts_.end(),
+                           [](auto &part) { return part->isCompleted(); });
+    }
+
+    bool isSuccess() const override { return !exception(); }
+
+    std::exception_ptr exception() const override
+    {
+        for (const auto &part : parts_) {
+            if (auto error = part->exception())
+                return error;
+        }
+        return nullptr;
+    }
+
+    c10::intrusive_ptr<c10::ivalue::Future> getFuture() override
+    {
+        c10::List<c10::intrusive_ptr<c10::ivalue::Future>> futures(
+            c10::FutureType::create(c10::ListType::ofTensors()));
+        for (auto &part : parts_)
+            futures.push_back(part->getFuture());
+        return c10::collectAll(futures);
+    }
+
+private:
+    std::vector<c10::intrusive_ptr<Work>> parts_;
+};
+
+} // namespace stagewire

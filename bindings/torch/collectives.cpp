@@ -1,0 +1,138 @@
+// The Backend's collectives, each passed on as it came.
+#include "backend.hpp"
+
+namespace stagewire
+{
+namespace
+{
+
+Backend::Tensors flatten(const std::vector<Backend::Tensors> &lists)
+{
+    Backend::Tensors all;
+    for (const auto &list : lists)
+        all.insert(all.end(), list.begin(), list.end());
+    return all;
+}
+
+} // namespace
+
+Backend::WorkPtr Backend::broadcast(Tensors &tensors, const c10d::BroadcastOptions &options)
+{
+    return delegate(tensors, tensors, [&](auto &to) { return to.broadcast(tensors, options); });
+}
+
+Backend::WorkPtr Backend::allreduce(Tensors &tensors, const c10d::AllreduceOptions &options)
+{
+    return delegate(tensors, tensors, [&](auto &to) { return to.allreduce(tensors, options); });
+}
+
+Backend::WorkPtr Backend::allreduce_sparse(Tensors &tensors, const c10d::AllreduceOptions &options)
+{
+    return delegate(tensors, tensors,
+                    [&](auto &to) { return to.allreduce_sparse(tensors, options); });
+}
+
+Backend::WorkPtr Backend::allreduce_coalesced(Tensors &tensors,
+                                              const c10d::AllreduceCoalescedOptions &options)
+{
+    return delegate(tensors, tensors,
+                    [&](auto &to) { return to.allreduce_coalesced(tensors, options); });
+}
+
+Backend::WorkPtr Backend::reduce(Tensors &tensors, const c10d::ReduceOptions &options)
+{
+    return delegate(tensors, tensors, [&](auto &to) { return to.reduce(tensors, options); });
+}
+
+Backend::WorkPtr Backend::allgather(std::vector<Tensors> &outputs, Tensors &inputs,
+                                    const c10d::AllgatherOptions &options)
+{
+    return delegate(inputs, flatten(outputs),
+                    [&](auto &to) { return to.allgather(outputs, inputs, options); });
+}
+
+Backend::WorkPtr Backend::_allgather_base(at::Tensor &output, at::Tensor &input,
+                                          const c10d::AllgatherOptions &options)
+{
+    return delegate({input}, {output},
+                    [&](auto &to) { return to._allgather_base(output, input, options); });
+}
+
+Backend::WorkPtr Backend::allgather_coalesced(std::vector<Tensors> &outputs, Tensors &inputs,
+                                              const c10d::AllgatherOptions &options)
+{
+    return delegate(inputs, flatten(outputs),
+                    [&](auto &to) { return to.allgather_coalesced(outputs, inputs, options); });
+}
+
+Backend::WorkPtr Backend::allgather_into_tensor_coalesced(Tensors &outputs, Tensors &inputs,
+                                                          const c10d::AllgatherOptions &options)
+{
+    return delegate(inputs, outputs, [&](auto &to) {
+        return to.allgather_into_tensor_coalesced(outputs, inputs, options);
+    });
+}
+
+Backend::WorkPtr Backend::gather(std::vector<Tensors> &outputs, Tensors &inputs,
+                                 const c10d::GatherOptions &options)
+{
+    return delegate(inputs, flatten(outputs),
+                    [&](auto &to) { return to.gather(outputs, inputs, options); });
+}
+
+#ifdef C10D_BACKEND_HAS_HOOKS
+Backend::WorkPtr Backend::gather_single(at::Tensor &output, at::Tensor &input,
+                                        const c10d::GatherOptions &options)
+{
+    return delegate({input}, {output},
+                    [&](auto &to) { return to.gather_single(output, input, options); });
+}
+#endif
+
+Backend::WorkPtr Backend::scatter(Tensors &outputs, std::vector<Tensors> &inputs,
+                                  const c10d::ScatterOptions &options)
+{
+    return delegate(outputs, outputs,
+                    [&](auto &to) { return to.scatter(outputs, inputs, options); });
+}
+
+Backend::WorkPtr Backend::reduce_scatter(Tensors &outputs, std::vector<Tensors> &inputs,
+                                         const c10d::ReduceScatterOptions &options)
+{
+    return delegate(outputs, outputs,
+                    [&](auto &to) { return to.reduce_scatter(outputs, inputs, options); });
+}
+
+Backend::WorkPtr Backend::_reduce_scatter_base(at::Tensor &output, at::Tensor &input,
+                                               const c10d::ReduceScatterOptions &options)
+{
+    return delegate({input}, {output},
+                    [&](auto &to) { return to._reduce_scatter_base(output, input, options); });
+}
+
+Backend::WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors &outputs, Tensors &inputs,
+                                                          const c10d::ReduceScatterOptions &options)
+{
+    return delegate(inputs, outputs, [&](auto &to) {
+        return to.reduce_scatter_tensor_coalesced(outputs, inputs, options);
+    });
+}
+
+Backend::WorkPtr Backend::alltoall_base(at::Tensor &output, at::Tensor &input,
+                                        std::vector<int64_t> &outputSplits,
+                                        std::vector<int64_t> &inputSplits,
+                                        const c10d::AllToAllOptions &options)
+{
+    return delegate({input}, {output}, [&](auto &to) {
+        return to.alltoall_base(output, input, outputSplits, inputSplits, options);
+    });
+}
+
+Backend::WorkPtr Backend::alltoall(Tensors &outputs, Tensors &inputs,
+                                   const c10d::AllToAllOptions &options)
+{
+    return delegate(inputs, outputs,
+                    [&](auto &to) { return to.alltoall(outputs, inputs, options); });
+}
+
+} // namespace stagewire

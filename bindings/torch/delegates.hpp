@@ -1,0 +1,62 @@
+// Collectives go to Gloo and NCCL, each built on first use. Neither reliably notices a dead member,
+// so we watch the group on their behalf.
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include <atomic>
+#include <functional>
+#include <mutex>
+
+#include "gloo_work.hpp"
+#include "group.hpp"
+
+namespace stagewire
+{
+
+class Delegates : public std::enable_shared_from_this<Delegates>
+{
+public:
+    using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+    using Timeout = std::chrono::milliseconds;
+
+    Delegates(Membership membership, std::shared_ptr<sw_group_t> group, Timeout timeout);
+
+    // `outputs` become the value of the Work's future.
+    WorkPtr run(c10::Device device, std::vector<at::Tensor> outputs,
+                const std::function<WorkPtr(c10d::Backend &)> &collective);
+
+    std::vector<WorkPtr> unfinished();
+    // Throws once NCCL has been aborted for a death, after which its results hold garbage.
+    void checkNotAborted() const;
+
+    Timeout timeout() const { return timeout_; }
+    void setTimeout(Timeout timeout);
+    // Call without the GIL.
+    void close(bool flush);
+
+private:
+    using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
+
+    BackendPtr backendFor(c10::Device device);
+    BackendPtr build(c10::Device device);
+    std::vector<c10::intrusive_ptr<GlooWork>> runningInGloo();
+    void startPatrol();
+    bool patrol();
+
+    const Membership membership_;
+    const std::shared_ptr<sw_group_t> group_;
+    std::atomic<Timeout> timeout_;
+
+    std::mutex building_; // held while a delegate is built; taken before mutex_
+    bool cudaDecided_ = false;
+
+    mutable std::mutex mutex_;
+    BackendPtr gloo_, nccl_;
+    std::vector<c10::weak_intrusive_ptr<GlooWork>> running_;
+    bool patrolling_ = false;
+    std::atomic<bool> ncclAborted_ = false;
+    std::string abortCause_;
+};
+
+} // namespace stagewire

@@ -1,0 +1,59 @@
+#include "errors.hpp"
+
+#include <c10/util/Exception.h>
+#include <pybind11/pybind11.h>
+#include <unistd.h>
+
+#include <utility>
+
+namespace stagewire
+{
+namespace
+{
+
+thread_local std::exception_ptr raisedBySignal;
+
+int runSignalHandlers()
+{
+    // Python runs handlers on its main thread alone, so others need not queue for the GIL.
+    if (gettid() != getpid() || !Py_IsInitialized())
+        return 0;
+    pybind11::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() == 0)
+        return 0;
+    raisedBySignal = std::make_exception_ptr(pybind11::error_already_set());
+    return 1;
+}
+
+} // namespace
+
+std::exception_ptr makeError(const std::string &message)
+{
+    return std::make_exception_ptr(c10::DistBackendError("stagewire: " + message));
+}
+
+void fail(const std::string &message)
+{
+    std::rethrow_exception(makeError(message));
+}
+
+void check(sw_status_t status)
+{
+    if (status == SW_ERR_INTERRUPTED && raisedBySignal)
+        std::rethrow_exception(std::exchange(raisedBySignal, nullptr));
+    if (status != SW_OK)
+        fail(sw_last_error());
+}
+
+void installInterruptHook()
+{
+    sw_set_interrupt_hook(runSignalHandlers);
+}
+
+void throwIfInterrupted()
+{
+    if (runSignalHandlers())
+        check(SW_ERR_INTERRUPTED);
+}
+
+} // namespace stagewire

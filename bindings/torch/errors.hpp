@@ -1,0 +1,24 @@
+// Turns the library's statuses, and Ctrl-C, into exceptions.
+#pragma once
+
+#include <exception>
+#include <string>
+
+#include "stagewire.h"
+
+namespace stagewire
+{
+
+// A torch.distributed.DistBackendError.
+std::exception_ptr makeError(const std::string &message);
+[[noreturn]] void fail(const std::string &message);
+
+// Throws unless the status is SW_OK; for SW_ERR_INTERRUPTED, what the signal's handler raised.
+void check(sw_status_t status);
+
+// Lets Python's signal handlers run during the library's waits. Call with the GIL.
+void installInterruptHook();
+// The same for a wait of the shim's own.
+void throwIfInterrupted();
+
+} // namespace stagewire

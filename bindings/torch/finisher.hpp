@@ -1,0 +1,20 @@
+// The shim's own threads. They do what the library's callbacks must not: take the GIL, by freeing a
+// tensor, and run users' callbacks, which may block. They are never joined.
+#pragma once
+
+#include <functional>
+
+namespace stagewire::finisher
+{
+
+// Tasks start in order. One that blocks holds up the others only briefly.
+void run(std::function<void()> task);
+
+// Calls `task` about ten times a second until it returns false.
+void repeat(std::function<bool()> task);
+
+// Call without the GIL, at exit. Lets queued tasks finish and then starts no more, because a thread
+// that takes the GIL while Python shuts down aborts the process.
+void stop();
+
+} // namespace stagewire::finisher

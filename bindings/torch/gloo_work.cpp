@@ -1,0 +1,111 @@
+#include "gloo_work.hpp"
+
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include <thread>
+
+#include "errors.hpp"
+#include "tensors.hpp"
+
+namespace stagewire
+{
+namespace
+{
+
+constexpr std::chrono::milliseconds kSlice(100);
+// sw_group_check() reports a death within this many slices.
+constexpr int kSlicesToNameTheDead = 8;
+
+} // namespace
+
+GlooWork::GlooWork(c10d::OpType type, c10::Device device, std::vector<at::Tensor> outputs,
+                   std::shared_ptr<sw_group_t> group)
+    : Work(-1, type), outputs_(std::move(outputs)), future_(makeFuture(device)),
+      group_(std::move(group))
+{
+}
+
+c10::intrusive_ptr<GlooWork> GlooWork::follow(const c10::intrusive_ptr<Work> &inner,
+                                              c10::Device device, std::vector<at::Tensor> outputs,
+                                              std::shared_ptr<sw_group_t> group)
+{
+    auto self = c10::make_intrusive<GlooWork>(inner->retrieveOpType(), device, std::move(outputs),
+                                              std::move(group));
+    c10::intrusive_ptr<c10::ivalue::Future> future;
+    try {
+        future = inner->getFuture();
+    } catch (const c10::Error &) {
+        // Gloo's reduce-scatter has no future, and does its last step inside wait().
+        std::thread([self, inner, device] { self->waitOnThisThread(*inner, device); }).detach();
+        return self;
+    }
+    future->addCallback(
+        [self](c10::ivalue::Future &done) { self->onGlooEnded(done.exception_ptr()); });
+    return self;
+}
+
+void GlooWork::waitOnThisThread(Work &inner, c10::Device device)
+{
+    c10::OptionalStreamGuard stream;
+    std::exception_ptr error;
+    try {
+        if (device.is_cuda())
+            stream.reset_stream(
+                c10::impl::VirtualGuardImpl(c10::kCUDA).getStreamFromGlobalPool(device));
+        c10::InferenceMode noAutograd;
+        inner.wait();
+    } catch (...) {
+        error = std::current_exception();
+    }
+    onGlooEnded(error);
+}
+
+void GlooWork::onGlooEnded(std::exception_ptr error)
+{
+    // Gloo names a socket, where we can name the rank.
+    for (int slice = 0; error && !ended_ && slice < kSlicesToNameTheDead; slice++) {
+        if (sw_group_check(group_.get()) == SW_ERR_PEER_DIED) {
+            error = makeError(std::string("a collective failed: ") + sw_last_error());
+            break;
+        }
+        std::this_thread::sleep_for(kSlice);
+    }
+    runningInGloo_ = false;
+    end(error);
+}
+
+void GlooWork::end(const std::exception_ptr &error)
+{
+    if (ended_.exchange(true))
+        return;
+    if (error)
+        future_->setError(error);
+    else
+        future_->markCompleted(outputs_);
+    finish(error);
+}
+
+bool GlooWork::wait(std::chrono::milliseconds timeout)
+{
+    // Gloo enforces the group's timeout itself.
+    auto start = std::chrono::steady_clock::now();
+    bool timed = timeout != kNoTimeout;
+    for (std::unique_lock lock(mutex_); !cv_.wait_for(
+             lock, timed ? std::min(timeout, kSlice) : kSlice, [&] { return completed_; });
+         lock.lock()) {
+        lock.unlock();
+        throwIfInterrupted();
+        if (timed && std::chrono::steady_clock::now() - start >= timeout)
+            fail(c10::str("timed out after ", timeout.count(), " ms waiting for a collective"));
+    }
+    if (c10d::allow_inflight_collective_as_graph_input())
+        c10d::unregister_work(c10::intrusive_ptr<Work>::unsafe_reclaim_from_nonowning(this));
+    if (auto error = exception())
+        std::rethrow_exception(error);
+    future_->wait(); // orders the current CUDA stream
+    return true;
+}
+
+} // namespace stagewire

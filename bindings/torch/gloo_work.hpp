@@ -1,0 +1,44 @@
+// A Gloo collective's Work that we can fail. Gloo's own wait cannot be interrupted or aborted.
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include <atomic>
+#include <memory>
+
+#include "stagewire.h"
+
+namespace stagewire
+{
+
+class GlooWork final : public c10d::Work
+{
+public:
+    // Gloo keeps the result alive until `inner` has ended.
+    static c10::intrusive_ptr<GlooWork> follow(const c10::intrusive_ptr<Work> &inner,
+                                               c10::Device device, std::vector<at::Tensor> outputs,
+                                               std::shared_ptr<sw_group_t> group);
+
+    GlooWork(c10d::OpType type, c10::Device device, std::vector<at::Tensor> outputs,
+             std::shared_ptr<sw_group_t> group);
+
+    // The first outcome stands. Runs the future's callbacks.
+    void end(const std::exception_ptr &error);
+    // Still true after end(), if Gloo is stuck in it.
+    bool isRunningInGloo() const { return runningInGloo_; }
+
+    bool wait(std::chrono::milliseconds timeout) override;
+    std::vector<at::Tensor> result() override { return outputs_; }
+    c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
+
+private:
+    void onGlooEnded(std::exception_ptr error);
+    void waitOnThisThread(Work &inner, c10::Device device);
+
+    const std::vector<at::Tensor> outputs_;
+    const c10::intrusive_ptr<c10::ivalue::Future> future_;
+    std::shared_ptr<sw_group_t> group_;
+    std::atomic<bool> ended_ = false, runningInGloo_ = true;
+};
+
+} // namespace stagewire

@@ -1,0 +1,71 @@
+#include "group.hpp"
+
+#include <algorithm>
+
+#include "errors.hpp"
+
+namespace stagewire
+{
+namespace
+{
+
+struct StoreAdapter {
+    c10d::Store &store;
+    std::string error;
+
+    template <class Call>
+    static const char *attempt(void *context, Call call)
+    {
+        auto &self = *static_cast<StoreAdapter *>(context);
+        try {
+            call(self.store);
+            return nullptr;
+        } catch (const c10::Error &caught) {
+            self.error = caught.what_without_backtrace();
+        } catch (const std::exception &caught) {
+            self.error = caught.what();
+        }
+        return self.error.c_str();
+    }
+
+    static const char *set(void *context, const char *key, const void *value, size_t size)
+    {
+        const auto *bytes = static_cast<const uint8_t *>(value);
+        return attempt(context, [&](c10d::Store &store) {
+            store.set(key, std::vector<uint8_t>(bytes, bytes + size));
+        });
+    }
+
+    static const char *get(void *context, const char *key, void *value, size_t capacity,
+                           size_t *size)
+    {
+        return attempt(context, [&](c10d::Store &store) {
+            auto bytes = store.check({key}) ? store.get(key) : std::vector<uint8_t>();
+            std::copy_n(bytes.begin(), std::min(capacity, bytes.size()),
+                        static_cast<uint8_t *>(value));
+            *size = bytes.size();
+        });
+    }
+};
+
+} // namespace
+
+std::shared_ptr<sw_group_t> joinGroup(const Membership &membership,
+                                      std::chrono::milliseconds timeout)
+{
+    StoreAdapter adapter{*membership.store, {}};
+    sw_store_t store{&adapter, StoreAdapter::set, StoreAdapter::get};
+    std::string name = membership.name.substr(0, SW_MAX_NAME);
+    sw_group_config_t config{.struct_size = sizeof config,
+                             .store = &store,
+                             .name = name.c_str(),
+                             .rank = membership.rank,
+                             .size = membership.size(),
+                             .job_ranks = membership.jobRanks.data(),
+                             .timeout_ms = timeout.count()};
+    sw_group_t *group = nullptr;
+    check(sw_group_create(&config, &group));
+    return {group, sw_group_destroy};
+}
+
+} // namespace stagewire

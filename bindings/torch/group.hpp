@@ -1,0 +1,29 @@
+// The library's group, made through a c10d::Store.
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include <chrono>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "stagewire.h"
+
+namespace stagewire
+{
+
+struct Membership {
+    c10::intrusive_ptr<c10d::Store> store;
+    std::string name; // empty for the world
+    int rank;
+    std::vector<int> jobRanks;
+
+    int size() const { return static_cast<int>(jobRanks.size()); }
+};
+
+// Blocks until every member has joined. The last copy destroys the group.
+std::shared_ptr<sw_group_t> joinGroup(const Membership &membership,
+                                      std::chrono::milliseconds timeout);
+
+} // namespace stagewire

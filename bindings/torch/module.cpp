@@ -1,0 +1,69 @@
+// The Python module that stagewire._shim compiles and loads.
+#include <torch/csrc/utils/pybind.h>
+
+#include <pybind11/chrono.h>
+
+#include <map>
+
+#include "backend.hpp"
+#include "errors.hpp"
+
+namespace stagewire
+{
+namespace
+{
+
+std::map<std::string, uint64_t> bytesReceived(const Backend &backend, int source)
+{
+    std::map<std::string, uint64_t> byPath;
+    for (int path = 0; const char *name = sw_path_name(static_cast<sw_path_t>(path)); path++) {
+        uint64_t bytes = 0;
+        check(
+            sw_group_bytes_received(backend.group(), source, static_cast<sw_path_t>(path), &bytes));
+        if (bytes > 0)
+            byPath[name] = bytes;
+    }
+    return byPath;
+}
+
+c10::intrusive_ptr<Backend::Options> optionsWith(Backend::Timeout timeout)
+{
+    return c10::make_intrusive<Backend::Options>(timeout);
+}
+
+void define(py::module_ &module)
+{
+    using NoGil = py::call_guard<py::gil_scoped_release>;
+    installInterruptHook();
+
+    py::class_<Backend::Options, c10d::Backend::Options, c10::intrusive_ptr<Backend::Options>>(
+        module, "Options")
+        .def("__deepcopy__", [](const Backend::Options &self, const py::dict &) {
+            return optionsWith(self.timeout);
+        });
+
+    py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
+        .def_property_readonly("options",
+                               [](const Backend &self) { return optionsWith(self.timeout()); })
+        // torch asks this of ranks outside a new group, on any backend that can split.
+        .def("perform_nocolor_split", [](const Backend &, const py::object &) {})
+        .def("bytes_received", bytesReceived, NoGil());
+
+    module.def(
+        "create",
+        [](c10::intrusive_ptr<c10d::Store> store, std::string name, int rank,
+           std::vector<int> jobRanks, Backend::Timeout timeout) {
+            return Backend::create({std::move(store), std::move(name), rank, std::move(jobRanks)},
+                                   timeout);
+        },
+        NoGil());
+    module.def("close_all", Backend::closeAll, NoGil());
+}
+
+} // namespace
+} // namespace stagewire
+
+PYBIND11_MODULE(_stagewire_shim, module)
+{
+    stagewire::define(module);
+}

@@ -1,0 +1,317 @@
+#include "transfer.hpp"
+
+#include <ATen/record_function.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "errors.hpp"
+#include "finisher.hpp"
+#include "tensors.hpp"
+
+namespace stagewire
+{
+namespace
+{
+
+thread_local const Transfer *awaitedHere;
+std::atomic<int> threadsInWait;
+
+// Marks this thread as waiting for a transfer. Signal handlers can nest waits.
+class Waiting
+{
+public:
+    explicit Waiting(const Transfer *transfer) : outer_(std::exchange(awaitedHere, transfer))
+    {
+        threadsInWait++;
+    }
+    ~Waiting()
+    {
+        awaitedHere = outer_;
+        threadsInWait--;
+    }
+    Waiting(const Waiting &) = delete;
+    Waiting &operator=(const Waiting &) = delete;
+
+private:
+    const Transfer *outer_;
+};
+
+} // namespace
+
+// ---- Posting ----
+
+Transfer::Transfer(c10d::OpType type, const char *title, Timeout timeout)
+    : Work(-1, type, at::hasCallbacks() ? title : nullptr), timeout_(timeout)
+{
+}
+
+Transfer::~Transfer()
+{
+    sw_request_free(request_);
+}
+
+int Transfer::waitingThreads()
+{
+    return threadsInWait;
+}
+
+void Transfer::remember(const at::Tensor &tensor)
+{
+    checkSupported(tensor);
+    device_ = tensor.device();
+    result_.emplace(tensor.getIntrusivePtr());
+}
+
+c10::intrusive_ptr<c10d::Work> Transfer::send(sw_group_t *group, const at::Tensor &tensor,
+                                              int destination, int tag, Timeout timeout)
+{
+    auto self = c10::make_intrusive<Transfer>(c10d::OpType::SEND, "stagewire:send", timeout);
+    self->remember(tensor);
+    at::Tensor packed = isDense(tensor) ? at::Tensor() : pack(tensor);
+    const at::Tensor &dense = packed.defined() ? packed : tensor;
+    sw_tensor_t payload = describe(dense, false);
+    self->holdings_.borrowed = dense.storage();
+    check(sw_isend(group, &payload, destination, tag, &self->request_));
+    self->follow();
+    return self;
+}
+
+c10::intrusive_ptr<c10d::Work> Transfer::receive(sw_group_t *group, const at::Tensor &tensor,
+                                                 int source, int tag, Timeout timeout)
+{
+    auto self = c10::make_intrusive<Transfer>(source == SW_ANY_SOURCE ? c10d::OpType::RECVANYSOURCE
+                                                                      : c10d::OpType::RECV,
+                                              "stagewire:recv", timeout);
+    self->remember(tensor);
+    self->unclaimedResult_ = tensor;
+    Holdings &holdings = self->holdings_;
+    self->isStrided_ = !isDense(tensor);
+    if (self->isStrided_) {
+        holdings.packed = at::empty(tensor.sizes(), tensor.options());
+        holdings.target = tensor.tensor_data();
+    }
+    const at::Tensor &dense = self->isStrided_ ? holdings.packed : tensor;
+    sw_tensor_t payload = describe(dense, true);
+    holdings.borrowed = dense.storage();
+    check(sw_irecv(group, &payload, source, tag, &self->request_));
+    self->follow();
+    return self;
+}
+
+c10::intrusive_ptr<c10d::Work> Transfer::barrier(sw_group_t *group, Timeout timeout)
+{
+    auto self = c10::make_intrusive<Transfer>(c10d::OpType::BARRIER, "stagewire:barrier", timeout);
+    check(sw_ibarrier(group, &self->request_));
+    self->follow();
+    return self;
+}
+
+// The callback holds a reference, so that dropping the handle cancels nothing.
+void Transfer::follow()
+{
+    if (sw_request_status(request_) != SW_PENDING) {
+        settle();
+        return;
+    }
+    c10::raw::intrusive_ptr::incref(this);
+    check(sw_request_on_completion(request_, onCompletion, this));
+}
+
+void Transfer::onCompletion(sw_request_t *, sw_status_t, void *context)
+{
+    auto self = c10::intrusive_ptr<Transfer>::reclaim(static_cast<Transfer *>(context));
+    if (awaitedHere == self.get())
+        return; // wait() settles it, with no hand-off between threads
+    finisher::run([self = std::move(self)] {
+        self->settle();
+        self->completeFuture();
+    });
+}
+
+// ---- Ending ----
+
+// A CUDA copy goes on the current stream, which must already follow the transfer.
+void Transfer::unpackOnce()
+{
+    Holdings done;
+    std::lock_guard unpacking(unpacking_);
+    if (!holdings_.target.defined())
+        return;
+    std::exception_ptr error;
+    std::optional<c10::Event> event;
+    try {
+        unpack(holdings_.packed, holdings_.target);
+        if (device_.is_cuda()) {
+            c10::Stream stream = currentStream(device_);
+            for (const at::Tensor &used : {holdings_.packed, holdings_.target})
+                c10::impl::VirtualGuardImpl(c10::kCUDA)
+                    .recordDataPtrOnStream(used.storage().data_ptr(), stream);
+            event.emplace(c10::kCUDA).record(stream);
+        }
+    } catch (...) {
+        error = std::current_exception();
+    }
+    std::lock_guard state(state_);
+    unpackError_ = error;
+    unpacked_ = std::move(event);
+    done.packed = std::move(holdings_.packed);
+    done.target = std::move(holdings_.target);
+}
+
+// Once the request has completed.
+void Transfer::settle()
+{
+    bool received = sw_request_status(request_) == SW_OK;
+    if (received && isStrided_) {
+        // Not the caller's stream: the copy should not queue behind its work.
+        c10::OptionalStreamGuard guard;
+        if (device_.is_cuda())
+            guard.reset_stream(
+                c10::impl::VirtualGuardImpl(c10::kCUDA).getStreamFromGlobalPool(device_, true));
+        unpackOnce();
+    }
+    Holdings released;
+    {
+        std::unique_lock unpacking(unpacking_, std::defer_lock);
+        if (isStrided_)
+            unpacking.lock();
+        std::lock_guard state(state_);
+        if (std::exchange(settled_, true))
+            return;
+        released = std::move(holdings_);
+    }
+    if (recordFunctionEndCallback_)
+        finish();
+}
+
+// Runs users' callbacks.
+void Transfer::completeFuture()
+{
+    {
+        std::lock_guard state(state_);
+        if (!future_ || !settled_ || std::exchange(futureClaimed_, true))
+            return;
+    }
+    try {
+        if (auto error = exception())
+            std::rethrow_exception(error);
+        if (unpacked_)
+            unpacked_->block(currentStream(device_));
+        future_->markCompleted(result());
+    } catch (...) {
+        future_->setErrorIfNeeded(std::current_exception());
+    }
+    forgetResult();
+}
+
+void Transfer::forgetResult()
+{
+    at::Tensor released;
+    std::lock_guard state(state_);
+    if (!future_ || future_->completed())
+        released = std::move(unclaimedResult_);
+}
+
+// ---- The handle ----
+
+bool Transfer::wait(Timeout timeout)
+{
+    // As with NCCL, a CUDA wait orders the current stream, and blocks for the GPU only if timed.
+    bool timed = timeout != kNoTimeout;
+    int64_t milliseconds = (timed ? timeout : timeout_).count();
+    sw_status_t status;
+    {
+        Waiting waiting(this);
+        status = device_.is_cuda() && !timed
+                     ? sw_request_wait_stream(request_, currentStream(device_).native_handle(),
+                                              milliseconds)
+                     : sw_request_wait(request_, milliseconds);
+    }
+    std::string cause = status == SW_OK ? "" : sw_last_error();
+    if (status == SW_OK && isStrided_)
+        unpackOnce();
+    if (sw_status_t now = sw_request_status(request_); now != SW_PENDING && now != SW_ERR_FORKED) {
+        settle();
+        completeFuture();
+    }
+    if (status == SW_ERR_INTERRUPTED)
+        check(status);
+    if (status != SW_ERR_TIMEOUT)
+        forgetResult();
+    if (c10d::allow_inflight_collective_as_graph_input())
+        c10d::unregister_work(c10::intrusive_ptr<Work>::unsafe_reclaim_from_nonowning(this));
+    if (status != SW_OK)
+        fail(cause);
+    if (unpackError_)
+        std::rethrow_exception(unpackError_);
+    if (unpacked_)
+        unpacked_->block(currentStream(device_));
+    return true;
+}
+
+void Transfer::synchronize()
+{
+    if (device_.is_cuda())
+        wait(kNoTimeout);
+}
+
+// Called with the GIL, so unpacking and futures are left to the finisher.
+bool Transfer::isCompleted()
+{
+    sw_status_t status = sw_request_test(request_);
+    if (status == SW_PENDING || status == SW_ERR_FORKED)
+        return status != SW_PENDING;
+    if (!isStrided_)
+        settle();
+    {
+        std::lock_guard state(state_);
+        if (!settled_ || (unpacked_ && !unpacked_->query()))
+            return false;
+    }
+    forgetResult();
+    return true;
+}
+
+bool Transfer::isSuccess() const
+{
+    return !exception();
+}
+
+std::exception_ptr Transfer::exception() const
+{
+    if (sw_request_status(request_) > SW_PENDING)
+        return makeError(sw_last_error());
+    std::lock_guard state(state_);
+    return unpackError_;
+}
+
+int Transfer::sourceRank() const
+{
+    int source = sw_request_source(request_);
+    if (source == SW_ANY_SOURCE)
+        fail("only a receive that has been matched has a source rank");
+    return source;
+}
+
+std::vector<at::Tensor> Transfer::result()
+{
+    auto alive = result_ ? result_->lock() : decltype(result_->lock())();
+    return alive ? std::vector{at::Tensor(std::move(alive))} : std::vector<at::Tensor>();
+}
+
+c10::intrusive_ptr<c10::ivalue::Future> Transfer::getFuture()
+{
+    // Someone will wait for it, so an unmatched send should not linger.
+    if (sw_status_t status = sw_request_test(request_); status == SW_ERR_FORKED)
+        check(status);
+    {
+        std::lock_guard state(state_);
+        if (!future_)
+            future_ = makeFuture(device_);
+    }
+    completeFuture();
+    return future_;
+}
+
+} // namespace stagewire

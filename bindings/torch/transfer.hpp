@@ -1,0 +1,76 @@
+// The Work of a send, a receive or a barrier. It keeps the tensor's storage while the library
+// borrows it, and no longer.
+#pragma once
+
+#include <c10/core/Event.h>
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include <optional>
+
+#include "stagewire.h"
+
+namespace stagewire
+{
+
+class Transfer final : public c10d::Work
+{
+public:
+    using Timeout = std::chrono::milliseconds;
+
+    // `timeout` serves the waits that give none of their own.
+    static c10::intrusive_ptr<Work> send(sw_group_t *group, const at::Tensor &tensor,
+                                         int destination, int tag, Timeout timeout);
+    static c10::intrusive_ptr<Work> receive(sw_group_t *group, const at::Tensor &tensor, int source,
+                                            int tag, Timeout timeout);
+    static c10::intrusive_ptr<Work> barrier(sw_group_t *group, Timeout timeout);
+
+    // Threads that are inside wait() now.
+    static int waitingThreads();
+
+    Transfer(c10d::OpType type, const char *title, Timeout timeout);
+    ~Transfer() override;
+
+    bool wait(Timeout timeout) override;
+    void synchronize() override;
+    bool isCompleted() override;
+    bool isSuccess() const override;
+    std::exception_ptr exception() const override;
+    int sourceRank() const override;
+    std::vector<at::Tensor> result() override;
+    c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
+
+private:
+    // Freeing a tensor can take the GIL, so these are moved out and dropped with no lock held.
+    struct Holdings {
+        c10::Storage borrowed;     // the storage, since Megatron replaces a sent tensor's `.data`
+        at::Tensor packed, target; // a strided receive, until it is unpacked
+    };
+
+    void remember(const at::Tensor &tensor);
+    void follow();
+    static void onCompletion(sw_request_t *request, sw_status_t outcome, void *context);
+
+    void unpackOnce();
+    void settle();
+    void completeFuture();
+    void forgetResult();
+
+    sw_request_t *request_ = nullptr;
+    const Timeout timeout_;
+    c10::Device device_{c10::kCPU};
+    bool isStrided_ = false; // a receive that lands in a dense copy first
+
+    std::mutex unpacking_; // held through the copy; taken before state_
+    mutable std::mutex state_;
+    Holdings holdings_;
+    std::optional<c10::Event> unpacked_;
+    std::exception_ptr unpackError_;
+    bool settled_ = false;
+    // A received tensor is kept until its caller has learnt of it, in case this is its only owner.
+    at::Tensor unclaimedResult_;
+    std::optional<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> result_;
+    c10::intrusive_ptr<c10::ivalue::Future> future_;
+    bool futureClaimed_ = false;
+};
+
+} // namespace stagewire
