@@ -225,7 +225,7 @@ void sw_cuda_receive_on(sw_request_t *request, void *stream)
         transfer->watch.arena = &inbox->arena;
         transfer->watch.slot = piece->slot;
         sw_sentry_watch(&inbox->sentry, &transfer->watch);
-        if (atomic_load(&transfer->watch.forced)) {
+        if (inbox->peer->gone || atomic_load(&transfer->watch.forced)) {
             fail_for_dead_sender(request);
             return;
         }

@@ -1,4 +1,4 @@
-"""The `stagewire` command. It imports torch only after parsing, so that help and errors are quick."""
+"""The `stagewire` command. It imports torch only after parsing, so that --help is quick."""
 
 import argparse
 import sys

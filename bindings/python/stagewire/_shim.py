@@ -141,7 +141,8 @@ def _close_all(shim: ModuleType) -> None:
 @functools.cache
 def load() -> ModuleType:
     spec = importlib.util.spec_from_file_location(_MODULE, build())
-    assert spec and spec.loader
+    assert spec
+    assert spec.loader
     # Loaded first, so that the cached shim need not know where the package is installed.
     ctypes.CDLL(str(_LIBRARY))
     shim = importlib.util.module_from_spec(spec)

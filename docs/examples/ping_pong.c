@@ -1,0 +1,63 @@
+/* Two ranks pass a tensor back and forth. Start both with the same directory:
+ *
+ *   ./ping_pong /tmp 0 & ./ping_pong /tmp 1
+ */
+#include <stagewire.h>
+
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { TIMEOUT_MS = 30000, TURNS = 10 };
+
+static void check(sw_status_t status)
+{
+    if (status != SW_OK) {
+        fprintf(stderr, "%s\n", sw_last_error());
+        exit(EXIT_FAILURE);
+    }
+}
+
+static sw_group_t *join(const char *directory, int rank)
+{
+    sw_store_t *store;
+    check(sw_file_store_open(directory, &store));
+    sw_group_config_t config = {.struct_size = sizeof config,
+                                .store = store,
+                                .rank = rank,
+                                .size = 2,
+                                .timeout_ms = TIMEOUT_MS};
+    sw_group_t *group;
+    check(sw_group_create(&config, &group));
+    sw_file_store_close(store);
+    return group;
+}
+
+int main(int argc, char **argv)
+{
+    if (argc != 3) {
+        fprintf(stderr, "usage: %s DIRECTORY RANK\n", argv[0]);
+        return EXIT_FAILURE;
+    }
+    int rank = (int)strtol(argv[2], NULL, 10), peer = 1 - rank;
+    sw_group_t *group = join(argv[1], rank);
+
+    float values[2][3] = {{0}};
+    sw_tensor_t tensor = {
+        .data = values, .shape = (int64_t[]){2, 3}, .ndim = 2, .dtype = SW_FLOAT32};
+    for (int turn = 0; turn < TURNS; turn++) {
+        sw_request_t *request;
+        if (turn % 2 == rank) {
+            values[1][2] += 1;
+            check(sw_isend(group, &tensor, peer, 0, &request));
+        } else {
+            check(sw_irecv(group, &tensor, peer, 0, &request));
+        }
+        check(sw_request_wait(request, TIMEOUT_MS));
+        sw_request_free(request);
+    }
+    printf("rank %d counted to %g\n", rank, values[1][2]);
+
+    check(sw_group_close(group));
+    sw_group_destroy(group);
+    return EXIT_SUCCESS;
+}

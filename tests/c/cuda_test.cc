@@ -1,0 +1,261 @@
+// What is particular to CUDA tensors, against the simulated driver.
+#include <atomic>
+
+#include "job.h"
+#include "sim_cuda/sim_cuda.h"
+
+namespace
+{
+
+Job cudaJob(Environment environment = {}, std::set<int> killed = {})
+{
+    return {2, linkNamed("Cuda"), std::move(environment), std::move(killed)};
+}
+
+// A kernel that runs until it is told to end.
+class Gate
+{
+public:
+    explicit Gate(void *stream)
+    {
+        sim::launch(stream, [open = open_] { eventually([&] { return open->load(); }); });
+    }
+    ~Gate() { open(); }
+    Gate(const Gate &) = delete;
+    Gate &operator=(const Gate &) = delete;
+
+    void open() { *open_ = true; }
+
+private:
+    std::shared_ptr<std::atomic<bool>> open_ = std::make_shared<std::atomic<bool>>(false);
+};
+
+// A run of transfers that wait on another stream than they were posted on, with nothing but the
+// simulator's own delays to upset them. Returns how many arrived wrong.
+int countWrongTransfers(Rank &me)
+{
+    void *waiting = sim::createStream();
+    int wrong = 0;
+    for (int seed = 0; seed < 150; seed++) {
+        Buffer &buffer = me.buffer(4 * kKiB, me.rank == 0 ? seed : kBlank);
+        Request request = me.rank == 0 ? me.isend(buffer, 1) : me.irecv(buffer, 0);
+        EXPECT_OK(sw_request_wait_stream(request.get(), waiting, kPatience));
+        if (me.rank == 0)
+            buffer.fill(kBlank, waiting);
+        else
+            wrong += !buffer.holds(seed, waiting);
+        me.meet();
+    }
+    sim::synchronize(waiting);
+    return wrong;
+}
+
+TEST(Cuda, TheSimulatorGivesWrongDataExactlyWhenAWaitIsRemoved)
+{
+    for (std::string dropped : {"nothing", "value", "event"}) {
+        cudaJob({{"SIM_CUDA_DROP", dropped}}).run([&](Rank &me) {
+            int wrong = countWrongTransfers(me);
+            if (me.rank == 1) {
+                std::printf("without the %s wait, %d of 150 were wrong\n", dropped.c_str(), wrong);
+                EXPECT_EQ(wrong > 0, dropped != "nothing");
+            }
+        });
+    }
+}
+
+TEST(Cuda, AWaitNeedsOnlyThePeersHostAndNotItsGpu)
+{
+    cudaJob().run([](Rank &me) {
+        Gate gate(me.stream);
+        Buffer &buffer = me.buffer(kLarge, me.rank == 0 ? 1 : kBlank);
+        Request request = me.rank == 0 ? me.isend(buffer, 1) : me.irecv(buffer, 0);
+        ASSERT_OK(me.wait(request));
+        EXPECT_ERROR(sw_request_wait(request.get(), 20), SW_ERR_TIMEOUT, "queued on the GPU");
+        me.meet();
+        gate.open();
+        EXPECT_TRUE(buffer.holds(1));
+    });
+}
+
+TEST(Cuda, AnEarlyReceiveIsCopiedBesideLaterWorkButAfterEarlierWork)
+{
+    cudaJob().run([](Rank &me) {
+        if (me.rank == 0) {
+            me.send(kLarge, 1, 1);
+            return;
+        }
+        Gate earlier(me.stream);
+        Buffer &buffer = me.buffer(kLarge);
+        Request receive = me.irecv(buffer, 0);
+        Gate later(me.stream);
+        EXPECT_EQ(sw_request_wait(receive.get(), 100), SW_ERR_TIMEOUT);
+        earlier.open();
+        EXPECT_OK(sw_request_wait(receive.get(), kPatience));
+        EXPECT_TRUE(buffer.holds(1, sim::createStream()));
+    });
+}
+
+TEST(Cuda, APendingReceiveDoesNotStallASharedHardwareQueue)
+{
+    cudaJob({{"CUDA_DEVICE_MAX_CONNECTIONS", "1"}}).run([](Rank &me) {
+        Buffer &buffer = me.buffer(kLarge, me.rank == 0 ? 1 : kBlank);
+        Gate gate(me.stream);
+        Request request = me.rank == 0 ? me.isend(buffer, 1) : me.irecv(buffer, 0);
+        if (me.rank == 1) {
+            gate.open();
+            EXPECT_TRUE(eventually([&] { return sw_request_source(request.get()) == 0; }));
+            sleepMs(50);
+            sim::synchronize(me.stream);
+        }
+        me.meet();
+        gate.open();
+        EXPECT_OK(me.wait(request));
+        EXPECT_TRUE(buffer.holds(1));
+    });
+}
+
+TEST(Cuda, CpuAndCudaMessagesDoNotMatchEachOther)
+{
+    cudaJob().run([](Rank &me) {
+        Buffer sent(kSmall, SW_MEMORY_CPU, 0, nullptr), received(kSmall, SW_MEMORY_CPU, 0, nullptr);
+        sent.fill(1);
+        EXPECT_OK(me.wait(me.isend(sent, me.peer)));
+        me.send(kSmall, 2, me.peer);
+        me.expect(kSmall, 2, me.peer);
+        EXPECT_OK(me.wait(me.irecv(received, me.peer)));
+        EXPECT_TRUE(received.holds(1));
+    });
+}
+
+TEST(Cuda, StagingMemoryComesOnFirstUseIsBoundedAndGoesWithTheGroup)
+{
+    cudaJob({{"STAGEWIRE_CUDA_STAGING", "4MiB"}}).run([](Rank &me) {
+        EXPECT_OK(me.wait(me.ibarrier()));
+        EXPECT_EQ(sim::mappedBytes(), 0U);
+        if (me.rank == 0)
+            me.send(5 * kLarge, 1, 1);
+        else
+            me.expect(5 * kLarge, 1, 0);
+        EXPECT_EQ(sim::mappedBytes(), 4 * kMiB);
+        me.meet();
+        me.group.reset();
+        EXPECT_EQ(sim::mappedBytes(), 0U);
+    });
+}
+
+TEST(Cuda, ErrorsAtThePostAreNamedAndSendNothing)
+{
+    cudaJob().run([](Rank &me) {
+        sw_request_t *request = nullptr;
+        sw_tensor_t tensor = me.buffer(kSmall).tensor;
+        tensor.data = &tensor;
+        EXPECT_ERROR(sw_isend(me.group.get(), &tensor, me.peer, 0, &request), SW_ERR_CUDA,
+                     "cuMemcpyAsync");
+        me.send(kSmall, 1, me.peer);
+        me.expect(kSmall, 1, me.peer);
+    });
+    cudaJob({{"STAGEWIRE_CUDA_STAGING", "2GiB"}}).run([](Rank &me) {
+        sw_request_t *request = nullptr;
+        EXPECT_ERROR(
+            sw_isend(me.group.get(), &me.buffer(1).tensor, me.peer, 0, &request), SW_ERR_CUDA,
+            "2048 MiB of staging memory (STAGEWIRE_CUDA_STAGING): cuMemCreate: out of memory");
+    });
+}
+
+TEST(Cuda, ForcingIpcWithoutPeerAccessNamesTheWayOut)
+{
+    Job{2, linkNamed("CudaNoPeerAccess"), {{"STAGEWIRE_CUDA_IPC", "1"}}}.run([](Rank &me) {
+        me.send(kSmall, 1, me.peer);
+        EXPECT_ERROR(me.wait(me.irecv(me.buffer(kSmall), me.peer)), SW_ERR_CUDA,
+                     "STAGEWIRE_CUDA_IPC=0");
+    });
+}
+
+TEST(Cuda, ACallDuringCaptureIsRefusedAndOtherTransfersDoNotBreakTheCapture)
+{
+    cudaJob().run([](Rank &me) {
+        Buffer &buffer = me.buffer(kSmall);
+        Request receive = me.irecv(buffer, me.peer), send = me.isend(me.buffer(kSmall, 1), me.peer);
+        Request never = me.irecv(me.buffer(1), me.peer, 1);
+        sim::beginCapture(me.stream);
+        sw_request_t *request = nullptr;
+        for (auto post : {sw_isend, sw_irecv})
+            EXPECT_ERROR(post(me.group.get(), &buffer.tensor, me.peer, 0, &request),
+                         SW_ERR_UNSUPPORTED, "graph capture");
+        EXPECT_ERROR(me.wait(never), SW_ERR_UNSUPPORTED, "graph capture");
+        EXPECT_TRUE(eventually([&] { return sw_request_status(receive.get()) == SW_OK; }));
+        EXPECT_TRUE(sim::endCapture(me.stream));
+        EXPECT_TRUE(buffer.holds(1));
+        me.meet();
+    });
+}
+
+TEST(Cuda, ASendersDeathFreesTheStreamAndFailsTheNextCallEvenWithTheDriverBlocked)
+{
+    cudaJob({}, {0}).run([](Rank &me) {
+        if (me.rank == 0) {
+            Gate gate(me.stream);
+            EXPECT_OK(me.wait(me.isend(me.buffer(kSmall, 1), 1)));
+            me.meet();
+            sleepMs(100);
+            me.die();
+        }
+        Request receive = me.irecv(me.buffer(kSmall), 0);
+        ASSERT_OK(me.wait(receive));
+        me.meet();
+        sim::freeBlockingTheDriver(sim::allocate(1));
+        sw_request_t *request = nullptr;
+        EXPECT_ERROR(sw_isend(me.group.get(), &me.buffer(1).tensor, 1, 0, &request),
+                     SW_ERR_PEER_DIED, "rank 0 died before its GPU had produced the message");
+        EXPECT_ERROR(me.wait(receive), SW_ERR_PEER_DIED, "garbage");
+        EXPECT_LT(me.secondsSinceDeath(), 2);
+    });
+}
+
+TEST(Cuda, AMessageThatItsDeadSenderNeverProducedFailsWithoutBeingCopied)
+{
+    cudaJob({}, {0}).run([](Rank &me) {
+        if (me.rank == 0) {
+            Gate gate(me.stream);
+            for (int tag : {0, 1})
+                EXPECT_OK(me.wait(me.isend(me.buffer(kSmall, 1), 1, tag)));
+            me.die();
+        }
+        Buffer &buffer = me.buffer(kSmall);
+        EXPECT_ERROR(sw_request_wait(me.irecv(buffer, 0).get(), kPatience), SW_ERR_PEER_DIED,
+                     "rank 0 died");
+        EXPECT_ERROR(me.wait(me.irecv(buffer, 0, 1)), SW_ERR_PEER_DIED, "rank 0 died");
+        EXPECT_TRUE(buffer.holds(kBlank));
+    });
+}
+
+TEST(Cuda, CopiesThatAreQueuedSurviveTheCloseOfBothEnds)
+{
+    cudaJob({{"STAGEWIRE_FLUSH_TIMEOUT", "10ms"}}).run([](Rank &me) {
+        Gate gate(me.stream);
+        Buffer &buffer = me.buffer(kLarge, me.rank == 0 ? 1 : kBlank);
+        Request request = me.rank == 0 ? me.isend(buffer, 1) : me.irecv(buffer, 0);
+        ASSERT_OK(me.wait(request));
+        me.group.reset();
+        me.meet();
+        gate.open();
+        EXPECT_OK(sw_request_wait(request.get(), kPatience));
+        EXPECT_TRUE(buffer.holds(1));
+    });
+}
+
+TEST(Cuda, AFaultOnTheGpuFailsTheGroupAtBothEnds)
+{
+    cudaJob().run([](Rank &me) {
+        if (me.rank == 0) {
+            sim::breakTheGpu();
+            EXPECT_ERROR(sw_request_wait(me.isend(me.buffer(kSmall, 1), 1).get(), kPatience),
+                         SW_ERR_CUDA, "700");
+            EXPECT_ERROR(sw_group_check(me.group.get()), SW_ERR_CUDA, "the group has failed");
+        } else {
+            EXPECT_ERROR(me.wait(me.irecv(me.buffer(1), 0, 1)), SW_ERR_PEER_DIED, "rank 0 aborted");
+        }
+    });
+}
+
+} // namespace

@@ -1,0 +1,56 @@
+// Where a CUDA toolkit is installed, compiling this checks our declarations against its header.
+#if __has_include(<cuda.h>)
+#include <cuda.h>
+
+#include <cstddef>
+#include <type_traits>
+
+#include "device/driver.h"
+
+// Types that are passed the same way: the same size, and for pointers the same size of target.
+template <class Ours, class Theirs>
+constexpr bool passedAlike()
+{
+    using OurTarget = std::remove_pointer_t<Ours>;
+    if constexpr (std::is_pointer_v<Ours> != std::is_pointer_v<Theirs>)
+        return false;
+    else if constexpr (std::is_void_v<OurTarget>)
+        return true;
+    else
+        return sizeof(OurTarget) == sizeof(std::remove_pointer_t<Theirs>);
+}
+
+template <class... Ours, class... Theirs>
+constexpr bool calledAlike(std::type_identity<int (*)(Ours...)>,
+                           std::type_identity<CUresult (*)(Theirs...)>)
+{
+    return (passedAlike<Ours, Theirs>() && ...);
+}
+
+#define CHECK_FUNCTION(symbol, parameters)                                                         \
+    static_assert(calledAlike(std::type_identity<decltype(sw_driver_t::symbol)>(),                 \
+                              std::type_identity<decltype(&symbol)>()),                            \
+                  #symbol);
+SW_DRIVER_FUNCTIONS(CHECK_FUNCTION)
+
+#define CHECK_VALUE(ours, theirs) static_assert(static_cast<int>(ours) == static_cast<int>(theirs))
+CHECK_VALUE(SW_CU_SUCCESS, CUDA_SUCCESS);
+CHECK_VALUE(SW_CU_NOT_READY, CUDA_ERROR_NOT_READY);
+CHECK_VALUE(SW_CU_CAPTURE_IMPLICIT, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+CHECK_VALUE(SW_CU_STREAM_NON_BLOCKING, CU_STREAM_NON_BLOCKING);
+CHECK_VALUE(SW_CU_EVENT_DISABLE_TIMING, CU_EVENT_DISABLE_TIMING);
+CHECK_VALUE(SW_CU_CAPTURE_MODE_RELAXED, CU_STREAM_CAPTURE_MODE_RELAXED);
+CHECK_VALUE(SW_CU_WAIT_VALUE_GEQ, CU_STREAM_WAIT_VALUE_GEQ);
+CHECK_VALUE(SW_CU_REGISTER_PORTABLE, CU_MEMHOSTREGISTER_PORTABLE);
+CHECK_VALUE(SW_CU_REGISTER_DEVICE_MAP, CU_MEMHOSTREGISTER_DEVICEMAP);
+CHECK_VALUE(SW_CU_ALLOCATION_PINNED, CU_MEM_ALLOCATION_TYPE_PINNED);
+CHECK_VALUE(SW_CU_HANDLE_POSIX_FD, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+CHECK_VALUE(SW_CU_LOCATION_DEVICE, CU_MEM_LOCATION_TYPE_DEVICE);
+CHECK_VALUE(SW_CU_ACCESS_READ_WRITE, CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+CHECK_VALUE(offsetof(sw_cu_allocation_t, handle_types),
+            offsetof(CUmemAllocationProp, requestedHandleTypes));
+CHECK_VALUE(offsetof(sw_cu_allocation_t, location), offsetof(CUmemAllocationProp, location));
+CHECK_VALUE(offsetof(sw_cu_allocation_t, flags), offsetof(CUmemAllocationProp, allocFlags));
+CHECK_VALUE(offsetof(sw_cu_access_t, flags), offsetof(CUmemAccessDesc, flags));
+CHECK_VALUE(offsetof(sw_cu_location_t, id), offsetof(CUmemLocation, id));
+#endif

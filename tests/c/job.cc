@@ -1,0 +1,340 @@
+#include "job.h"
+
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <csignal>
+#include <cstring>
+#include <filesystem>
+#include <mutex>
+#include <thread>
+
+#include "sim_cuda/sim_cuda.h"
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/lsan_interface.h>
+#endif
+
+using Clock = std::chrono::steady_clock;
+
+struct Shared {
+    pthread_barrier_t barrier;
+    std::atomic<pid_t> pids[64];
+    std::atomic<Clock::time_point> diedAt;
+};
+
+testing::AssertionResult failedWith(sw_status_t actual, sw_status_t expected,
+                                    const std::string &text)
+{
+    std::string message = actual > SW_PENDING ? sw_last_error() : "";
+    if (actual == expected && message.find(text) != std::string::npos)
+        return testing::AssertionSuccess();
+    return testing::AssertionFailure()
+           << "expected \"" << sw_status_text(expected) << "\" with \"" << text << "\", got \""
+           << sw_status_text(actual) << "\": " << message;
+}
+
+void sleepMs(int milliseconds)
+{
+    std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds));
+}
+
+bool eventually(const std::function<bool()> &condition)
+{
+    for (auto deadline = Clock::now() + std::chrono::milliseconds(kPatience); !condition();
+         sleepMs(1)) {
+        if (Clock::now() > deadline)
+            return false;
+    }
+    return true;
+}
+
+// ---- Links ----
+
+const std::vector<Link> &allLinks()
+{
+    static const std::vector<Link> links = {
+        {.name = "Default", .environment = {}},
+        {.name = "SingleCopy", .environment = {{"STAGEWIRE_SINGLE_COPY", "1"}}},
+        {.name = "Ring", .environment = {{"STAGEWIRE_SINGLE_COPY", "0"}}},
+        {.name = "ReadsForbidden",
+         .environment = {{"STAGEWIRE_SINGLE_COPY", "1"}},
+         .readsForbidden = true},
+        {.name = "Cuda", .environment = {}, .cuda = true},
+        {.name = "CudaOneQueue",
+         .environment = {{"CUDA_DEVICE_MAX_CONNECTIONS", "1"}},
+         .cuda = true,
+         .devices = 2},
+        {.name = "CudaNoPeerAccess",
+         .environment = {{"SIM_CUDA_PEER_ACCESS", "0"}},
+         .cuda = true,
+         .devices = 2},
+    };
+    return links;
+}
+
+const Link &linkNamed(const std::string &name)
+{
+    return *std::ranges::find(allLinks(), name, &Link::name);
+}
+
+std::string linkName(const testing::TestParamInfo<Link> &info)
+{
+    return info.param.name;
+}
+
+Environment Link::budget(int mebibytes) const
+{
+    return {{cuda ? "STAGEWIRE_CUDA_STAGING" : "STAGEWIRE_SEND_BUDGET",
+             std::to_string(mebibytes) + "MiB"}};
+}
+
+static void forbidReadingOtherProcesses()
+{
+    sock_filter filter[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    sock_fprog program{std::size(filter), filter};
+    ASSERT_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+    ASSERT_EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program), 0);
+}
+
+// ---- Buffers ----
+
+// Its period is a prime, so that a piece in the wrong place shows.
+static std::string pattern(int seed, int64_t length)
+{
+    std::string bytes(static_cast<size_t>(length), '\0');
+    const size_t period = std::min<size_t>(4099, bytes.size());
+    auto state = static_cast<uint32_t>(seed) * 2654435761U;
+    for (size_t i = 0; i < period; i++, state = state * 1664525U + 1013904223U)
+        bytes[i] = static_cast<char>(state >> 24);
+    for (size_t done = period; done < bytes.size(); done *= 2)
+        std::memcpy(&bytes[done], bytes.data(), std::min(done, bytes.size() - done));
+    return bytes;
+}
+
+Buffer::Buffer(size_t size, sw_memory_t memory, int device, void *stream)
+    : length(static_cast<int64_t>(size)),
+      tensor{memory == SW_MEMORY_CUDA ? sim::allocate(size) : new char[size],
+             &length,
+             1,
+             SW_UINT8,
+             memory,
+             device,
+             stream}
+{
+}
+
+Buffer::~Buffer()
+{
+    if (tensor.memory == SW_MEMORY_CPU) {
+        delete[] static_cast<char *>(tensor.data);
+        return;
+    }
+    sim::synchronize(tensor.stream);
+    sim::release(tensor.data);
+}
+
+void Buffer::fill(int seed, void *stream)
+{
+    std::string bytes = pattern(seed, length);
+    if (tensor.memory == SW_MEMORY_CPU)
+        std::memcpy(tensor.data, bytes.data(), bytes.size());
+    else
+        sim::launch(stream, [to = tensor.data, bytes = std::move(bytes)] {
+            sim::copy(to, bytes.data(), bytes.size());
+        });
+}
+
+bool Buffer::holds(int seed, void *stream) const
+{
+    std::string expected = pattern(seed, length);
+    if (tensor.memory == SW_MEMORY_CPU)
+        return std::memcmp(tensor.data, expected.data(), expected.size()) == 0;
+    std::string found(expected.size(), '\0');
+    sim::launch(stream, [&] { sim::copy(found.data(), tensor.data, found.size()); });
+    sim::synchronize(stream);
+    return found == expected;
+}
+
+// ---- Ranks ----
+
+Rank::Rank(int number, int count, const Link &chosen, Shared &shared, std::string directory)
+    : rank(number), size(count), peer(1 - number), link(chosen),
+      storeDirectory(std::move(directory)), stream(chosen.cuda ? sim::createStream() : nullptr),
+      shared_(shared)
+{
+}
+
+sw_status_t Rank::tryJoin(Group &joined, int64_t timeoutMs, const char *name)
+{
+    sw_store_t *store = nullptr;
+    EXPECT_OK(sw_file_store_open(storeDirectory.c_str(), &store));
+    sw_group_config_t config{sizeof config, store, name, rank, size, nullptr, timeoutMs};
+    sw_group_t *made = nullptr;
+    sw_status_t status = sw_group_create(&config, &made);
+    sw_file_store_close(store);
+    joined = Group(made, sw_group_destroy);
+    return status;
+}
+
+Group Rank::join(const char *name)
+{
+    Group joined;
+    EXPECT_OK(tryJoin(joined, kPatience, name));
+    return joined;
+}
+
+void Rank::meet()
+{
+    pthread_barrier_wait(&shared_.barrier);
+}
+
+pid_t Rank::pidOf(int other) const
+{
+    return shared_.pids[other];
+}
+
+void Rank::die()
+{
+    if (testing::Test::HasFailure())
+        _exit(1);
+    shared_.diedAt = Clock::now();
+    for (;;)
+        kill(getpid(), SIGKILL);
+}
+
+double Rank::secondsSinceDeath() const
+{
+    return std::chrono::duration<double>(Clock::now() - shared_.diedAt.load()).count();
+}
+
+Buffer &Rank::buffer(size_t bytes, int seed)
+{
+    auto made = std::make_shared<Buffer>(bytes, link.cuda ? SW_MEMORY_CUDA : SW_MEMORY_CPU,
+                                         rank % link.devices, stream);
+    made->fill(seed);
+    static std::mutex mutex;
+    std::lock_guard lock(mutex);
+    return *buffers_.emplace_back(made);
+}
+
+Request Rank::isend(const Buffer &buffer, int to, int64_t tag, const Group &in)
+{
+    sw_request_t *request = nullptr;
+    EXPECT_OK(sw_isend((in ? in : group).get(), &buffer.tensor, to, tag, &request));
+    return {request, sw_request_free};
+}
+
+Request Rank::irecv(const Buffer &buffer, int from, int64_t tag, const Group &in)
+{
+    sw_request_t *request = nullptr;
+    EXPECT_OK(sw_irecv((in ? in : group).get(), &buffer.tensor, from, tag, &request));
+    return {request, sw_request_free};
+}
+
+Request Rank::ibarrier()
+{
+    sw_request_t *request = nullptr;
+    EXPECT_OK(sw_ibarrier(group.get(), &request));
+    return {request, sw_request_free};
+}
+
+sw_status_t Rank::wait(const Request &request, int64_t timeoutMs)
+{
+    return sw_request_wait_stream(request.get(), stream, timeoutMs);
+}
+
+void Rank::send(size_t bytes, int seed, int to, int64_t tag, const Group &in)
+{
+    Buffer &sent = buffer(bytes, seed);
+    ASSERT_OK(wait(isend(sent, to, tag, in)));
+    sent.fill(kBlank); // a completed send must not depend on it
+}
+
+void Rank::expect(size_t bytes, int seed, int from, int64_t tag, const Group &in)
+{
+    Buffer &received = buffer(bytes);
+    ASSERT_OK(wait(irecv(received, from, tag, in)));
+    EXPECT_TRUE(received.holds(seed)) << bytes << " bytes from rank " << from << ", seed " << seed;
+}
+
+// ---- Jobs ----
+
+[[noreturn]] static void runRank(const Job &job, int rank, Shared &shared,
+                                 const std::string &directory,
+                                 const std::function<void(Rank &)> &body)
+{
+    shared.pids[rank] = getpid();
+    for (const Environment &variables : {job.link.environment, job.environment}) {
+        for (const auto &[name, value] : variables)
+            setenv(name.c_str(), value.c_str(), 1);
+    }
+    if (job.link.readsForbidden)
+        forbidReadingOtherProcesses();
+    {
+        SCOPED_TRACE("rank " + std::to_string(rank));
+        Rank me(rank, job.size, job.link, shared, directory);
+        if (job.join)
+            me.group = me.join();
+        body(me);
+    }
+    bool failed = testing::Test::HasFailure();
+#ifdef __SANITIZE_ADDRESS__
+    failed |= __lsan_do_recoverable_leak_check() != 0;
+#endif
+    std::fflush(nullptr);
+    _exit(failed ? 1 : 0);
+}
+
+void Job::run(const std::function<void(Rank &)> &body) const
+{
+    void *memory =
+        mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    auto &shared = *new (memory) Shared{};
+    pthread_barrierattr_t attributes;
+    pthread_barrierattr_init(&attributes);
+    pthread_barrierattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+    pthread_barrier_init(&shared.barrier, &attributes, static_cast<unsigned>(size));
+    std::string directory = std::filesystem::temp_directory_path() / "stagewire-test-XXXXXX";
+    ASSERT_TRUE(mkdtemp(directory.data()));
+
+    std::map<pid_t, int> running;
+    std::fflush(nullptr);
+    for (int rank = 0; rank < size; rank++) {
+        pid_t pid = fork();
+        ASSERT_GE(pid, 0);
+        if (pid == 0)
+            runRank(*this, rank, shared, directory, body);
+        running[pid] = rank;
+    }
+    for (auto deadline = Clock::now() + std::chrono::milliseconds(2 * kPatience);
+         !running.empty() && !testing::Test::HasFailure(); sleepMs(2)) {
+        std::erase_if(running, [&](const auto &entry) {
+            int status = 0;
+            if (waitpid(entry.first, &status, WNOHANG) == 0)
+                return false;
+            EXPECT_EQ(status, killed.contains(entry.second) ? SIGKILL : 0)
+                << "rank " << entry.second;
+            return true;
+        });
+        EXPECT_TRUE(Clock::now() < deadline) << "the job hung";
+    }
+    for (const auto &[pid, rank] : running) {
+        kill(pid, SIGKILL);
+        waitpid(pid, nullptr, 0);
+    }
+    std::filesystem::remove_all(directory);
+    munmap(memory, sizeof(Shared));
+}

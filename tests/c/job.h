@@ -1,0 +1,116 @@
+// Runs a test's body in real processes, one a rank, over any of the links.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <chrono>
+#include <functional>
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "stagewire.h"
+
+#define EXPECT_OK(call) EXPECT_EQ(call, SW_OK) << sw_last_error()
+#define ASSERT_OK(call) ASSERT_EQ(call, SW_OK) << sw_last_error()
+#define EXPECT_ERROR(call, status, text) EXPECT_TRUE(failedWith(call, status, text))
+
+testing::AssertionResult failedWith(sw_status_t actual, sw_status_t expected,
+                                    const std::string &text);
+
+constexpr size_t kKiB = 1024, kMiB = 1024 * kKiB;
+constexpr size_t kSmall = 100, kLarge = 3 * kMiB + 5; // inline, and larger than the ring
+constexpr int64_t kPatience = 60'000;
+
+using Environment = std::map<std::string, std::string>;
+using Request = std::shared_ptr<sw_request_t>;
+using Group = std::shared_ptr<sw_group_t>;
+
+struct Link {
+    std::string name;
+    Environment environment;
+    bool cuda = false;
+    int devices = 1;
+    bool readsForbidden = false; // as under Yama
+
+    // Settings under which about this much can be sent with no receive posted.
+    Environment budget(int mebibytes) const;
+};
+
+const std::vector<Link> &allLinks();
+const Link &linkNamed(const std::string &name);
+std::string linkName(const testing::TestParamInfo<Link> &info);
+
+void sleepMs(int milliseconds);
+bool eventually(const std::function<bool()> &condition);
+
+// Bytes on the CPU or the simulated GPU. On the GPU every access is queued on a stream.
+class Buffer
+{
+public:
+    Buffer(size_t size, sw_memory_t memory, int device, void *stream);
+    ~Buffer();
+    Buffer(const Buffer &) = delete;
+    Buffer &operator=(const Buffer &) = delete;
+
+    void fill(int seed, void *stream);
+    bool holds(int seed, void *stream) const;
+    void fill(int seed) { fill(seed, tensor.stream); }
+    bool holds(int seed) const { return holds(seed, tensor.stream); }
+
+    int64_t length;
+    sw_tensor_t tensor;
+};
+
+using BufferPtr = std::shared_ptr<Buffer>;
+constexpr int kBlank = -1;
+
+class Rank
+{
+public:
+    Rank(int number, int count, const Link &chosen, struct Shared &shared, std::string directory);
+
+    // Joins a group of all the ranks.
+    Group join(const char *name = nullptr);
+    sw_status_t tryJoin(Group &joined, int64_t timeoutMs, const char *name = nullptr);
+    // A barrier that does not go through the library.
+    void meet();
+    pid_t pidOf(int other) const;
+    [[noreturn]] void die();
+    double secondsSinceDeath() const;
+
+    // It stays allocated until the rank has closed its group.
+    Buffer &buffer(size_t bytes, int seed = kBlank);
+    Request isend(const Buffer &buffer, int to, int64_t tag = 0, const Group &in = nullptr);
+    Request irecv(const Buffer &buffer, int from, int64_t tag = 0, const Group &in = nullptr);
+    Request ibarrier();
+    // Orders this rank's stream after the request.
+    sw_status_t wait(const Request &request, int64_t timeoutMs = kPatience);
+
+    void send(size_t bytes, int seed, int to, int64_t tag = 0, const Group &in = nullptr);
+    void expect(size_t bytes, int seed, int from, int64_t tag = 0, const Group &in = nullptr);
+
+    const int rank, size, peer;
+    const Link link;
+    const std::string storeDirectory;
+    void *const stream;
+
+private:
+    Shared &shared_;
+    std::vector<BufferPtr> buffers_;
+
+public:
+    Group group;
+};
+
+struct Job {
+    int size = 2;
+    Link link = linkNamed("Default");
+    Environment environment{};
+    std::set<int> killed{}; // must die of SIGKILL
+    bool join = true;
+
+    void run(const std::function<void(Rank &)> &body) const;
+};

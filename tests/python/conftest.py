@@ -1,0 +1,67 @@
+import os
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+import torch  # noqa: E402
+from harness import Link  # noqa: E402
+from stagewire import _shim  # noqa: E402
+
+CPU_LINKS = {
+    "single-copy": Link(environment={"STAGEWIRE_SINGLE_COPY": "1"}),
+    "ring": Link(environment={"STAGEWIRE_SINGLE_COPY": "0"}),
+}
+CUDA_LINKS = {
+    "cuda": Link("cuda"),
+    "cuda-one-queue": Link("cuda", {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}),
+    "cuda-expandable": Link("cuda", {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}),
+    "cuda-empty-cache": Link("cuda", empties_cache=True),
+    "cuda-host": Link("cuda", {"STAGEWIRE_CUDA_IPC": "0"}),
+}
+
+
+def _params(links):
+    return [
+        pytest.param(link, id=name, marks=[pytest.mark.gpu] if link.cuda else [])
+        for name, link in links.items()
+    ]
+
+
+@pytest.fixture(params=_params(CPU_LINKS | CUDA_LINKS))
+def link(request):
+    """Every link. The contract's tests take this."""
+    return request.param
+
+
+@pytest.fixture(params=_params(CPU_LINKS))
+def cpu_link(request):
+    return request.param
+
+
+@pytest.fixture(params=_params(CUDA_LINKS))
+def cuda_link(request):
+    return request.param
+
+
+@pytest.fixture(params=_params({"cpu": Link(), "cuda": Link("cuda")}))
+def device(request):
+    """Default settings on each device, for behaviour that does not depend on the path."""
+    return request.param
+
+
+@pytest.fixture
+def cpu():
+    return Link()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _prepare():
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    _shim.load()
+
+
+def pytest_runtest_setup(item):
+    # Unlike is_available(), this does not initialise CUDA, so ranks can still be forked.
+    if item.get_closest_marker("gpu") and torch.cuda.device_count() == 0:
+        pytest.skip("no GPU")

@@ -1,0 +1,237 @@
+"""Runs a test's body in real processes, one a rank.
+
+Ranks are forked from pytest, which has imported torch but never touches a GPU or a group. That takes
+milliseconds, and lets a body be a closure.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from dataclasses import dataclass, field
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+ROOT = Path(__file__).parents[2]
+SCRIPTS = Path(__file__).parent / "scripts"
+MIB = 1 << 20
+SMALL, LARGE = 100, MIB + 3  # float32 elements: inline, and announced
+
+_fork = multiprocessing.get_context("fork")
+
+
+def seconds(count):
+    return timedelta(seconds=count)
+
+
+def eventually(condition, limit=20):
+    deadline = time.monotonic() + limit
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.002)
+
+
+def process_state(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+
+
+@dataclass
+class Rank:
+    """What a test's body is given."""
+
+    rank: int
+    size: int
+    device: torch.device
+    store_path: str
+    _barrier: object
+    _pids: object
+    _killed_at: object
+
+    @property
+    def peer(self):
+        return 1 - self.rank
+
+    def init(self, backend="stagewire", timeout=40, **options):
+        store = dist.FileStore(self.store_path, -1)
+        dist.init_process_group(
+            backend,
+            store=store,
+            rank=self.rank,
+            world_size=self.size,
+            timeout=seconds(timeout),
+            **options,
+        )
+
+    def meet(self):
+        """A barrier that does not go through the backend."""
+        self._barrier.wait(60)
+
+    def pid_of(self, rank):
+        return self._pids[rank]
+
+    def die(self):
+        self._killed_at.value = time.monotonic()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def seconds_since_death(self):
+        assert self._killed_at.value > 0
+        return time.monotonic() - self._killed_at.value
+
+    @contextlib.contextmanager
+    def stopped(self, rank):
+        os.kill(self.pid_of(rank), signal.SIGSTOP)
+        eventually(lambda: process_state(self.pid_of(rank)) == "T")
+        try:
+            yield
+        finally:
+            os.kill(self.pid_of(rank), signal.SIGCONT)
+
+    def lag(self, milliseconds=2):
+        """Keeps the current stream busy, so that a copy that does not wait for it sees stale data."""
+        if self.device.type == "cuda":
+            torch.cuda._sleep(int(milliseconds * 2e6))
+
+    def values(self, count, seed=0):
+        tensor = torch.full((count,), -2.0, device=self.device)
+        self.lag()
+        return torch.arange(seed, seed + count, out=tensor)
+
+    def blank(self, *shape, dtype=torch.float32):
+        tensor = torch.empty(shape, dtype=dtype, device=self.device)
+        self.lag()
+        return tensor.fill_(-1)
+
+    def check(self, tensor, seed=0):
+        expected = torch.arange(seed, seed + tensor.numel(), dtype=torch.float32)
+        assert torch.equal(tensor.flatten().cpu(), expected)
+
+    def expect(self, count, seed=0, **where):
+        tensor = self.blank(count)
+        source = dist.recv(tensor, **where)
+        self.check(tensor, seed)
+        return source
+
+
+def _empty_cache_forever():
+    while True:
+        torch.empty(4 * MIB, device="cuda")
+        torch.cuda.empty_cache()
+        time.sleep(0.003)
+
+
+@dataclass(frozen=True)
+class Link:
+    """One way for tensors to travel."""
+
+    device: str = "cpu"
+    environment: dict = field(default_factory=dict)
+    empties_cache: bool = False
+
+    @property
+    def cuda(self):
+        return self.device == "cuda"
+
+    def budget(self, mebibytes):
+        """Settings under which about this much can be sent with no receive posted."""
+        name = "STAGEWIRE_CUDA_STAGING" if self.cuda else "STAGEWIRE_SEND_BUDGET"
+        return {name: f"{mebibytes}MiB"}
+
+    def _main(self, body, me, init, environment, errors):
+        try:
+            me._pids[me.rank] = os.getpid()
+            os.environ.update(self.environment | environment)
+            torch.set_num_threads(1)
+            if self.cuda:
+                torch.zeros(1, device=me.device)
+            if self.empties_cache:
+                threading.Thread(target=_empty_cache_forever, daemon=True).start()
+            me.meet()
+            if init:
+                me.init()
+            body(me)
+            if dist.is_initialized():
+                dist.destroy_process_group()
+        except BaseException:
+            errors.put(f"rank {me.rank}:\n{traceback.format_exc()}")
+            os._exit(1)
+        os._exit(0)
+
+    def ranks(self, size=2, *, init=True, killed=(), environment=None, limit=90):
+        """A decorator that runs the body at once. The `killed` ranks must die of SIGKILL."""
+
+        def run(body):
+            errors = _fork.SimpleQueue()
+            shared = _fork.Barrier(size), _fork.RawArray("i", size), _fork.RawValue("d")
+            device = torch.device("cuda:0" if self.cuda else "cpu")
+            with tempfile.TemporaryDirectory() as directory:
+                ranks = [
+                    Rank(rank, size, device, f"{directory}/store", *shared) for rank in range(size)
+                ]
+                processes = [
+                    _fork.Process(
+                        target=self._main, args=(body, me, init, environment or {}, errors)
+                    )
+                    for me in ranks
+                ]
+                codes = _supervise(processes, limit)
+            assert errors.empty(), errors.get()
+            assert codes == [-signal.SIGKILL if rank in killed else 0 for rank in range(size)]
+
+        return run
+
+
+def _supervise(processes, limit):
+    """Exit codes; None for a rank that outlived the limit or another's failure."""
+    deadline = time.monotonic() + limit
+    for process in processes:
+        process.start()
+    try:
+        while alive := [process.sentinel for process in processes if process.is_alive()]:
+            if time.monotonic() > deadline or any(process.exitcode == 1 for process in processes):
+                break
+            wait(alive, 0.1)
+        return [process.exitcode for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def run(*command, environment=None, check=True, limit=400, **options):
+    """Runs a program in a process group of its own, so that a timeout ends its children too."""
+    with subprocess.Popen(
+        [str(word) for word in command],
+        env=os.environ | (environment or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        **options,
+    ) as process:
+        try:
+            stdout, stderr = process.communicate(timeout=limit)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGTERM)  # torchrun passes this on to its ranks
+            raise
+    assert not check or process.returncode == 0, stdout + stderr
+    return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+
+
+def torchrun(size, script, *arguments, **options):
+    rendezvous = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+    launcher = sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}"
+    return run(*launcher, *rendezvous, script, *arguments, **options)
+
+
+def stagewire(*arguments, **options):
+    return run(sys.executable, "-m", "stagewire", *arguments, **options)
