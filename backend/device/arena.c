@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/system.h"
 
+#include <fcntl.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 
@@ -130,9 +131,9 @@ static sw_status_t create_device_memory(const sw_gpu_t *gpu, size_t size, int *f
     SW_TRY(SW_CU(cuMemCreate, &memory, size, &allocation, 0));
     sw_status_t status = SW_CU(cuMemExportToShareableHandle, &fd, memory, SW_CU_HANDLE_POSIX_FD, 0);
     sw_driver.cuMemRelease(memory); /* the descriptor holds it from here */
-    if (status == SW_OK && (*fd_out = sw_fd_own(fd)) < 0)
-        return SW_FAIL_MEMORY();
-    return status;
+    SW_TRY(status);
+    fcntl(fd, F_SETFD, FD_CLOEXEC);
+    return (*fd_out = sw_fd_own(fd)) < 0 ? SW_FAIL_MEMORY() : SW_OK;
 }
 
 sw_status_t sw_arena_create(sw_arena_t *arena, sw_gpu_t *gpu, size_t size, bool in_host_memory)

@@ -118,7 +118,7 @@ void sw_cuda_activate(sw_request_t *request)
     if (!sw_list_linked(&request->cuda->in_engine))
         sw_list_append(&sw_engine.cuda_requests, &request->cuda->in_engine);
     poll_within(request->cuda->queued ? LAZY_POLL : EAGER_POLL);
-    sw_engine.news = true;
+    sw_engine.news |= request->waiters > 0;
 }
 
 void sw_cuda_mark_queued(sw_request_t *request)
@@ -244,7 +244,6 @@ void sw_cuda_notice_forced_waits(void)
 
 sw_status_t sw_cuda_begin_wait(sw_request_t *request, void *stream)
 {
-    request->cuda->awaited = true;
     int entered = sw_gpu_enter(request->cuda->gpu);
     sw_status_t status = sw_stream_refuse_capture(stream);
     sw_gpu_leave(entered);

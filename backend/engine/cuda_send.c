@@ -228,7 +228,7 @@ static void stage_waiting_sends(outbox_t *outbox)
     int entered = sw_gpu_enter(outbox->gpu);
     while (!sw_list_empty(&outbox->waiting)) {
         sw_request_t *request = SW_CONTAINER(outbox->waiting.next, sw_request_t, in_line);
-        sw_engine.news |= request->cuda->awaited; /* its caller need not wait until it is ready */
+        sw_engine.news |= request->waiters > 0; /* its caller need not wait until it is ready */
         if (!sw_cuda_is_ready(request) ||
             !stage(request, &outbox->general, request->layout.size, true, outbox->gpu->side_stream))
             break;

@@ -50,6 +50,8 @@ static bool dispatch_message(sw_peer_t *peer, const char *frame, size_t size)
     if (size - head != sizeof offer || heading.layout.size == 0)
         return false;
     memcpy(&offer, frame + head, sizeof offer);
+    if (offer.id == 0)
+        return false;
     sw_receive_on_announce(&heading, &offer, envelope.flags & SW_FLAG_URGED);
     return true;
 }

@@ -72,7 +72,8 @@ void sw_engine_unlock(void)
 
 void sw_engine_let_others_in(void)
 {
-    if (!sw_engine.news && atomic_load_explicit(&contenders, memory_order_relaxed) == 0)
+    if (!sw_engine.news && sw_list_empty(&sw_engine.callbacks) &&
+        atomic_load_explicit(&contenders, memory_order_relaxed) == 0)
         return;
     sw_engine_unlock();
     /* The mutex is not fair: without this we would take it straight back. */

@@ -22,7 +22,7 @@ typedef enum sw_frame_type {
     SW_FRAME_DATA,  /* its next bytes follow */
     SW_FRAME_PIECE, /* its next bytes are in `slot` of arena `index`, or queued to be */
     /* From a receiver, about the message `subject`: */
-    SW_FRAME_CLEAR,   /* send its bytes */
+    SW_FRAME_CLEAR,   /* send its bytes from offset `count` on */
     SW_FRAME_TAKEN,   /* nothing more is needed */
     SW_FRAME_REFUSED, /* it will never be received */
     /* About the link: */
@@ -52,7 +52,7 @@ typedef struct sw_envelope {
 } sw_envelope_t;
 
 typedef struct sw_offer {
-    uint64_t id;    /* also the value of the loan's guard */
+    uint64_t id;    /* never 0; also the value of the loan's guard */
     sw_loan_t loan; /* zero if the receiver may not read the sender's memory */
 } sw_offer_t;
 

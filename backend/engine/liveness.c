@@ -1,11 +1,13 @@
 #include "engine/liveness.h"
 
 #include "engine/peer.h"
+#include "engine/progress.h"
 
 #include <inttypes.h>
 
 /* Members that have no link to us are probed, so that watching a group holds no descriptors. */
 #define PATROL_PERIOD (250 * SW_MS)
+#define PROBE_PERIOD (400 * SW_MS)
 /* A member may die just after passing a barrier or collective that is still finishing here. */
 #define GRACE (200 * SW_MS)
 
@@ -106,11 +108,14 @@ static sw_status_t blame_the_lost(const sw_group_t *group)
                    sw_group_list_ranks(group, has_presence, SW_MEMBER_ABORTED).chars);
 }
 
-static void probe_members(sw_group_t *group, int64_t now)
+/* Skips those that any group has probed since `fresh_since`. */
+static void probe_members(sw_group_t *group, int64_t now, int64_t fresh_since)
 {
     for (int rank = 0; rank < group->size; rank++) {
-        if (rank != group->rank && group->members[rank].presence == SW_MEMBER_PRESENT)
-            sw_peer_probe(group->members[rank].peer, now);
+        const sw_member_t *member = &group->members[rank];
+        if (rank != group->rank && member->presence == SW_MEMBER_PRESENT &&
+            member->peer->probed_at < fresh_since)
+            sw_peer_probe(member->peer, now);
     }
 }
 
@@ -123,7 +128,7 @@ sw_status_t sw_liveness_check_group(sw_group_t *group)
 {
     SW_TRY(sw_group_usable(group));
     int64_t now = sw_now();
-    probe_members(group, now);
+    probe_members(group, now, now - PROBE_PERIOD);
     return check_after_grace(group, now);
 }
 
@@ -152,38 +157,50 @@ static sw_status_t check_any_source(const sw_group_t *group, int64_t now)
     return check_after_grace(group, now);
 }
 
-/* False if nothing waits on the whole group any more. */
-static bool patrol(sw_group_t *group, int64_t now)
+static bool waits_on_all(sw_group_t *group)
 {
-    bool waiting = false;
+    if (!group->watched_since)
+        return false;
+    SW_LIST_EACH (node, &group->transfers) {
+        if (SW_CONTAINER(node, sw_request_t, in_group)->rank == SW_ANY_SOURCE)
+            return true;
+    }
+    return !sw_list_empty(&group->barriers);
+}
+
+static void fail_hopeless_waits(sw_group_t *group, int64_t now)
+{
     SW_LIST_EACH (node, &group->barriers) {
         sw_request_t *request = SW_CONTAINER(node, sw_request_t, in_group);
         sw_status_t status = check_barrier(group, request, now);
-        waiting |= status == SW_OK;
         if (status != SW_OK)
             sw_request_fail(request, status);
     }
+    if (check_any_source(group, now) == SW_OK)
+        return;
     SW_LIST_EACH (node, &group->transfers) {
         sw_request_t *request = SW_CONTAINER(node, sw_request_t, in_group);
-        if (request->rank != SW_ANY_SOURCE)
-            continue;
-        sw_status_t status = check_any_source(group, now);
-        if (status == SW_OK)
-            return true;
-        sw_request_fail(request, status);
+        if (request->rank == SW_ANY_SOURCE)
+            sw_request_fail(request, check_any_source(group, now));
     }
-    return waiting;
 }
 
 void sw_liveness_patrol(int64_t now)
 {
+    /* Probing comes first: a member that has left may have done so because another died. */
     SW_LIST_EACH (node, &sw_engine.groups) {
         sw_group_t *group = SW_CONTAINER(node, sw_group_t, in_groups);
-        if (group->watched_since && patrol(group, now)) {
-            probe_members(group, now);
-            sw_engine_wake_by(SW_TIMER_PATROL, now + PATROL_PERIOD);
-        } else {
+        if (waits_on_all(group))
+            probe_members(group, now, group->departed ? now : now - PROBE_PERIOD);
+        else
             group->watched_since = 0;
+    }
+    sw_progress_step();
+    SW_LIST_EACH (node, &sw_engine.groups) {
+        sw_group_t *group = SW_CONTAINER(node, sw_group_t, in_groups);
+        if (group->watched_since) {
+            fail_hopeless_waits(group, now);
+            sw_engine_wake_by(SW_TIMER_PATROL, now + PATROL_PERIOD);
         }
     }
 }

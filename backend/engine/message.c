@@ -1,5 +1,6 @@
 #include "engine/message.h"
 
+#include "base/system.h"
 #include "engine/cuda.h"
 #include "engine/group.h"
 #include "engine/match.h"
@@ -78,14 +79,14 @@ bool sw_message_add_arrived(sw_message_t *message, size_t size)
 void sw_message_stream(sw_message_t *message)
 {
     message->flow = SW_FLOW_STREAMING;
-    message->arrived = message->held_end = message->held_delivered = 0;
-    sw_peer_tell(message->heading.peer,
-                 (sw_control_t){.type = SW_FRAME_CLEAR, .subject = message->offer.id});
+    sw_peer_tell(message->heading.peer, (sw_control_t){.type = SW_FRAME_CLEAR,
+                                                       .subject = message->offer.id,
+                                                       .count = message->arrived});
 }
 
 /* The ring makes two copies, but on two cores at once and without the kernel's page pinning, so it
  * is faster while the sender has nothing else to do. The single copy leaves a busy sender alone. */
-static bool should_pull(const sw_message_t *message)
+bool sw_message_should_pull(const sw_message_t *message)
 {
     sw_choice_t setting = sw_engine.settings.single_copy;
     const sw_link_t *link = &message->heading.peer->link;
@@ -98,7 +99,7 @@ static bool should_pull(const sw_message_t *message)
 void sw_message_fetch(sw_message_t *message)
 {
     sw_list_remove(&message->in_line);
-    if (should_pull(message)) {
+    if (sw_message_should_pull(message)) {
         message->flow = SW_FLOW_PULLING;
         sw_list_append(&sw_engine.copying_messages, &message->in_line);
     } else {
@@ -113,7 +114,8 @@ static bool try_to_hold(sw_message_t *message)
 {
     sw_peer_t *peer = message->heading.peer;
     size_t size = message->heading.layout.size;
-    if (peer->held + size > sw_engine.settings.send_budget || !(message->held = malloc(size)))
+    if (peer->held + size > sw_engine.settings.send_budget ||
+        !(message->held = sw_buffer_new(size)))
         return false;
     peer->held += size;
     sw_message_fetch(message);
@@ -151,7 +153,7 @@ static void drop_payload(sw_message_t *message)
     if (!message->held)
         return;
     if (message->offer.id)
-        free(message->held);
+        sw_buffer_free(message->held, message->heading.layout.size);
     message->held = NULL;
     peer->held -= message->heading.layout.size;
     while (!sw_list_empty(&peer->urged) &&
@@ -169,7 +171,7 @@ void sw_message_free(sw_message_t *message, sw_frame_type_t answer)
 {
     if (!message->lost && message->arrived < message->heading.layout.size)
         sw_peer_tell(message->heading.peer,
-                     (sw_control_t){.type = answer, .subject = message->offer.id});
+                     (sw_control_t){.type = (uint8_t)answer, .subject = message->offer.id});
     if (message->request)
         message->request->receive.message = NULL;
     sw_match_remove_message(message);

@@ -56,7 +56,9 @@ void sw_message_mark_lost(sw_message_t *message);
 
 /* Start to fetch a CPU message's bytes, by whichever path suits. */
 void sw_message_fetch(sw_message_t *message);
-/* Fetch them through the ring, from the first. */
+/* Whether the single copy suits them now. */
+bool sw_message_should_pull(const sw_message_t *message);
+/* Ask the sender for the rest of them. */
 void sw_message_stream(sw_message_t *message);
 /* Fetch them into a buffer, as soon as the budget allows. */
 void sw_message_hold(sw_message_t *message);

@@ -11,7 +11,6 @@
 #include <string.h>
 
 #define RETRY_PERIOD (20 * SW_MS)
-#define PROBE_PERIOD (400 * SW_MS)
 /* Ring bytes that one step reads or writes on one link before the others get a turn. */
 enum { STEP_BYTES = 256 << 10, FRAME_COST = 256 };
 
@@ -111,7 +110,7 @@ void sw_peer_retry(int64_t now)
 
 void sw_peer_probe(sw_peer_t *peer, int64_t now)
 {
-    if (peer->gone || now - peer->probed_at < PROBE_PERIOD)
+    if (peer->gone)
         return;
     peer->probed_at = now;
     sw_link_probe(&peer->link);

@@ -8,7 +8,8 @@
 
 #include <string.h>
 
-enum { SLICE = 512 << 10 };
+/* Bytes copied in one step. Pulls start smaller, since the sender may be about to wait. */
+enum { SLICE = 512 << 10, FIRST_PULL = 32 << 10 };
 
 /* ---- Moving CPU payloads ---- */
 
@@ -48,8 +49,10 @@ static bool add_arrived(sw_message_t *message, size_t size, sw_path_t path)
 static void pull_slice(sw_message_t *message)
 {
     sw_peer_t *peer = message->heading.peer;
-    size_t size = SW_MIN(SLICE, message->heading.layout.size - message->arrived);
-    if (!sw_link_read(&peer->link, &message->offer.loan, message->offer.id, message->arrived,
+    size_t slice = SW_MIN(SLICE, FIRST_PULL + message->arrived);
+    size_t size = SW_MIN(slice, message->heading.layout.size - message->arrived);
+    if (!sw_message_should_pull(message) ||
+        !sw_link_read(&peer->link, &message->offer.loan, message->offer.id, message->arrived,
                       next_destination(message), size))
         sw_message_stream(message); /* if the sender has gone, we are about to hear */
     else if (add_arrived(message, size, SW_PATH_SINGLE_COPY))
@@ -82,7 +85,7 @@ bool sw_receive_on_data(sw_peer_t *peer, uint64_t id, const void *bytes, size_t 
     sw_message_t *message = sw_message_find(peer, id);
     if (!message)
         return true; /* sent before our refusal got there */
-    if (message->flow != SW_FLOW_STREAMING ||
+    if (message->flow != SW_FLOW_STREAMING || message->heading.memory != SW_MEMORY_CPU ||
         size > message->heading.layout.size - message->arrived)
         return false;
     sw_ring_copy(next_destination(message), bytes, size);

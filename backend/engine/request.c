@@ -59,11 +59,11 @@ void sw_request_complete(sw_request_t *request)
     if (request->cuda)
         sw_cuda_detach(request);
     sw_engine.open_receives -= request->kind == SW_RECEIVE;
+    sw_engine.news |= request->waiters > 0 || request->group->state == SW_GROUP_CLOSING;
     sw_group_untrack(request->group, request);
     request->group = NULL;
     /* Pairs with sw_request_outcome(): the data and the error are written before this shows. */
     atomic_store_explicit(&request->status, request->failure, memory_order_release);
-    sw_engine.news = true;
     if (request->queue)
         sw_queue_on_completion(request);
     if (request->callback)
@@ -198,22 +198,23 @@ static bool is_queued(void *argument)
 
 sw_status_t sw_request_await(sw_request_t *request, void *const *stream, int64_t timeout_ms)
 {
-    int64_t deadline = sw_deadline(timeout_ms);
-    sw_status_t status;
-    sw_send_hurry(request);
-    if (stream && request->cuda) {
+    bool on_stream = stream && request->cuda;
+    if (on_stream)
         SW_TRY(sw_cuda_begin_wait(request, *stream));
-        status = sw_progress_until(is_queued, &(stream_wait_t){request, *stream}, deadline);
-    } else {
-        status = sw_progress_until(is_complete, request, deadline);
-    }
+    sw_send_hurry(request);
+    int64_t deadline = sw_deadline(timeout_ms);
+    request->waiters++;
+    sw_status_t status =
+        on_stream ? sw_progress_until(is_queued, &(stream_wait_t){request, *stream}, deadline)
+                  : sw_progress_until(is_complete, request, deadline);
     if (status == SW_ERR_TIMEOUT) {
         sw_request_explain_timeout(request, timeout_ms);
         if (!request->group) /* a roll call takes a moment */
             status = SW_OK;
     }
+    request->waiters--;
     SW_TRY(status);
     if (request->failure != SW_OK)
         return sw_request_failure(request);
-    return stream && request->cuda ? sw_cuda_order_after(request, *stream) : SW_OK;
+    return on_stream && request->cuda ? sw_cuda_order_after(request, *stream) : SW_OK;
 }

@@ -23,7 +23,6 @@ typedef struct sw_cuda_transfer {
     bool ready;   /* the work before the post has finished */
     bool copying; /* a queued copy may still touch the tensor */
     bool queued;  /* the last copy is queued */
-    bool awaited; /* a caller waits to queue the copy on its own stream */
     struct sw_outbox *outbox;
     uint64_t frames_needed; /* a send's frames must reach the ring before it completes */
     struct sw_inbox *inbox;
@@ -73,6 +72,7 @@ struct sw_request {
     sw_cuda_transfer_t *cuda; /* NULL for CPU memory and for empty tensors */
     sw_memory_t memory;
 
+    int waiters; /* callers blocked on it */
     sw_callback_t callback;
     void *callback_context;
     sw_queue_t *queue;

@@ -183,6 +183,7 @@ void sw_send_on_answer(sw_peer_t *peer, const sw_control_t *frame)
     } else if (request->cuda) {
         sw_cuda_on_clear(request);
     } else {
+        request->done = SW_MIN(frame->count, request->layout.size);
         request->send.stage = SW_SEND_STREAMING;
         sw_list_move_to_end(&peer->streams, &request->in_line);
     }

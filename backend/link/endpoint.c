@@ -5,19 +5,11 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <stdlib.h>
+#include <string.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
-
-/* A member says hello microseconds after it connects. Past this many the oldest is dropped. */
-enum { MAX_VISITORS = 128 };
-
-typedef struct visitor {
-    sw_list_t node;
-    int socket;
-} visitor_t;
 
 sw_host_t sw_host_identify(void)
 {
@@ -66,7 +58,6 @@ static sw_status_t open_parts(sw_endpoint_t *endpoint)
 sw_status_t sw_endpoint_open(sw_endpoint_t *endpoint, sw_admit_fn admit)
 {
     *endpoint = (sw_endpoint_t){.doorbell_fd = -1, .listener = -1, .epoll = -1, .admit = admit};
-    sw_list_init(&endpoint->visitors);
     sw_status_t status = open_parts(endpoint);
     if (status != SW_OK)
         sw_endpoint_close(endpoint);
@@ -74,26 +65,19 @@ sw_status_t sw_endpoint_open(sw_endpoint_t *endpoint, sw_admit_fn admit)
 }
 
 /* Returns the visitor's socket, which the caller now owns. */
-static int dismiss(sw_endpoint_t *endpoint, visitor_t *visitor)
+static int dismiss(sw_endpoint_t *endpoint, int visitor)
 {
-    int socket = visitor->socket;
+    int *place = &endpoint->visitors[visitor], socket = *place;
     epoll_ctl(endpoint->epoll, EPOLL_CTL_DEL, socket, NULL);
-    sw_list_remove(&visitor->node);
     endpoint->visitor_count--;
-    free(visitor);
+    memmove(place, place + 1, (size_t)(endpoint->visitor_count - visitor) * sizeof *place);
     return socket;
-}
-
-static void drop_oldest_visitor(sw_endpoint_t *endpoint)
-{
-    visitor_t *oldest = SW_CONTAINER(sw_list_pop(&endpoint->visitors), visitor_t, node);
-    sw_fd_close(&(int){dismiss(endpoint, oldest)});
 }
 
 void sw_endpoint_close(sw_endpoint_t *endpoint)
 {
-    while (!sw_list_empty(&endpoint->visitors))
-        drop_oldest_visitor(endpoint);
+    while (endpoint->visitor_count > 0)
+        sw_fd_close(&endpoint->visitors[--endpoint->visitor_count]);
     sw_fd_close(&endpoint->listener);
     sw_fd_close(&endpoint->epoll);
     sw_fd_close(&endpoint->doorbell_fd);
@@ -115,12 +99,12 @@ static sw_status_t check_room_for_fds(const sw_endpoint_t *endpoint)
     return status;
 }
 
-static sw_status_t hear(sw_endpoint_t *endpoint, visitor_t *visitor)
+static sw_status_t hear(sw_endpoint_t *endpoint, int visitor)
 {
     SW_TRY(check_room_for_fds(endpoint));
     sw_hello_t hello;
     int fds[SW_PACKET_FDS];
-    ssize_t size = sw_socket_receive(visitor->socket, &hello, sizeof hello, fds);
+    ssize_t size = sw_socket_receive(endpoint->visitors[visitor], &hello, sizeof hello, fds);
     if (size < 0 && errno == EAGAIN)
         return SW_OK;
     int socket = dismiss(endpoint, visitor);
@@ -133,42 +117,19 @@ static sw_status_t hear(sw_endpoint_t *endpoint, visitor_t *visitor)
     return SW_OK;
 }
 
-/* Returns SW_PENDING when nobody is waiting. */
-static sw_status_t accept_one(sw_endpoint_t *endpoint)
-{
-    visitor_t *visitor = malloc(sizeof *visitor);
-    if (!visitor)
-        return SW_FAIL_MEMORY();
-    sw_status_t status = SW_OK;
-    visitor->socket = sw_socket_accept(endpoint->listener);
-    if (visitor->socket < 0)
-        status = errno == EAGAIN ? SW_PENDING : SW_FAIL_ERRNO("cannot accept a connection");
-    else if (sw_socket_peer(visitor->socket) < 0 ||
-             sw_endpoint_watch(endpoint, visitor->socket, endpoint) != SW_OK)
-        sw_fd_close(&visitor->socket);
-    if (visitor->socket < 0) {
-        free(visitor);
-        return status;
-    }
-    sw_list_append(&endpoint->visitors, &visitor->node);
-    endpoint->visitor_count++;
-    return hear(endpoint, visitor);
-}
-
-static sw_status_t hear_visitors(sw_endpoint_t *endpoint)
-{
-    SW_LIST_EACH (node, &endpoint->visitors)
-        SW_TRY(hear(endpoint, SW_CONTAINER(node, visitor_t, node)));
-    return SW_OK;
-}
-
 sw_status_t sw_endpoint_accept(sw_endpoint_t *endpoint)
 {
-    sw_status_t status = hear_visitors(endpoint);
-    while (status == SW_OK) {
-        if (endpoint->visitor_count > MAX_VISITORS)
-            drop_oldest_visitor(endpoint);
-        status = accept_one(endpoint);
+    for (int visitor = endpoint->visitor_count - 1; visitor >= 0; visitor--)
+        SW_TRY(hear(endpoint, visitor));
+    for (int socket; (socket = sw_socket_accept(endpoint->listener)) >= 0;) {
+        if (sw_socket_peer(socket) < 0 || sw_endpoint_watch(endpoint, socket, endpoint) != SW_OK) {
+            sw_fd_close(&socket);
+            continue;
+        }
+        if (endpoint->visitor_count == SW_MAX_VISITORS)
+            sw_fd_close(&(int){dismiss(endpoint, 0)});
+        endpoint->visitors[endpoint->visitor_count++] = socket;
+        SW_TRY(hear(endpoint, endpoint->visitor_count - 1));
     }
-    return status == SW_PENDING ? SW_OK : status;
+    return errno == EAGAIN ? SW_OK : SW_FAIL_ERRNO("cannot accept a connection");
 }

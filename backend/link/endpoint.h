@@ -2,7 +2,6 @@
  * who know its key. Not thread-safe; the engine's lock covers it. */
 #pragma once
 
-#include "base/list.h"
 #include "link/doorbell.h"
 #include "link/socket.h"
 #include "stagewire.h"
@@ -30,6 +29,9 @@ sw_host_t sw_host_identify(void);
 /* Takes over `socket`; only borrows `fds`. */
 typedef void (*sw_admit_fn)(const sw_address_t *sender, int socket, const int fds[SW_PACKET_FDS]);
 
+/* A member says hello microseconds after it connects. Past this many the oldest is dropped. */
+enum { SW_MAX_VISITORS = 128 };
+
 typedef struct sw_endpoint {
     sw_address_t address;
     sw_doorbell_t *doorbell;
@@ -37,7 +39,7 @@ typedef struct sw_endpoint {
     int listener;
     int epoll; /* an event's data is the endpoint itself, a link, or what the owner registered */
     sw_admit_fn admit;
-    sw_list_t visitors; /* connections that have not said hello */
+    int visitors[SW_MAX_VISITORS]; /* connections that have not said hello, oldest first */
     int visitor_count;
 } sw_endpoint_t;
 

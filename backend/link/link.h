@@ -4,6 +4,7 @@
  * no answer, two ranks may dial each other at once, and what was written outlives its writer. */
 #pragma once
 
+#include "base/list.h"
 #include "link/endpoint.h"
 #include "link/ring.h"
 

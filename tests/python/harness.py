@@ -1,7 +1,7 @@
 """Runs a test's body in real processes, one a rank.
 
-Ranks are forked from pytest, which has imported torch but never touches a GPU or a group. That takes
-milliseconds, and lets a body be a closure.
+Ranks are forked from pytest, which has imported torch but never touches a GPU or a group. That
+takes milliseconds, and lets a body be a closure.
 """
 
 import contextlib
@@ -97,7 +97,7 @@ class Rank:
             os.kill(self.pid_of(rank), signal.SIGCONT)
 
     def lag(self, milliseconds=2):
-        """Keeps the current stream busy, so that a copy that does not wait for it sees stale data."""
+        """Keeps the current stream busy, so that a copy that does not wait sees stale data."""
         if self.device.type == "cuda":
             torch.cuda._sleep(int(milliseconds * 2e6))
 

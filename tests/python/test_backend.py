@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -64,6 +65,20 @@ def test_with_device_id(backend):
         if me.rank in (0, 3):
             exchange(me, group)
         dist.barrier(device_ids=[0])
+
+
+def test_with_a_bound_device_groups_split_and_take_foreign_options(cpu):
+    @cpu.ranks(4, init=False)
+    def _(me):
+        # Nothing touches the GPU until a CUDA tensor travels, so torch may as well believe in one.
+        with mock.patch("torch.accelerator.device_count", return_value=1):
+            me.init(device_id=torch.device("cuda:0"))
+        exchange(me, dist.split_group(split_ranks=[[0, 2], [1, 3]]))
+        for options in (None, dist.ProcessGroupGloo._Options(), dist.ProcessGroupNCCL.Options()):
+            group = dist.new_group([0, 3], pg_options=options)
+            if me.rank in (0, 3):
+                exchange(me, group)
+            exchange(me, dist.split_group(split_ranks=[[0, 1], [2, 3]], pg_options=options))
 
 
 def test_splitting_leaves_out_the_other_ranks(cpu):

@@ -61,7 +61,7 @@ def test_bench_reports_each_size_for_each_backend(device):
 
 @pytest.fixture
 def slow_compiler(tmp_path):
-    """Settings for an empty cache, and a compiler that logs, waits for a file and copies the shim."""
+    """An empty cache, and a compiler that logs, waits for a file and copies the shim."""
     script = tmp_path / "compiler"
     script.write_text(
         f"#!{sys.executable}\n"

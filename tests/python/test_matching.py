@@ -170,7 +170,7 @@ def test_bad_arguments_are_named_and_leave_the_group_usable(device):
                     call([tensor], rank, 0)
         with pytest.raises(RuntimeError, match="one tensor, not 2"):
             group.send([tensor, tensor], me.peer, 0)
-        with pytest.raises(RuntimeError, match="(?i)sparse"):
+        with pytest.raises(RuntimeError, match=r"(?i)sparse"):
             dist.send(tensor.to_sparse(), me.peer)
         dist.send(tensor, me.peer)
         me.expect(4, src=me.peer)

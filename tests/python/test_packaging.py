@@ -42,7 +42,10 @@ def test_the_demo_runs_from_an_installation(repository, tmp_path, source):
 
 
 def test_importing_torch_registers_the_name_and_loads_nothing_else():
-    probe = "import sys, torch; print(torch.distributed.Backend.STAGEWIRE, 'stagewire._shim' in sys.modules)"
+    probe = (
+        "import sys, torch;"
+        "print(torch.distributed.Backend.STAGEWIRE, 'stagewire._shim' in sys.modules)"
+    )
     assert run(sys.executable, "-c", probe).stdout.split() == ["stagewire", "False"]
 
 

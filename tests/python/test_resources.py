@@ -61,7 +61,7 @@ def test_an_idle_link_holds_at_most_eight_mebibytes(cpu_link):
     def _(me):
         tensor = me.values(16 * MIB)
         _, private_before = memory()
-        for count in (SMALL, 16 * MIB, 16 * MIB):
+        for count in (SMALL, 16 * MIB, 4 * MIB, 4 * MIB, 4 * MIB):
             dist.send(tensor[:count], me.peer)  # both send first, so these are buffered
             dist.recv(tensor[:count], me.peer)
         dist.barrier()

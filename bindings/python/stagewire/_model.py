@@ -35,8 +35,8 @@ class Block(nn.Module):
         query, key, value = heads.chunk(3, dim=1)
         attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         hidden = hidden + self.from_heads(attended.transpose(1, 2).flatten(2))
-        hidden = hidden + self.feed_forward(hidden)
-        return hidden
+        output: Tensor = hidden + self.feed_forward(hidden)
+        return output
 
 
 def make_parts(count: int) -> list[nn.Module]:

@@ -4,7 +4,6 @@ PyTorch's C++ interface has no stable ABI. A shim built for another version can 
 misread tensors, so everything that it depends on goes into its file's name.
 """
 
-import atexit
 import ctypes
 import fcntl
 import functools
@@ -23,10 +22,10 @@ from types import ModuleType
 import torch
 
 from stagewire._errors import BuildError
+from stagewire._register import SHIM_MODULE
 
 _PACKAGE = Path(__file__).parent
 _LIBRARY = _PACKAGE / "lib" / "libstagewire.so"
-_MODULE = "_stagewire_shim"
 _FLAGS = ["-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-shared", "-s"]
 
 
@@ -132,20 +131,14 @@ def _build_and_publish(path: Path) -> None:
         draft.replace(path)
 
 
-def _close_all(shim: ModuleType) -> None:
-    # A rank that ends on an uncaught exception has failed, and its peers should hear that at once.
-    crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    shim.close_all(not crashed)
-
-
 @functools.cache
 def load() -> ModuleType:
-    spec = importlib.util.spec_from_file_location(_MODULE, build())
+    spec = importlib.util.spec_from_file_location(SHIM_MODULE, build())
     assert spec
     assert spec.loader
     # Loaded first, so that the cached shim need not know where the package is installed.
     ctypes.CDLL(str(_LIBRARY))
     shim = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(shim)
-    atexit.register(_close_all, shim)
+    sys.modules[SHIM_MODULE] = shim
     return shim

@@ -1,5 +1,6 @@
 """Ranks 0 and 2 reach the end of the script with work in flight."""
 
+import atexit
 import contextlib
 import sys
 import threading
@@ -8,6 +9,7 @@ import time
 import torch
 import torch.distributed as dist
 
+atexit.register(lambda: dist.get_rank() == 0 and dist.send(torch.ones(1), 1, tag=3))
 dist.init_process_group("stagewire")
 device = sys.argv[1]
 dist.all_reduce(torch.ones(1))
@@ -31,4 +33,5 @@ else:
         tensor = torch.empty(10**6, dtype=torch.int64, device=device)
         assert dist.recv(tensor) == 0
         assert torch.equal(tensor, torch.arange(seed, seed + 10**6, device=device))
+    dist.recv(torch.ones(1), 0, tag=3)
     print("received everything")
