@@ -73,12 +73,13 @@ def test_with_a_bound_device_groups_split_and_take_foreign_options(cpu):
         # Nothing touches the GPU until a CUDA tensor travels, so torch may as well believe in one.
         with mock.patch("torch.accelerator.device_count", return_value=1):
             me.init(device_id=torch.device("cuda:0"))
-        exchange(me, dist.split_group(split_ranks=[[0, 2], [1, 3]]))
-        for options in (None, dist.ProcessGroupGloo._Options(), dist.ProcessGroupNCCL.Options()):
+        foreign = None, dist.ProcessGroupGloo._Options(), dist.ProcessGroupNCCL.Options()
+        for options in foreign:
+            exchange(me, dist.split_group(split_ranks=[[0, 2], [1, 3]], pg_options=options))
+        for options in foreign:
             group = dist.new_group([0, 3], pg_options=options)
             if me.rank in (0, 3):
                 exchange(me, group)
-            exchange(me, dist.split_group(split_ranks=[[0, 1], [2, 3]], pg_options=options))
 
 
 def test_splitting_leaves_out_the_other_ranks(cpu):
