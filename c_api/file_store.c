@@ -72,8 +72,8 @@ static const char *get_file(void *context, const char *key, void *value, size_t 
 
 sw_status_t sw_file_store_open(const char *directory, sw_store_t **store_out)
 {
-    if (!directory || !store_out)
-        return SW_FAIL(SW_ERR_INVALID, "%s is NULL", directory ? "store_out" : "directory");
+    SW_REQUIRE(directory);
+    SW_REQUIRE(store_out);
     file_store_t *store = malloc(sizeof *store);
     if (!store)
         return SW_FAIL_MEMORY();

@@ -281,6 +281,168 @@ SW_API sw_status_t sw_queue_wait_all(sw_queue_t *queue, int64_t timeout_ms);
  * The queue owns it until sw_queue_destroy(); do not read or close it. */
 SW_API sw_status_t sw_queue_fd(sw_queue_t *queue, int *fd_out);
 
+/* ---- Values ---- */
+
+/* A value is a tensor or a scalar, or lists, tuples and dicts of them. Its receiver need not know
+ * its structure or shapes. Values match only values. */
+
+#define SW_MAX_VALUE_DEPTH 64        /* containers within containers */
+#define SW_MAX_VALUE_ITEMS (1 << 20) /* every container, key and element counts */
+#define SW_MAX_VALUE_BYTES (1 << 30) /* of all its strings and bytes; tensors have no limit */
+
+typedef enum sw_kind {
+    SW_KIND_NONE = 0,
+    SW_KIND_BOOL = 1,    /* .integer */
+    SW_KIND_INT = 2,     /* .integer */
+    SW_KIND_BIG_INT = 3, /* .bytes, as hexadecimal text such as "-0x1f" */
+    SW_KIND_FLOAT = 4,   /* .real[0] */
+    SW_KIND_COMPLEX = 5, /* .real[0] and .real[1] */
+    SW_KIND_STRING = 6,  /* .bytes, as UTF-8 with no terminator */
+    SW_KIND_BYTES = 7,   /* .bytes */
+    SW_KIND_LIST = 8,    /* .length elements follow */
+    SW_KIND_TUPLE = 9,   /* .length elements follow */
+    SW_KIND_DICT = 10,   /* .length pairs follow, each key before its element */
+    SW_KIND_TENSOR = 11  /* .tensor */
+} sw_kind_t;
+
+typedef struct sw_item {
+    sw_kind_t kind;
+    union {
+        int64_t integer;
+        double real[2];
+        struct {
+            const char *data;
+            size_t size;
+        } bytes;
+        size_t length;
+        sw_tensor_t tensor;
+    };
+} sw_item_t;
+
+/* The items in reading order: each container comes before its contents. */
+typedef struct sw_value {
+    sw_item_t *items;
+    size_t count;
+} sw_value_t;
+
+/* Gives a value's tensors their memory, once its structure has arrived. */
+typedef struct sw_placer {
+    /* Set `data` of every tensor item, and for CUDA tensors `device` and `stream`; it is borrowed
+     * until the request completes. Return NULL, or a reason to fail the receive, valid until the
+     * request completes; the value is then used up, and no tensor is written.
+     *
+     * Runs at most once, under the rules of a completion callback. Either way you now own `value`:
+     * release it with sw_value_free(), after the request has completed. */
+    const char *(*place)(void *context, sw_value_t *value);
+    void *context;
+} sw_placer_t;
+
+/* As sw_isend() and sw_irecv(). Only the tensors' data is borrowed from `value`. `placer` is
+ * copied, and its context must last until the request completes. */
+SW_API sw_status_t sw_isend_value(sw_group_t *group, const sw_value_t *value, int destination,
+                                  int64_t tag, sw_request_t **request_out);
+SW_API sw_status_t sw_irecv_value(sw_group_t *group, const sw_placer_t *placer, int source,
+                                  int64_t tag, sw_request_t **request_out);
+
+/* Release a value that a placer was given: its items, strings and shapes, not its tensors' data. */
+SW_API void sw_value_free(sw_value_t *value);
+
+/* ---- Placing stages on ranks ---- */
+
+typedef enum sw_style {
+    SW_STYLE_LOOP = 0, /* of P ranks, rank r holds stages r, r + P, ... */
+    SW_STYLE_V = 1     /* rank r holds stages r and 2P - 1 - r */
+} sw_style_t;
+
+#define SW_MAX_STAGES_PER_RANK 4096
+
+typedef struct sw_placement {
+    int ranks;
+    int stages_per_rank;
+    sw_style_t style;
+    int ring; /* nonzero: the first stage follows the last */
+} sw_placement_t;
+
+/* The rank that holds a stage. */
+SW_API sw_status_t sw_placement_rank(const sw_placement_t *placement, int stage, int *rank_out);
+/* A rank's stages in rising order; `stages_out` has room for stages_per_rank. */
+SW_API sw_status_t sw_placement_stages(const sw_placement_t *placement, int rank, int *stages_out);
+/* The rank that holds the last stage, and so the loss. */
+SW_API sw_status_t sw_placement_final_rank(const sw_placement_t *placement, int *rank_out);
+/* The ranks in the order in which a batch's backward pass reaches them, from the final rank on;
+ * `ranks_out` has room for all. */
+SW_API sw_status_t sw_placement_finish_order(const sw_placement_t *placement, int *ranks_out);
+/* Which stage owns the link between two. The link between s and s + 1 belongs to s, and the one
+ * between the last and the first belongs to the last. Any other pair is refused. A ring of two
+ * stages has both links, and gives the one that leads forward from `stage`. */
+SW_API sw_status_t sw_placement_link(const sw_placement_t *placement, int stage, int other_stage,
+                                     int *owner_out);
+/* A stage's rank in a pipeline x data grid, where the `replicas` copies of a rank are adjacent. */
+SW_API sw_status_t sw_placement_grid_rank(const sw_placement_t *placement, int stage, int replica,
+                                          int replicas, int *rank_out);
+
+/* ---- Stage verbs ---- */
+
+/* One of this rank's stages. It is plain data, and borrows the group. */
+typedef struct sw_stage {
+    sw_group_t *group;
+    sw_placement_t placement; /* over all of the group's ranks */
+    int index;
+    int64_t timeout_ms; /* for the blocking form of the verbs, or SW_FOREVER */
+} sw_stage_t;
+
+/* Each direction of each link has its own queue, apart from sw_isend()'s. Past the ends of a line a
+ * send does nothing and a receive leaves its tensor as it is. A NULL tensor skips its transfer.
+ *
+ * With `request_out`, a verb never waits, and gives one request for all of its transfers, owned as
+ * for sw_isend(). If a peer that it needs is gone while others are pending, the group is aborted.
+ *
+ * With NULL there, it blocks: for a CUDA tensor, until that tensor's stream is ordered after the
+ * copy. It must return the tensors, so a timeout or an interrupt aborts the group. */
+SW_API sw_status_t sw_send_forward(const sw_stage_t *stage, const sw_tensor_t *to_next,
+                                   sw_request_t **request_out);
+SW_API sw_status_t sw_recv_forward(const sw_stage_t *stage, const sw_tensor_t *from_previous,
+                                   sw_request_t **request_out);
+SW_API sw_status_t sw_send_backward(const sw_stage_t *stage, const sw_tensor_t *to_previous,
+                                    sw_request_t **request_out);
+SW_API sw_status_t sw_recv_backward(const sw_stage_t *stage, const sw_tensor_t *from_next,
+                                    sw_request_t **request_out);
+SW_API sw_status_t sw_send_forward_recv_backward(const sw_stage_t *stage,
+                                                 const sw_tensor_t *to_next,
+                                                 const sw_tensor_t *from_next,
+                                                 sw_request_t **request_out);
+SW_API sw_status_t sw_send_backward_recv_forward(const sw_stage_t *stage,
+                                                 const sw_tensor_t *to_previous,
+                                                 const sw_tensor_t *from_previous,
+                                                 sw_request_t **request_out);
+SW_API sw_status_t sw_send_forward_recv_forward(const sw_stage_t *stage, const sw_tensor_t *to_next,
+                                                const sw_tensor_t *from_previous,
+                                                sw_request_t **request_out);
+SW_API sw_status_t sw_send_backward_recv_backward(const sw_stage_t *stage,
+                                                  const sw_tensor_t *to_previous,
+                                                  const sw_tensor_t *from_next,
+                                                  sw_request_t **request_out);
+
+/* At most one field of each is set. Past the end of a line a placer is not called. */
+typedef struct sw_outgoing {
+    const sw_tensor_t *tensor;
+    const sw_value_t *value;
+} sw_outgoing_t;
+
+typedef struct sw_incoming {
+    const sw_tensor_t *tensor;
+    const sw_placer_t *placer;
+} sw_incoming_t;
+
+typedef struct sw_transfers {
+    sw_outgoing_t send_forward, send_backward;
+    sw_incoming_t recv_forward, recv_backward;
+} sw_transfers_t;
+
+/* Any of the four transfers at once, each of a tensor or a value. */
+SW_API sw_status_t sw_exchange(const sw_stage_t *stage, const sw_transfers_t *transfers,
+                               sw_request_t **request_out);
+
 #ifdef __cplusplus
 }
 #endif

@@ -19,6 +19,12 @@
 #define SW_FAIL_ERRNO(what) (sw_error_set_errno(what), (sw_status_t)SW_ERR_SYSTEM)
 #define SW_FAIL_MEMORY() SW_FAIL(SW_ERR_NO_MEMORY, "out of memory")
 
+#define SW_REQUIRE(pointer)                                                                        \
+    do {                                                                                           \
+        if (!(pointer))                                                                            \
+            return SW_FAIL(SW_ERR_INVALID, #pointer " is NULL");                                   \
+    } while (0)
+
 /* Small enough to return by value. What does not fit is cut off. */
 typedef struct sw_text {
     char chars[1024];

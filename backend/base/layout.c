@@ -13,8 +13,8 @@ enum { DTYPE_COUNT = sizeof dtypes / sizeof *dtypes };
 
 sw_status_t sw_dtype_from_name(const char *name, sw_dtype_t *dtype_out)
 {
-    if (!name || !dtype_out)
-        return SW_FAIL(SW_ERR_INVALID, "%s is NULL", name ? "dtype_out" : "name");
+    SW_REQUIRE(name);
+    SW_REQUIRE(dtype_out);
     for (int dtype = 0; dtype < DTYPE_COUNT; dtype++) {
         if (strcmp(dtypes[dtype].name, name) == 0) {
             *dtype_out = (sw_dtype_t)dtype;
@@ -44,6 +44,17 @@ sw_status_t sw_layout_init(sw_layout_t *layout, int dtype, int ndim, const int64
     if (overflowed && !empty)
         return SW_FAIL(SW_ERR_INVALID, "the tensor's shape needs more than 2^63 bytes");
     *layout = (sw_layout_t){shape, ndim, (sw_dtype_t)dtype, (size_t)size};
+    return SW_OK;
+}
+
+sw_status_t sw_layout_of(const sw_tensor_t *tensor, sw_layout_t *layout)
+{
+    SW_TRY(sw_layout_init(layout, (int)tensor->dtype, tensor->ndim, tensor->shape));
+    if (tensor->memory != SW_MEMORY_CPU && tensor->memory != SW_MEMORY_CUDA)
+        return SW_FAIL(SW_ERR_INVALID, "the tensor's memory is %d, which is no sw_memory_t",
+                       (int)tensor->memory);
+    if (layout->size > 0)
+        SW_REQUIRE(tensor->data);
     return SW_OK;
 }
 

@@ -15,6 +15,9 @@ typedef struct sw_layout {
 /* Checks every field, so it also serves for layouts that come from a peer. */
 sw_status_t sw_layout_init(sw_layout_t *layout, int dtype, int ndim, const int64_t *shape);
 
+/* The same for a caller's tensor, whose other fields it checks too. */
+sw_status_t sw_layout_of(const sw_tensor_t *tensor, sw_layout_t *layout);
+
 /* A copy whose shape lives in `storage`, which has room for layout->ndim extents. */
 sw_layout_t sw_layout_copy(const sw_layout_t *layout, int64_t *storage);
 

@@ -43,7 +43,7 @@ static void report_arrivals(sw_group_t *group)
                       (sw_control_t){.type = SW_FRAME_ARRIVE, .count = count});
 }
 
-void sw_barrier_post(sw_request_t *request)
+void sw_barrier_start(sw_request_t *request)
 {
     sw_group_t *group = request->group;
     sw_request_begin(request);

@@ -4,7 +4,7 @@
 
 #include "engine/group.h"
 
-void sw_barrier_post(sw_request_t *request);
+void sw_barrier_start(sw_request_t *request);
 void sw_barrier_on_frame(sw_group_t *group, const sw_control_t *frame);
 /* Drops the lock for a moment, and the request may complete meanwhile. */
 void sw_barrier_explain(sw_request_t *request, sw_text_t *text);

@@ -15,34 +15,34 @@ enum { BACKOFF_DIVISOR = 16, BUSY_STREAMS_NOTED = 8 };
 
 /* ---- A request's CUDA state ---- */
 
-static sw_status_t attach(sw_request_t *request, sw_gpu_t *gpu, void *stream)
+static sw_status_t attach(sw_request_t *request, sw_gpu_t *gpu)
 {
-    SW_TRY(sw_stream_refuse_capture(stream));
-    if (request->layout.size == 0)
-        return SW_OK;
+    SW_TRY(sw_stream_refuse_capture(request->stream));
     sw_cuda_transfer_t *transfer = calloc(1, sizeof *transfer);
     if (!transfer)
         return SW_FAIL_MEMORY();
     transfer->request = request;
     transfer->gpu = gpu;
-    transfer->stream = stream;
+    transfer->stream = request->stream;
     sw_list_init(&transfer->in_engine);
     request->cuda = transfer;
-    sw_status_t status = sw_event_get(gpu, &transfer->event);
-    /* A send records it when it knows whether its copy goes first. */
-    if (status == SW_OK && request->kind == SW_RECEIVE)
-        status = SW_CU(cuEventRecord, transfer->event->handle, stream);
-    if (status != SW_OK)
-        sw_cuda_detach(request);
-    return status;
+    SW_TRY(sw_event_get(gpu, &transfer->event));
+    /* A send records its event when it knows whether its copy goes first. */
+    if (request->kind == SW_SEND)
+        return sw_outbox_get(request->group->members[request->rank].peer, gpu, &transfer->outbox);
+    return SW_CU(cuEventRecord, transfer->event->handle, transfer->stream);
 }
 
-sw_status_t sw_cuda_attach(sw_request_t *request, const sw_tensor_t *tensor)
+sw_status_t sw_cuda_attach(sw_request_t *request)
 {
+    if (request->layout.size == 0)
+        return SW_OK;
     sw_gpu_t *gpu;
-    SW_TRY(sw_gpu_get(tensor->device, &gpu));
+    SW_TRY(sw_gpu_get(request->device, &gpu));
     int entered = sw_gpu_enter(gpu);
-    sw_status_t status = attach(request, gpu, tensor->stream);
+    sw_status_t status = attach(request, gpu);
+    if (status != SW_OK)
+        sw_request_unprepare(request);
     sw_gpu_leave(entered);
     return status;
 }
@@ -118,7 +118,7 @@ void sw_cuda_activate(sw_request_t *request)
     if (!sw_list_linked(&request->cuda->in_engine))
         sw_list_append(&sw_engine.cuda_requests, &request->cuda->in_engine);
     poll_within(request->cuda->queued ? LAZY_POLL : EAGER_POLL);
-    sw_engine.news |= request->waiters > 0;
+    sw_engine.news |= sw_request_is_awaited(request);
 }
 
 void sw_cuda_mark_queued(sw_request_t *request)
@@ -242,29 +242,44 @@ void sw_cuda_notice_forced_waits(void)
 
 /* ---- Waiting on a stream ---- */
 
-sw_status_t sw_cuda_begin_wait(sw_request_t *request, void *stream)
+static sw_status_t on_gpu_of(sw_request_t *request, sw_status_t (*call)(sw_request_t *, void *),
+                             void *stream)
 {
+    if (!request->cuda)
+        return SW_OK;
     int entered = sw_gpu_enter(request->cuda->gpu);
-    sw_status_t status = sw_stream_refuse_capture(stream);
+    sw_status_t status = call(request, stream);
     sw_gpu_leave(entered);
-    sw_cuda_notice_forced_waits();
     return status;
 }
 
-void sw_cuda_queue_on(sw_request_t *request, void *stream)
+static sw_status_t refuse_capture(sw_request_t *request, void *stream)
+{
+    if (request->whole && request->stream != stream) /* its copy may go there */
+        SW_TRY(sw_stream_refuse_capture(request->stream));
+    return sw_stream_refuse_capture(stream);
+}
+
+sw_status_t sw_cuda_refuse_capture(sw_request_t *request, void *stream)
+{
+    return on_gpu_of(request, refuse_capture, stream);
+}
+
+bool sw_cuda_queue_on(sw_request_t *request, void *stream)
 {
     if (request->done > 0)
-        return; /* it is going in pieces, on the side stream */
+        return false; /* it is going in pieces, on the side stream */
+    atomic_fetch_add(&request->references, 1);
     if (request->kind == SW_SEND)
         sw_cuda_send_on(request, stream);
     else
         sw_cuda_receive_on(request, stream);
+    bool queued = request->cuda && request->cuda->queued && request->failure == SW_OK;
+    sw_request_release(request);
+    return queued;
 }
 
 sw_status_t sw_cuda_order_after(sw_request_t *request, void *stream)
 {
-    int entered = sw_gpu_enter(request->cuda->gpu);
-    sw_status_t status = sw_cuda_follow(request, stream);
-    sw_gpu_leave(entered);
-    return status;
+    return on_gpu_of(request, sw_cuda_follow, stream);
 }

@@ -13,7 +13,7 @@
 /* ---- Both directions: cuda.c ---- */
 
 /* Give a new request its CUDA state, unless the tensor is empty. Release with sw_cuda_detach(). */
-sw_status_t sw_cuda_attach(sw_request_t *request, const sw_tensor_t *tensor);
+sw_status_t sw_cuda_attach(sw_request_t *request);
 void sw_cuda_detach(sw_request_t *request);
 
 /* Have the poll look after the request from now on. */
@@ -26,9 +26,10 @@ void sw_cuda_poll(int64_t now);
 /* Something has changed, so poll soon. */
 void sw_cuda_poll_soon(void);
 
-/* The three parts of a wait on a stream. */
-sw_status_t sw_cuda_begin_wait(sw_request_t *request, void *stream);
-void sw_cuda_queue_on(sw_request_t *request, void *stream);
+/* The three steps of a wait on a stream. The first and last do nothing for a CPU request. */
+sw_status_t sw_cuda_refuse_capture(sw_request_t *request, void *stream);
+/* True if the whole copy could be queued now. After a failure the request may have been freed. */
+bool sw_cuda_queue_on(sw_request_t *request, void *stream);
 sw_status_t sw_cuda_order_after(sw_request_t *request, void *stream);
 
 /* Fail the groups whose streams the sentry has let past a dead sender's message. */
@@ -48,12 +49,14 @@ void sw_cuda_fail_group(sw_request_t *request, sw_status_t status);
 /* ---- Sending: cuda_send.c ---- */
 
 /* Begins the request, or detaches it on failure. */
-sw_status_t sw_cuda_post_send(sw_request_t *request, sw_peer_t *peer);
+sw_status_t sw_cuda_start_send(sw_request_t *request);
 void sw_cuda_on_clear(sw_request_t *request);
 void sw_cuda_send_pieces(sw_request_t *request);
 void sw_cuda_send_on(sw_request_t *request, void *stream);
 /* Stage sends that were waiting for room. True if some still wait. */
 bool sw_outbox_poll_all(void);
+/* Finds or allocates our arena for that peer and GPU. Release with sw_outbox_put(). */
+sw_status_t sw_outbox_get(sw_peer_t *peer, sw_gpu_t *gpu, struct sw_outbox **outbox_out);
 void sw_outbox_put(struct sw_outbox *outbox);
 void sw_outbox_release_idle(const sw_peer_t *peer);
 

@@ -53,8 +53,7 @@ static sw_status_t create_outbox(sw_peer_t *peer, sw_gpu_t *gpu, outbox_t **outb
     return SW_OK;
 }
 
-/* Release with sw_outbox_put(). */
-static sw_status_t get_outbox(sw_peer_t *peer, sw_gpu_t *gpu, outbox_t **outbox_out)
+sw_status_t sw_outbox_get(sw_peer_t *peer, sw_gpu_t *gpu, outbox_t **outbox_out)
 {
     outbox_t *found = NULL;
     SW_LIST_EACH (node, &sw_engine.outboxes) {
@@ -159,10 +158,9 @@ static bool stage(sw_request_t *request, sw_pool_t *pool, size_t size, bool thor
     return status == SW_OK;
 }
 
-static sw_status_t post(sw_request_t *request, sw_peer_t *peer)
+static sw_status_t start(sw_request_t *request)
 {
     sw_cuda_transfer_t *transfer = request->cuda;
-    SW_TRY(get_outbox(peer, transfer->gpu, &transfer->outbox));
     outbox_t *outbox = transfer->outbox;
     size_t size = request->layout.size;
     sw_slot_t slot;
@@ -183,10 +181,10 @@ static sw_status_t post(sw_request_t *request, sw_peer_t *peer)
     return SW_OK;
 }
 
-sw_status_t sw_cuda_post_send(sw_request_t *request, sw_peer_t *peer)
+sw_status_t sw_cuda_start_send(sw_request_t *request)
 {
     int entered = sw_gpu_enter(request->cuda->gpu);
-    sw_status_t status = post(request, peer);
+    sw_status_t status = start(request);
     if (status != SW_OK)
         sw_cuda_detach(request);
     sw_gpu_leave(entered);
@@ -228,7 +226,8 @@ static void stage_waiting_sends(outbox_t *outbox)
     int entered = sw_gpu_enter(outbox->gpu);
     while (!sw_list_empty(&outbox->waiting)) {
         sw_request_t *request = SW_CONTAINER(outbox->waiting.next, sw_request_t, in_line);
-        sw_engine.news |= request->waiters > 0; /* its caller need not wait until it is ready */
+        sw_engine.news |=
+            sw_request_is_awaited(request); /* its caller need not wait until it is ready */
         if (!sw_cuda_is_ready(request) ||
             !stage(request, &outbox->general, request->layout.size, true, outbox->gpu->side_stream))
             break;

@@ -23,13 +23,14 @@ static bool dispatch_message(sw_peer_t *peer, const char *frame, size_t size)
     int64_t shape[SW_MAX_DIMS];
     memcpy(&envelope, frame, sizeof envelope);
     size_t head = sizeof envelope + envelope.ndim * sizeof *shape;
-    if (envelope.ndim > SW_MAX_DIMS || size < head)
+    if (envelope.ndim > SW_MAX_DIMS || envelope.channel >= SW_CHANNEL_COUNT || size < head)
         return false;
     memcpy(shape, frame + sizeof envelope, head - sizeof envelope);
     sw_heading_t heading = {
         .group = sw_group_find(envelope.group),
         .peer = peer,
         .source = envelope.source,
+        .channel = (sw_channel_t)envelope.channel,
         .tag = envelope.tag,
         .memory = envelope.flags & SW_FLAG_CUDA ? SW_MEMORY_CUDA : SW_MEMORY_CPU,
     };

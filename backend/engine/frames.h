@@ -43,13 +43,26 @@ enum {
     SW_FLAG_ABORTED = 8,     /* LEAVE */
 };
 
+/* Messages match only within a channel. */
+typedef enum sw_channel {
+    SW_CHANNEL_TAGGED,
+    SW_CHANNEL_FORWARD, /* the tag is the stage that owns the link */
+    SW_CHANNEL_BACKWARD,
+    SW_CHANNEL_PART, /* a tensor of a value; the tag is a number that the sender never reuses */
+    /* Added to one of the first three, for the message that holds a value's structure. */
+    SW_CHANNEL_VALUE = 4,
+    SW_CHANNEL_COUNT = 7,
+} sw_channel_t;
+
 /* With one dimension and up to 24 bytes of payload, a frame fills one cache line. */
 typedef struct sw_envelope {
     uint8_t type, flags, dtype, ndim;
-    int32_t source;
+    uint16_t source, channel;
     uint64_t group; /* the id that the receiver gave it */
     int64_t tag;
 } sw_envelope_t;
+
+_Static_assert(SW_MAX_RANKS - 1 <= UINT16_MAX, "a rank fits in an envelope");
 
 typedef struct sw_offer {
     uint64_t id;    /* never 0; also the value of the loan's guard */

@@ -2,6 +2,7 @@
 
 #include "base/system.h"
 #include "engine/cuda.h"
+#include "engine/describe.h"
 #include "engine/liveness.h"
 #include "engine/peer.h"
 #include "engine/progress.h"
@@ -33,13 +34,20 @@ sw_status_t sw_group_usable(sw_group_t *group)
 
 void sw_group_track(sw_group_t *group, sw_request_t *request)
 {
-    sw_list_append(request->kind == SW_BARRIER ? &group->barriers : &group->transfers,
-                   &request->in_group);
+    sw_list_t *list = request->kind == SW_BARRIER    ? &group->barriers
+                      : request->kind == SW_COMPOUND ? &group->compounds
+                                                     : &group->transfers;
+    sw_list_append(list, &request->in_group);
+}
+
+static bool is_idle(const sw_group_t *group)
+{
+    return sw_list_empty(&group->transfers) && sw_list_empty(&group->compounds);
 }
 
 static void free_if_unused(sw_group_t *group)
 {
-    if (group->destroyed && sw_list_empty(&group->transfers))
+    if (group->destroyed && is_idle(group))
         free(group);
 }
 
@@ -247,6 +255,7 @@ static sw_group_t *new_group(const sw_group_config_t *config)
     snprintf(group->name, sizeof group->name, "%s", config->name ? config->name : "");
     sw_list_init(&group->transfers);
     sw_list_init(&group->barriers);
+    sw_list_init(&group->compounds);
     sw_list_init(&group->messages);
     for (int rank = 0; rank < config->size; rank++)
         group->members[rank].job_rank = config->job_ranks ? config->job_ranks[rank] : rank;

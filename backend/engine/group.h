@@ -47,9 +47,10 @@ struct sw_group {
     sw_status_t failure; /* why it closed itself */
     sw_text_t failure_text, first_failed_send;
 
-    sw_list_t transfers, barriers, messages;
+    sw_list_t transfers, barriers, compounds, messages;
     sw_table_t lanes;
     uint64_t receives_posted;
+    _Atomic int64_t parts_sent; /* needs no lock */
     uint64_t barriers_entered, barriers_reported, barriers_passed;
 
     int departed, lost; /* members that are not present; those of them that died or aborted */

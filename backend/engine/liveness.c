@@ -1,5 +1,6 @@
 #include "engine/liveness.h"
 
+#include "engine/compound.h"
 #include "engine/peer.h"
 #include "engine/progress.h"
 
@@ -202,5 +203,6 @@ void sw_liveness_patrol(int64_t now)
             fail_hopeless_waits(group, now);
             sw_engine_wake_by(SW_TIMER_PATROL, now + PATROL_PERIOD);
         }
+        sw_compound_end_stranded(group);
     }
 }

@@ -5,31 +5,45 @@
 
 #include <stdlib.h>
 
-/* What waits under one (source, tag, memory). A message is also in the any-source lane of its tag.
- * A lane exists only while it holds something, since some programs never reuse a tag. */
+/* What waits under one (source, channel, tag, memory). A message is also in the any-source lane of
+ * its tag. A lane exists only while it holds something, since some programs never reuse a tag. */
 typedef struct sw_lane {
     sw_entry_t entry;
     sw_list_t receives, messages;
 } lane_t;
 
-static uint64_t source_key(int source, sw_memory_t memory)
+typedef struct lane_key {
+    uint64_t tag, rest;
+} lane_key_t;
+
+static lane_key_t make_key(int source, sw_channel_t channel, int64_t tag, sw_memory_t memory)
 {
-    return (uint64_t)(uint32_t)source << 1 | memory;
+    return (lane_key_t){(uint64_t)tag, (uint64_t)(uint32_t)source << 8 | channel << 1 | memory};
 }
 
-static lane_t *find_lane(sw_group_t *group, int source, int64_t tag, sw_memory_t memory)
+static lane_key_t receive_key(const sw_request_t *request)
 {
-    sw_entry_t *entry = sw_table_find(&group->lanes, (uint64_t)tag, source_key(source, memory));
+    return make_key(request->rank, request->channel, request->tag, request->memory);
+}
+
+static lane_key_t message_key(const sw_heading_t *heading, int source)
+{
+    return make_key(source, heading->channel, heading->tag, heading->memory);
+}
+
+static lane_t *find_lane(sw_group_t *group, lane_key_t key)
+{
+    sw_entry_t *entry = sw_table_find(&group->lanes, key.tag, key.rest);
     return entry ? SW_CONTAINER(entry, lane_t, entry) : NULL;
 }
 
-static lane_t *get_lane(sw_group_t *group, int source, int64_t tag, sw_memory_t memory)
+static lane_t *get_lane(sw_group_t *group, lane_key_t key)
 {
-    lane_t *lane = find_lane(group, source, tag, memory);
+    lane_t *lane = find_lane(group, key);
     if (!lane && (lane = malloc(sizeof *lane))) {
         sw_list_init(&lane->receives);
         sw_list_init(&lane->messages);
-        sw_table_insert(&group->lanes, &lane->entry, (uint64_t)tag, source_key(source, memory));
+        sw_table_insert(&group->lanes, &lane->entry, key.tag, key.rest);
     }
     return lane;
 }
@@ -50,7 +64,7 @@ static void leave_lane(sw_group_t *group, sw_lane_node_t *place)
 bool sw_match_add_receive(sw_request_t *request)
 {
     sw_lane_node_t *place = &request->receive.in_lane;
-    place->lane = get_lane(request->group, request->rank, request->tag, request->memory);
+    place->lane = get_lane(request->group, receive_key(request));
     if (!place->lane)
         return false;
     request->receive.order = request->group->receives_posted++;
@@ -66,7 +80,7 @@ void sw_match_remove_receive(sw_request_t *request)
 static bool add_message_under(sw_message_t *message, int source, sw_lane_node_t *place)
 {
     const sw_heading_t *heading = &message->heading;
-    place->lane = get_lane(heading->group, source, heading->tag, heading->memory);
+    place->lane = get_lane(heading->group, message_key(heading, source));
     if (place->lane)
         sw_list_append(&place->lane->messages, &place->node);
     return place->lane;
@@ -86,7 +100,7 @@ void sw_match_remove_message(sw_message_t *message)
 
 static sw_request_t *first_receive(const sw_heading_t *heading, int source)
 {
-    lane_t *lane = find_lane(heading->group, source, heading->tag, heading->memory);
+    lane_t *lane = find_lane(heading->group, message_key(heading, source));
     if (!lane || sw_list_empty(&lane->receives))
         return NULL;
     return SW_CONTAINER(lane->receives.next, sw_request_t, receive.in_lane.node);
@@ -105,7 +119,7 @@ sw_request_t *sw_match_take_receive(const sw_heading_t *heading)
 
 sw_message_t *sw_match_take_message(const sw_request_t *request)
 {
-    lane_t *lane = find_lane(request->group, request->rank, request->tag, request->memory);
+    lane_t *lane = find_lane(request->group, receive_key(request));
     if (!lane || sw_list_empty(&lane->messages))
         return NULL;
     sw_message_t *message = request->rank == SW_ANY_SOURCE

@@ -6,19 +6,8 @@
 #include "engine/match.h"
 #include "engine/peer.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-
-sw_text_t sw_heading_text(const sw_heading_t *heading)
-{
-    sw_text_t text = {""};
-    sw_text_append(&text, "%s%s from rank %d with tag %" PRId64,
-                   heading->memory == SW_MEMORY_CUDA ? "CUDA " : "",
-                   sw_layout_text(&heading->layout).chars,
-                   heading->group->members[heading->source].job_rank, heading->tag);
-    return text;
-}
 
 static sw_message_t *new_message(const sw_heading_t *heading, size_t extra)
 {

@@ -10,13 +10,11 @@ typedef struct sw_heading {
     sw_group_t *group; /* NULL if it is closed here */
     sw_peer_t *peer;
     int source;
+    sw_channel_t channel;
     int64_t tag;
     sw_memory_t memory;
     sw_layout_t layout;
 } sw_heading_t;
-
-/* For example "float32[4] from rank 1 with tag 0". */
-sw_text_t sw_heading_text(const sw_heading_t *heading);
 
 typedef enum sw_flow { SW_FLOW_NONE, SW_FLOW_PULLING, SW_FLOW_STREAMING } sw_flow_t;
 

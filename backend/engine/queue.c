@@ -1,9 +1,9 @@
 #include "engine/queue.h"
 
 #include "base/system.h"
+#include "engine/describe.h"
 #include "engine/progress.h"
-#include "engine/request.h"
-#include "engine/send.h"
+#include "engine/wait.h"
 
 #include <stdlib.h>
 #include <sys/eventfd.h>
@@ -53,7 +53,7 @@ sw_status_t sw_queue_insert(sw_queue_t *queue, sw_request_t *request, void *cont
     request->queue_context = context;
     sw_list_append(&queue->pending, &request->in_queue);
     if (request->group)
-        sw_send_hurry(request);
+        sw_request_hurry(request);
     else
         sw_queue_on_completion(request);
     return SW_OK;

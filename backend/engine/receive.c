@@ -1,11 +1,13 @@
 #include "engine/receive.h"
 
 #include "engine/cuda.h"
+#include "engine/describe.h"
 #include "engine/group.h"
 #include "engine/liveness.h"
 #include "engine/match.h"
 #include "engine/peer.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 /* Bytes copied in one step. Pulls start smaller, since the sender may be about to wait. */
@@ -101,6 +103,10 @@ static sw_status_t check_fit(sw_request_t *request, const sw_heading_t *heading)
 {
     request->rank = heading->source;
     atomic_store_explicit(&request->source, heading->source, memory_order_relaxed);
+    if (request->channel & SW_CHANNEL_VALUE) { /* takes whatever size comes */
+        request->layout.size = heading->layout.size;
+        return (request->data = malloc(heading->layout.size + 1)) ? SW_OK : SW_FAIL_MEMORY();
+    }
     if (sw_layout_fits(&request->layout, &heading->layout))
         return SW_OK;
     return SW_FAIL(SW_ERR_MISMATCH, "rank %d sent %s",
@@ -132,28 +138,21 @@ static void pair(sw_request_t *request, sw_message_t *message)
     settle(message);
 }
 
-sw_status_t sw_receive_post(sw_request_t *request, const sw_tensor_t *tensor)
+void sw_receive_start(sw_request_t *request)
 {
-    sw_group_t *group = request->group;
-    bool any_source = request->rank == SW_ANY_SOURCE;
-    if (!any_source)
-        SW_TRY(sw_peer_dial(group->members[request->rank].peer)); /* the link shows its death */
-    if (request->memory == SW_MEMORY_CUDA)
-        SW_TRY(sw_cuda_attach(request, tensor));
     sw_request_begin(request);
-
     sw_message_t *message = sw_match_take_message(request);
     if (message) {
         pair(request, message);
-        return SW_OK;
+        return;
     }
-    sw_status_t status = any_source ? sw_liveness_watch_group(group)
-                                    : sw_liveness_check_member(group, request->rank);
+    sw_status_t status = request->rank == SW_ANY_SOURCE
+                             ? sw_liveness_watch_group(request->group)
+                             : sw_liveness_check_member(request->group, request->rank);
     if (status == SW_OK && !sw_match_add_receive(request))
         status = SW_FAIL_MEMORY();
     if (status != SW_OK)
         sw_request_fail(request, status);
-    return SW_OK;
 }
 
 void sw_receive_withdraw(sw_request_t *request)
@@ -226,7 +225,7 @@ void sw_receive_explain(const sw_request_t *request, sw_text_t *text)
     SW_LIST_EACH (node, &request->group->messages) {
         const sw_message_t *message = SW_CONTAINER(node, sw_message_t, in_group);
         const sw_heading_t *heading = &message->heading;
-        if (message->request ||
+        if (message->request || heading->channel == SW_CHANNEL_PART ||
             (request->rank != SW_ANY_SOURCE && request->rank != heading->source))
             continue;
         sw_text_append(text, ". Nothing has received %s", sw_heading_text(heading).chars);

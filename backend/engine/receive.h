@@ -3,7 +3,7 @@
 
 #include "engine/message.h"
 
-sw_status_t sw_receive_post(sw_request_t *request, const sw_tensor_t *tensor);
+void sw_receive_start(sw_request_t *request);
 /* Take a failing receive out of matching, and refuse its message. */
 void sw_receive_withdraw(sw_request_t *request);
 void sw_receive_explain(const sw_request_t *request, sw_text_t *text);

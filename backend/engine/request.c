@@ -1,24 +1,27 @@
 #include "engine/request.h"
 
 #include "engine/barrier.h"
+#include "engine/compound.h"
 #include "engine/cuda.h"
+#include "engine/describe.h"
 #include "engine/group.h"
-#include "engine/progress.h"
+#include "engine/peer.h"
 #include "engine/queue.h"
 #include "engine/receive.h"
 #include "engine/send.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
-sw_request_t *sw_request_new(sw_request_kind_t kind, sw_group_t *group, const sw_tensor_t *tensor,
-                             const sw_layout_t *layout, int rank, int64_t tag)
+sw_status_t sw_request_new(sw_request_kind_t kind, sw_group_t *group, const sw_tensor_t *tensor,
+                           sw_route_t route, sw_request_t **request_out)
 {
-    sw_request_t *request =
-        malloc(sizeof *request + (tensor ? (size_t)layout->ndim * sizeof *request->shape : 0));
+    sw_layout_t layout = {0};
+    if (tensor)
+        SW_TRY(sw_layout_of(tensor, &layout));
+    sw_request_t *request = malloc(sizeof *request + (size_t)layout.ndim * sizeof *request->shape);
     if (!request)
-        return NULL;
+        return SW_FAIL_MEMORY();
     memset(request, 0, sizeof *request);
     atomic_init(&request->references, 1);
     atomic_init(&request->status, SW_PENDING);
@@ -26,24 +29,55 @@ sw_request_t *sw_request_new(sw_request_kind_t kind, sw_group_t *group, const sw
     request->generation = sw_engine.generation;
     request->kind = kind;
     request->group = group;
-    request->rank = rank;
-    request->tag = tag;
+    request->rank = route.rank;
+    request->channel = route.channel;
+    request->tag = route.tag;
+    request->layout = sw_layout_copy(&layout, request->shape);
     sw_list_init(&request->in_line);
     if (tensor) {
-        request->layout = sw_layout_copy(layout, request->shape);
         request->data = tensor->data;
         request->memory = tensor->memory;
+        request->device = tensor->device;
+        request->stream = tensor->stream;
     }
-    return request;
+    *request_out = request;
+    return SW_OK;
 }
 
 void sw_request_release(sw_request_t *request)
 {
     /* The last holder sees every other holder's writes before it frees. */
     if (atomic_fetch_sub_explicit(&request->references, 1, memory_order_acq_rel) == 1) {
+        if (request->channel & SW_CHANNEL_VALUE)
+            free(request->data);
         free(request->error);
         free(request);
     }
+}
+
+sw_status_t sw_request_prepare(sw_request_t *request)
+{
+    /* A receive needs the link too, since that is what shows the sender's death. */
+    if (request->rank != SW_ANY_SOURCE)
+        SW_TRY(sw_peer_dial(request->group->members[request->rank].peer));
+    return request->memory == SW_MEMORY_CUDA ? sw_cuda_attach(request) : SW_OK;
+}
+
+void sw_request_unprepare(sw_request_t *request)
+{
+    if (request->cuda)
+        sw_cuda_detach(request);
+}
+
+sw_status_t sw_request_start(sw_request_t *request)
+{
+    if (request->kind == SW_SEND)
+        return sw_send_start(request);
+    if (request->kind == SW_RECEIVE)
+        sw_receive_start(request);
+    else
+        sw_barrier_start(request);
+    return SW_OK;
 }
 
 void sw_request_begin(sw_request_t *request)
@@ -56,14 +90,15 @@ void sw_request_begin(sw_request_t *request)
 void sw_request_complete(sw_request_t *request)
 {
     sw_list_remove(&request->in_line);
-    if (request->cuda)
-        sw_cuda_detach(request);
+    sw_request_unprepare(request);
     sw_engine.open_receives -= request->kind == SW_RECEIVE;
-    sw_engine.news |= request->waiters > 0 || request->group->state == SW_GROUP_CLOSING;
+    sw_engine.news |= sw_request_is_awaited(request) || request->group->state == SW_GROUP_CLOSING;
     sw_group_untrack(request->group, request);
     request->group = NULL;
     /* Pairs with sw_request_outcome(): the data and the error are written before this shows. */
     atomic_store_explicit(&request->status, request->failure, memory_order_release);
+    if (request->whole)
+        sw_compound_on_part_complete(request);
     if (request->queue)
         sw_queue_on_completion(request);
     if (request->callback)
@@ -72,12 +107,21 @@ void sw_request_complete(sw_request_t *request)
         sw_request_release(request);
 }
 
+void sw_request_record_failure(sw_request_t *request, sw_status_t status)
+{
+    if (request->failure == SW_OK) {
+        request->failure = status;
+        request->error = strdup(sw_last_error());
+    }
+}
+
 void sw_request_withdraw(sw_request_t *request, sw_status_t status)
 {
     sw_error_set("%s could not %s: %s", sw_group_self_text(request->group).chars,
                  sw_request_text(request).chars, sw_last_error());
-    request->failure = status;
-    request->error = strdup(sw_last_error());
+    sw_request_record_failure(request, status);
+    if (request->whole)
+        sw_compound_on_part_failure(request);
     if (request->kind == SW_SEND)
         sw_send_withdraw(request);
     else if (request->kind == SW_RECEIVE)
@@ -123,98 +167,4 @@ sw_status_t sw_request_set_callback(sw_request_t *request, sw_callback_t callbac
         sw_list_append(&sw_engine.callbacks, &request->in_line);
     }
     return SW_OK;
-}
-
-/* ---- Describing ---- */
-
-sw_text_t sw_request_text(const sw_request_t *request)
-{
-    sw_text_t text = {""};
-    if (request->kind == SW_BARRIER) {
-        sw_text_append(&text, "pass a barrier");
-        return text;
-    }
-    bool sending = request->kind == SW_SEND;
-    sw_text_append(&text, "%s %s%s %s ", sending ? "send" : "receive",
-                   request->memory == SW_MEMORY_CUDA ? "CUDA " : "",
-                   sw_layout_text(&request->layout).chars, sending ? "to" : "from");
-    if (request->rank == SW_ANY_SOURCE)
-        sw_text_append(&text, "any rank");
-    else
-        sw_text_append(&text, "rank %d", request->group->members[request->rank].job_rank);
-    sw_text_append(&text, " with tag %" PRId64, request->tag);
-    return text;
-}
-
-void sw_request_explain_timeout(sw_request_t *request, int64_t timeout_ms)
-{
-    sw_text_t text = sw_group_self_text(request->group);
-    sw_text_append(&text, " timed out after %g s waiting to %s", (double)timeout_ms / 1000,
-                   sw_request_text(request).chars);
-    if (request->cuda && request->cuda->queued)
-        sw_text_append(&text, ": the copy is queued on the GPU, behind unfinished work");
-    else if (request->kind == SW_SEND)
-        sw_send_explain(request, &text);
-    else if (request->kind == SW_RECEIVE)
-        sw_receive_explain(request, &text);
-    else
-        sw_barrier_explain(request, &text);
-    sw_error_set("%s", text.chars);
-}
-
-/* ---- Waiting ---- */
-
-static bool is_complete(void *argument)
-{
-    sw_request_t *request = argument;
-    if (request->cuda && request->cuda->queued)
-        sw_cuda_advance(request); /* sooner than the next poll would */
-    return !request->group;
-}
-
-sw_status_t sw_request_poll(sw_request_t *request)
-{
-    if (request->group) {
-        sw_send_hurry(request);
-        sw_progress_step();
-        is_complete(request);
-    }
-    return sw_request_outcome(request);
-}
-
-typedef struct stream_wait {
-    sw_request_t *request;
-    void *stream;
-} stream_wait_t;
-
-static bool is_queued(void *argument)
-{
-    stream_wait_t *wait = argument;
-    sw_request_t *request = wait->request;
-    if (request->cuda && !request->cuda->queued)
-        sw_cuda_queue_on(request, wait->stream);
-    return !request->cuda || request->cuda->queued;
-}
-
-sw_status_t sw_request_await(sw_request_t *request, void *const *stream, int64_t timeout_ms)
-{
-    bool on_stream = stream && request->cuda;
-    if (on_stream)
-        SW_TRY(sw_cuda_begin_wait(request, *stream));
-    sw_send_hurry(request);
-    int64_t deadline = sw_deadline(timeout_ms);
-    request->waiters++;
-    sw_status_t status =
-        on_stream ? sw_progress_until(is_queued, &(stream_wait_t){request, *stream}, deadline)
-                  : sw_progress_until(is_complete, request, deadline);
-    if (status == SW_ERR_TIMEOUT) {
-        sw_request_explain_timeout(request, timeout_ms);
-        if (!request->group) /* a roll call takes a moment */
-            status = SW_OK;
-    }
-    request->waiters--;
-    SW_TRY(status);
-    if (request->failure != SW_OK)
-        return sw_request_failure(request);
-    return on_stream && request->cuda ? sw_cuda_order_after(request, *stream) : SW_OK;
 }

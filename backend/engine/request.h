@@ -1,11 +1,18 @@
-/* One send, receive or barrier, from its post to its outcome. */
+/* One send, receive, barrier or compound of transfers, from its post to its outcome. */
 #pragma once
 
 #include "base/layout.h"
 #include "device/sentry.h"
 #include "engine/engine.h"
+#include "engine/frames.h"
 
-typedef enum sw_request_kind { SW_SEND, SW_RECEIVE, SW_BARRIER } sw_request_kind_t;
+typedef enum sw_request_kind { SW_SEND, SW_RECEIVE, SW_BARRIER, SW_COMPOUND } sw_request_kind_t;
+
+typedef struct sw_route {
+    int rank; /* the other end, or SW_ANY_SOURCE */
+    sw_channel_t channel;
+    int64_t tag;
+} sw_route_t;
 
 /* A place in a matching lane; see match.c. */
 typedef struct sw_lane_node {
@@ -42,9 +49,13 @@ struct sw_request {
     sw_group_t *group; /* NULL once complete */
     sw_list_t in_group;
     int rank; /* the other end, or SW_ANY_SOURCE */
+    sw_channel_t channel;
     int64_t tag;
     sw_layout_t layout;
-    char *data;
+    char *data; /* ours, if it is a value's structure */
+    sw_memory_t memory;
+    int device;
+    void *stream;
     size_t done;       /* bytes streamed or queued so far */
     sw_list_t in_line; /* whichever line it waits in; at the end, the callbacks' */
 
@@ -67,12 +78,19 @@ struct sw_request {
             uint64_t order;
             sw_message_t *message;
         } receive;
+        struct {
+            sw_list_t parts;     /* those in flight */
+            int holds;           /* value receives whose tensors are yet to be posted */
+            int64_t stranded_at; /* when to stop waiting for the other parts; 0 for never */
+        } compound;
         uint64_t barrier_number;
     };
+    sw_request_t *whole; /* the compound that this is a part of */
+    sw_list_t in_whole;
     sw_cuda_transfer_t *cuda; /* NULL for CPU memory and for empty tensors */
-    sw_memory_t memory;
 
     int waiters; /* callers blocked on it */
+    bool polled;
     sw_callback_t callback;
     void *callback_context;
     sw_queue_t *queue;
@@ -82,19 +100,27 @@ struct sw_request {
     int64_t shape[];
 };
 
-/* Needs no lock. The request has one reference; release it with sw_request_release(). A barrier has
- * no tensor or layout. NULL without memory. */
-sw_request_t *sw_request_new(sw_request_kind_t kind, sw_group_t *group, const sw_tensor_t *tensor,
-                             const sw_layout_t *layout, int rank, int64_t tag);
+/* Needs no lock. Checks the tensor, which barriers and compounds lack. The request has one
+ * reference; release it with sw_request_release(). */
+sw_status_t sw_request_new(sw_request_kind_t kind, sw_group_t *group, const sw_tensor_t *tensor,
+                           sw_route_t route, sw_request_t **request_out);
 /* Needs no lock. */
 void sw_request_release(sw_request_t *request);
+
+/* Posting takes two steps, so that a compound sends all of its parts or none. The first gets what
+ * the transfer needs, and is undone by sw_request_unprepare(). The second fails only on a CUDA
+ * error, having sent nothing and unprepared the request. */
+sw_status_t sw_request_prepare(sw_request_t *request);
+void sw_request_unprepare(sw_request_t *request);
+sw_status_t sw_request_start(sw_request_t *request);
 
 /* Put the request in flight. The engine holds a reference until it completes. */
 void sw_request_begin(sw_request_t *request);
 /* End it, with its recorded failure or else well. It may be freed. */
 void sw_request_complete(sw_request_t *request);
-/* Record its failure, with this thread's error message as the cause, and take it out of every line.
- */
+/* Make this thread's error message the request's, unless it has failed already. */
+void sw_request_record_failure(sw_request_t *request, sw_status_t status);
+/* Record its failure, with this thread's error as the cause, and take it out of every line. */
 void sw_request_withdraw(sw_request_t *request, sw_status_t status);
 /* Withdraw it and end it, as soon as no GPU is copying. It may be freed. */
 void sw_request_fail(sw_request_t *request, sw_status_t status);
@@ -106,12 +132,9 @@ sw_status_t sw_request_outcome(const sw_request_t *request);
 /* Called without the lock. */
 void sw_request_run_callback(sw_request_t *request);
 
-/* For a request in flight, such as "receive float32[4] from rank 1 with tag 0". */
-sw_text_t sw_request_text(const sw_request_t *request);
-
-sw_status_t sw_request_poll(sw_request_t *request);
-/* With `stream`, returns once that stream is ordered after a CUDA transfer. */
-sw_status_t sw_request_await(sw_request_t *request, void *const *stream, int64_t timeout_ms);
 sw_status_t sw_request_set_callback(sw_request_t *request, sw_callback_t callback, void *context);
-/* Sets the message of a timeout: who waits for whom. */
-void sw_request_explain_timeout(sw_request_t *request, int64_t timeout_ms);
+
+static inline bool sw_request_is_awaited(const sw_request_t *request)
+{
+    return request->waiters > 0 || (request->whole && request->whole->waiters > 0);
+}

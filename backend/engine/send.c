@@ -28,7 +28,8 @@ static void post_envelope(sw_request_t *request, const sw_offer_t *offer, uint8_
         .flags = flags | (request->memory == SW_MEMORY_CUDA ? SW_FLAG_CUDA : 0),
         .dtype = (uint8_t)layout->dtype,
         .ndim = (uint8_t)layout->ndim,
-        .source = request->group->rank,
+        .source = (uint16_t)request->group->rank,
+        .channel = (uint16_t)request->channel,
         .group = request->group->members[request->rank].group_id,
         .tag = request->tag,
     };
@@ -82,18 +83,14 @@ static void post_from_cpu(sw_request_t *request, sw_peer_t *peer)
     }
 }
 
-sw_status_t sw_send_post(sw_request_t *request, const sw_tensor_t *tensor)
+sw_status_t sw_send_start(sw_request_t *request)
 {
-    sw_peer_t *peer = peer_of(request);
-    SW_TRY(sw_peer_dial(peer));
-    if (request->memory == SW_MEMORY_CUDA)
-        SW_TRY(sw_cuda_attach(request, tensor));
     sw_status_t status = sw_liveness_check_member(request->group, request->rank);
     if (status == SW_OK && request->cuda)
-        return sw_cuda_post_send(request, peer);
+        return sw_cuda_start_send(request);
     sw_request_begin(request);
     if (status == SW_OK)
-        post_from_cpu(request, peer);
+        post_from_cpu(request, peer_of(request));
     else
         sw_request_fail(request, status);
     return SW_OK;

@@ -4,7 +4,7 @@
 #include "engine/frames.h"
 #include "engine/request.h"
 
-sw_status_t sw_send_post(sw_request_t *request, const sw_tensor_t *tensor);
+sw_status_t sw_send_start(sw_request_t *request);
 /* Post the envelope of a payload that follows later. */
 void sw_send_announce(sw_request_t *request, uint8_t flags);
 /* Forget the announcement: the receiver needs nothing more of it. */

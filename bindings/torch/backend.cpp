@@ -12,11 +12,10 @@
 #include "finisher.hpp"
 #include "tensors.hpp"
 #include "transfer.hpp"
+#include "waiting.hpp"
 
-namespace stagewire
-{
-namespace
-{
+namespace stagewire {
+namespace {
 
 struct Registry {
     std::mutex mutex;
@@ -108,7 +107,7 @@ Backend::~Backend()
 
 void Backend::closeAll(bool flush)
 {
-    bool othersWait = Transfer::waitingThreads() > 0;
+    bool othersWait = Waiting::anyThread();
     std::unique_lock lock(registry().mutex);
     auto backends = std::exchange(registry().backends, {});
     lock.unlock();
@@ -138,7 +137,7 @@ template <class Post>
 Backend::WorkPtr Backend::posted(Post post)
 {
     try {
-        delegates_->checkNotAborted();
+        checkUsable();
         WorkPtr work = post();
         if (work && openBatch.backend == this)
             openBatch.works.push_back(work);

@@ -7,11 +7,9 @@
 #include "delegates.hpp"
 #include "group.hpp"
 
-namespace stagewire
-{
+namespace stagewire {
 
-class Backend final : public c10d::Backend
-{
+class Backend final : public c10d::Backend {
 public:
     using WorkPtr = c10::intrusive_ptr<c10d::Work>;
     using Tensors = std::vector<at::Tensor>;
@@ -38,6 +36,8 @@ public:
     void shutdown() override { close(true); }
     void abort() override { close(false); }
     sw_group_t *group() const { return group_.get(); }
+    // Throws if a failure that the library cannot know of has ended the group.
+    void checkUsable() const { delegates_->checkNotAborted(); }
 
     bool supportsSplitting() const override { return true; }
     c10::intrusive_ptr<c10d::Backend>

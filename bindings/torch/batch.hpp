@@ -5,11 +5,9 @@
 
 #include <algorithm>
 
-namespace stagewire
-{
+namespace stagewire {
 
-class Batch final : public c10d::Work
-{
+class Batch final : public c10d::Work {
 public:
     Batch(c10d::OpType type, std::vector<c10::intrusive_ptr<Work>> parts)
         : Work(-1, type), parts_(std::move(parts))

@@ -1,10 +1,8 @@
 // The Backend's collectives, each passed on as it came.
 #include "backend.hpp"
 
-namespace stagewire
-{
-namespace
-{
+namespace stagewire {
+namespace {
 
 Backend::Tensors flatten(const std::vector<Backend::Tensors> &lists)
 {

@@ -11,10 +11,8 @@
 #include "finisher.hpp"
 #include "transfer.hpp"
 
-namespace stagewire
-{
-namespace
-{
+namespace stagewire {
+namespace {
 
 constexpr std::chrono::seconds kCollectiveFlush(10);
 
@@ -69,7 +67,6 @@ Delegates::BackendPtr Delegates::backendFor(c10::Device device)
 Delegates::WorkPtr Delegates::run(c10::Device device, std::vector<at::Tensor> outputs,
                                   const std::function<WorkPtr(c10d::Backend &)> &collective)
 {
-    checkNotAborted();
     check(sw_group_check(group_.get()));
     BackendPtr backend = backendFor(device);
     WorkPtr inner = collective(*backend);

@@ -11,11 +11,9 @@
 #include "gloo_work.hpp"
 #include "group.hpp"
 
-namespace stagewire
-{
+namespace stagewire {
 
-class Delegates : public std::enable_shared_from_this<Delegates>
-{
+class Delegates : public std::enable_shared_from_this<Delegates> {
 public:
     using WorkPtr = c10::intrusive_ptr<c10d::Work>;
     using Timeout = std::chrono::milliseconds;

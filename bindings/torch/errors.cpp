@@ -6,10 +6,8 @@
 
 #include <utility>
 
-namespace stagewire
-{
-namespace
-{
+namespace stagewire {
+namespace {
 
 thread_local std::exception_ptr raisedBySignal;
 
@@ -39,10 +37,33 @@ void fail(const std::string &message)
 
 void check(sw_status_t status)
 {
+    if (status != SW_OK)
+        check(status, sw_last_error());
+}
+
+void check(sw_status_t status, const std::string &cause)
+{
     if (status == SW_ERR_INTERRUPTED && raisedBySignal)
         std::rethrow_exception(std::exchange(raisedBySignal, nullptr));
     if (status != SW_OK)
-        fail(sw_last_error());
+        fail(cause);
+}
+
+bool hasEnded(const sw_request_t *request)
+{
+    sw_status_t status = sw_request_status(request);
+    return status != SW_PENDING && status != SW_ERR_FORKED;
+}
+
+std::string currentErrorText()
+{
+    try {
+        throw;
+    } catch (const c10::Error &error) {
+        return error.what_without_backtrace();
+    } catch (const std::exception &error) {
+        return error.what();
+    }
 }
 
 void installInterruptHook()

@@ -6,8 +6,7 @@
 
 #include "stagewire.h"
 
-namespace stagewire
-{
+namespace stagewire {
 
 // A torch.distributed.DistBackendError.
 std::exception_ptr makeError(const std::string &message);
@@ -15,6 +14,13 @@ std::exception_ptr makeError(const std::string &message);
 
 // Throws unless the status is SW_OK; for SW_ERR_INTERRUPTED, what the signal's handler raised.
 void check(sw_status_t status);
+// The same, with a message that was saved before other calls into the library.
+void check(sw_status_t status, const std::string &cause);
+
+// Whether the request has completed in this process, and no longer borrows anything.
+bool hasEnded(const sw_request_t *request);
+// Inside a catch block: the exception's message, with no backtrace.
+std::string currentErrorText();
 
 // Lets Python's signal handlers run during the library's waits. Call with the GIL.
 void installInterruptHook();

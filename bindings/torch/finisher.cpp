@@ -9,10 +9,8 @@
 #include <thread>
 #include <vector>
 
-namespace stagewire::finisher
-{
-namespace
-{
+namespace stagewire::finisher {
+namespace {
 
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
@@ -22,8 +20,7 @@ constexpr auto kStall = 20ms;
 constexpr auto kRepeatPeriod = 100ms;
 constexpr auto kStopTimeout = 2s;
 
-class Pool
-{
+class Pool {
 public:
     void run(std::function<void()> task)
     {

@@ -4,8 +4,7 @@
 
 #include <functional>
 
-namespace stagewire::finisher
-{
+namespace stagewire::finisher {
 
 // Tasks start in order. One that blocks holds up the others only briefly.
 void run(std::function<void()> task);

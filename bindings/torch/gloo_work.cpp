@@ -9,10 +9,8 @@
 #include "errors.hpp"
 #include "tensors.hpp"
 
-namespace stagewire
-{
-namespace
-{
+namespace stagewire {
+namespace {
 
 constexpr std::chrono::milliseconds kSlice(100);
 // sw_group_check() reports a death within this many slices.

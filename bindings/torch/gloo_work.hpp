@@ -8,11 +8,9 @@
 
 #include "stagewire.h"
 
-namespace stagewire
-{
+namespace stagewire {
 
-class GlooWork final : public c10d::Work
-{
+class GlooWork final : public c10d::Work {
 public:
     // Gloo keeps the result alive until `inner` has ended.
     static c10::intrusive_ptr<GlooWork> follow(const c10::intrusive_ptr<Work> &inner,

@@ -4,10 +4,8 @@
 
 #include "errors.hpp"
 
-namespace stagewire
-{
-namespace
-{
+namespace stagewire {
+namespace {
 
 struct StoreAdapter {
     c10d::Store &store;
@@ -20,10 +18,8 @@ struct StoreAdapter {
         try {
             call(self.store);
             return nullptr;
-        } catch (const c10::Error &caught) {
-            self.error = caught.what_without_backtrace();
-        } catch (const std::exception &caught) {
-            self.error = caught.what();
+        } catch (...) {
+            self.error = currentErrorText();
         }
         return self.error.c_str();
     }

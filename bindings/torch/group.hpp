@@ -10,8 +10,7 @@
 
 #include "stagewire.h"
 
-namespace stagewire
-{
+namespace stagewire {
 
 struct Membership {
     c10::intrusive_ptr<c10d::Store> store;

@@ -7,11 +7,10 @@
 
 #include "backend.hpp"
 #include "errors.hpp"
+#include "pipeline_module.hpp"
 
-namespace stagewire
-{
-namespace
-{
+namespace stagewire {
+namespace {
 
 std::map<std::string, uint64_t> bytesReceived(const Backend &backend, int source)
 {
@@ -66,4 +65,5 @@ void define(py::module_ &module)
 PYBIND11_MODULE(_stagewire_shim, module)
 {
     stagewire::define(module);
+    stagewire::definePipeline(module);
 }

@@ -4,28 +4,43 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <array>
-#include <atomic>
 
 #include "errors.hpp"
 
-namespace stagewire
-{
-namespace
-{
+namespace stagewire {
+namespace {
 
-// By name, so that the same source serves versions of torch with more or fewer dtypes.
+#define DTYPE_NAME(constant, value, name, bytes) name,
+constexpr std::array kDtypeNames = {SW_DTYPE_LIST(DTYPE_NAME)};
+
+// Matched by name, so that the same source serves versions of torch with more or fewer dtypes.
+struct Dtypes {
+    std::array<std::optional<sw_dtype_t>, static_cast<size_t>(c10::ScalarType::NumOptions)> ours;
+    std::array<std::optional<at::ScalarType>, kDtypeNames.size()> theirs;
+
+    Dtypes()
+    {
+        for (const auto &[name, type] : c10::getStringToDtypeMap()) {
+            if (sw_dtype_t dtype{};
+                sw_dtype_from_name(std::string(name).c_str(), &dtype) == SW_OK) {
+                ours[static_cast<size_t>(type)] = dtype;
+                theirs[dtype] = type;
+            }
+        }
+    }
+};
+
+const Dtypes &dtypes()
+{
+    static const Dtypes known;
+    return known;
+}
+
 sw_dtype_t dtypeOf(const at::Tensor &tensor)
 {
-    static std::array<std::atomic<int>, static_cast<size_t>(c10::ScalarType::NumOptions)>
-        knownPlusOne;
-    auto &known = knownPlusOne[static_cast<size_t>(tensor.scalar_type())];
-    if (known.load(std::memory_order_relaxed) == 0) {
-        sw_dtype_t dtype{};
-        check(sw_dtype_from_name(
-            std::string(c10::getDtypeNames(tensor.scalar_type()).first).c_str(), &dtype));
-        known.store(dtype + 1, std::memory_order_relaxed);
-    }
-    return static_cast<sw_dtype_t>(known.load(std::memory_order_relaxed) - 1);
+    if (auto dtype = dtypes().ours[static_cast<size_t>(tensor.scalar_type())])
+        return *dtype;
+    fail(c10::str("the dtype ", tensor.scalar_type(), " is not supported"));
 }
 
 // Integers of the same width: every dtype can be copied and compared that way, NaNs included.
@@ -55,17 +70,14 @@ void copyValues(const at::Tensor &to, const at::Tensor &from)
 
 } // namespace
 
-void checkSupported(const at::Tensor &tensor)
+const char *whyUnsupported(const at::Tensor &tensor)
 {
     if (!tensor.is_cpu() && !tensor.is_cuda())
-        fail("only CPU and CUDA tensors can travel, and this one is on " + tensor.device().str());
-    const char *kind = tensor.layout() != at::kStrided ? "sparse"
-                       : tensor.is_nested()            ? "nested"
-                       : tensor.is_quantized()         ? "quantized"
-                                                       : nullptr;
-    if (kind)
-        fail(c10::str("a ", kind,
-                      " tensor cannot travel; send the plain tensors that it is made of"));
+        return "only CPU and CUDA tensors can travel";
+    if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_quantized())
+        return "a sparse, nested or quantized tensor cannot travel; send the plain tensors that it "
+               "is made of";
+    return nullptr;
 }
 
 bool isDense(const at::Tensor &tensor)
@@ -79,17 +91,46 @@ c10::Stream currentStream(c10::Device device)
     return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
 }
 
+void useOnCurrentStream(const at::Tensor &tensor)
+{
+    c10::impl::VirtualGuardImpl(c10::kCUDA)
+        .recordDataPtrOnStream(tensor.storage().data_ptr(), currentStream(tensor.device()));
+}
+
+at::ScalarType scalarTypeOf(sw_dtype_t dtype)
+{
+    if (auto type = dtypes().theirs[dtype])
+        return *type;
+    fail(c10::str("this version of torch lacks the dtype ", kDtypeNames[dtype]));
+}
+
+std::string tensorText(const sw_tensor_t &tensor)
+{
+    return c10::str(tensor.memory == SW_MEMORY_CUDA ? "CUDA " : "", kDtypeNames[tensor.dtype],
+                    at::IntArrayRef(tensor.shape, tensor.ndim));
+}
+
+sw_tensor_t describeShape(const at::Tensor &tensor)
+{
+    return {nullptr,
+            tensor.sizes().data(),
+            static_cast<int>(tensor.dim()),
+            dtypeOf(tensor),
+            tensor.is_cuda() ? SW_MEMORY_CUDA : SW_MEMORY_CPU,
+            0,
+            nullptr};
+}
+
 sw_tensor_t describe(const at::Tensor &tensor, bool writable)
 {
-    bool cuda = tensor.is_cuda();
-    return {.data =
-                writable ? tensor.mutable_data_ptr() : const_cast<void *>(tensor.const_data_ptr()),
-            .shape = tensor.sizes().data(),
-            .ndim = static_cast<int>(tensor.dim()),
-            .dtype = dtypeOf(tensor),
-            .memory = cuda ? SW_MEMORY_CUDA : SW_MEMORY_CPU,
-            .device = cuda ? tensor.device().index() : 0,
-            .stream = cuda ? currentStream(tensor.device()).native_handle() : nullptr};
+    sw_tensor_t described = describeShape(tensor);
+    described.data =
+        writable ? tensor.mutable_data_ptr() : const_cast<void *>(tensor.const_data_ptr());
+    if (tensor.is_cuda()) {
+        described.device = tensor.device().index();
+        described.stream = currentStream(tensor.device()).native_handle();
+    }
+    return described;
 }
 
 at::Tensor pack(const at::Tensor &tensor)
@@ -100,7 +141,7 @@ at::Tensor pack(const at::Tensor &tensor)
     return packed;
 }
 
-void unpack(const at::Tensor &packed, const at::Tensor &target)
+std::optional<c10::Event> unpack(const at::Tensor &packed, const at::Tensor &target)
 {
     c10::InferenceMode noAutograd;
     // An expanded tensor has room for one slice along its stride-0 dimensions.
@@ -115,6 +156,13 @@ void unpack(const at::Tensor &packed, const at::Tensor &target)
         fail(c10::str("the receiving tensor is expanded (shape ", target.sizes(), ", strides ",
                       target.strides(), "), and cannot hold the different values that were sent"));
     copyValues(to, from);
+    if (!target.is_cuda())
+        return std::nullopt;
+    useOnCurrentStream(packed);
+    useOnCurrentStream(target);
+    c10::Event copied(c10::kCUDA);
+    copied.record(currentStream(target.device()));
+    return copied;
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> makeFuture(c10::Device device)

@@ -2,25 +2,36 @@
 #pragma once
 
 #include <ATen/ATen.h>
+#include <c10/core/Event.h>
+
+#include <optional>
 
 #include "stagewire.h"
 
-namespace stagewire
-{
+namespace stagewire {
 
-// Throws for a tensor that cannot travel, naming why.
-void checkSupported(const at::Tensor &tensor);
+// Null for a tensor that can travel.
+const char *whyUnsupported(const at::Tensor &tensor);
 // Whether its memory is its values in logical order.
 bool isDense(const at::Tensor &tensor);
 
+// Only the dtype, the kind of memory and the shape, which it borrows.
+sw_tensor_t describeShape(const at::Tensor &tensor);
 // For a dense tensor. The result borrows its shape and data, and names the current stream.
 sw_tensor_t describe(const at::Tensor &tensor, bool writable);
 
 // CUDA copies are queued on the current stream.
 at::Tensor pack(const at::Tensor &tensor);
-void unpack(const at::Tensor &packed, const at::Tensor &target);
+// For CUDA, gives an event that follows the copy; both tensors may be freed before it.
+std::optional<c10::Event> unpack(const at::Tensor &packed, const at::Tensor &target);
 
 c10::Stream currentStream(c10::Device device);
+// Keeps a CUDA tensor's memory from being reused before the current stream has finished with it.
+void useOnCurrentStream(const at::Tensor &tensor);
+
+at::ScalarType scalarTypeOf(sw_dtype_t dtype);
+// Such as "CUDA float32[4, 8]".
+std::string tensorText(const sw_tensor_t &tensor);
 
 // What a Work's future holds: a list of tensors on that device.
 c10::intrusive_ptr<c10::ivalue::Future> makeFuture(c10::Device device);

@@ -8,36 +8,9 @@
 #include "errors.hpp"
 #include "finisher.hpp"
 #include "tensors.hpp"
+#include "waiting.hpp"
 
-namespace stagewire
-{
-namespace
-{
-
-thread_local const Transfer *awaitedHere;
-std::atomic<int> threadsInWait;
-
-// Marks this thread as waiting for a transfer. Signal handlers can nest waits.
-class Waiting
-{
-public:
-    explicit Waiting(const Transfer *transfer) : outer_(std::exchange(awaitedHere, transfer))
-    {
-        threadsInWait++;
-    }
-    ~Waiting()
-    {
-        awaitedHere = outer_;
-        threadsInWait--;
-    }
-    Waiting(const Waiting &) = delete;
-    Waiting &operator=(const Waiting &) = delete;
-
-private:
-    const Transfer *outer_;
-};
-
-} // namespace
+namespace stagewire {
 
 // ---- Posting ----
 
@@ -51,14 +24,10 @@ Transfer::~Transfer()
     sw_request_free(request_);
 }
 
-int Transfer::waitingThreads()
-{
-    return threadsInWait;
-}
-
 void Transfer::remember(const at::Tensor &tensor)
 {
-    checkSupported(tensor);
+    if (const char *problem = whyUnsupported(tensor))
+        fail(problem);
     device_ = tensor.device();
     result_.emplace(tensor.getIntrusivePtr());
 }
@@ -121,7 +90,7 @@ void Transfer::follow()
 void Transfer::onCompletion(sw_request_t *, sw_status_t, void *context)
 {
     auto self = c10::intrusive_ptr<Transfer>::reclaim(static_cast<Transfer *>(context));
-    if (awaitedHere == self.get())
+    if (Waiting::isFor(self.get()))
         return; // wait() settles it, with no hand-off between threads
     finisher::run([self = std::move(self)] {
         self->settle();
@@ -141,14 +110,7 @@ void Transfer::unpackOnce()
     std::exception_ptr error;
     std::optional<c10::Event> event;
     try {
-        unpack(holdings_.packed, holdings_.target);
-        if (device_.is_cuda()) {
-            c10::Stream stream = currentStream(device_);
-            for (const at::Tensor &used : {holdings_.packed, holdings_.target})
-                c10::impl::VirtualGuardImpl(c10::kCUDA)
-                    .recordDataPtrOnStream(used.storage().data_ptr(), stream);
-            event.emplace(c10::kCUDA).record(stream);
-        }
+        event = unpack(holdings_.packed, holdings_.target);
     } catch (...) {
         error = std::current_exception();
     }
@@ -231,18 +193,15 @@ bool Transfer::wait(Timeout timeout)
     std::string cause = status == SW_OK ? "" : sw_last_error();
     if (status == SW_OK && isStrided_)
         unpackOnce();
-    if (sw_status_t now = sw_request_status(request_); now != SW_PENDING && now != SW_ERR_FORKED) {
+    if (hasEnded(request_)) {
         settle();
         completeFuture();
     }
-    if (status == SW_ERR_INTERRUPTED)
-        check(status);
-    if (status != SW_ERR_TIMEOUT)
+    if (status != SW_ERR_TIMEOUT && status != SW_ERR_INTERRUPTED)
         forgetResult();
     if (c10d::allow_inflight_collective_as_graph_input())
         c10d::unregister_work(c10::intrusive_ptr<Work>::unsafe_reclaim_from_nonowning(this));
-    if (status != SW_OK)
-        fail(cause);
+    check(status, cause);
     if (unpackError_)
         std::rethrow_exception(unpackError_);
     if (unpacked_)

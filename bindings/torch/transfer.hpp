@@ -9,11 +9,9 @@
 
 #include "stagewire.h"
 
-namespace stagewire
-{
+namespace stagewire {
 
-class Transfer final : public c10d::Work
-{
+class Transfer final : public c10d::Work {
 public:
     using Timeout = std::chrono::milliseconds;
 
@@ -24,11 +22,11 @@ public:
                                             int tag, Timeout timeout);
     static c10::intrusive_ptr<Work> barrier(sw_group_t *group, Timeout timeout);
 
-    // Threads that are inside wait() now.
-    static int waitingThreads();
-
     Transfer(c10d::OpType type, const char *title, Timeout timeout);
     ~Transfer() override;
+
+    sw_request_t *request() const { return request_; }
+    Timeout timeout() const { return timeout_; }
 
     bool wait(Timeout timeout) override;
     void synchronize() override;

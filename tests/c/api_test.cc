@@ -4,8 +4,7 @@
 
 #include "job.h"
 
-namespace
-{
+namespace {
 
 TEST(Names, AreGivenForEveryStatusDtypeAndPath)
 {

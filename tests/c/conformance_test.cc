@@ -6,11 +6,9 @@
 
 #include "job.h"
 
-namespace
-{
+namespace {
 
-class Conformance : public testing::TestWithParam<Link>
-{
+class Conformance : public testing::TestWithParam<Link> {
 protected:
     static Job job(int size = 2, Environment environment = {}, std::set<int> killed = {})
     {

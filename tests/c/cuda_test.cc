@@ -4,8 +4,7 @@
 #include "job.h"
 #include "sim_cuda/sim_cuda.h"
 
-namespace
-{
+namespace {
 
 Job cudaJob(Environment environment = {}, std::set<int> killed = {})
 {
@@ -13,8 +12,7 @@ Job cudaJob(Environment environment = {}, std::set<int> killed = {})
 }
 
 // A kernel that runs until it is told to end.
-class Gate
-{
+class Gate {
 public:
     explicit Gate(void *stream)
     {

@@ -47,8 +47,7 @@ void sleepMs(int milliseconds);
 bool eventually(const std::function<bool()> &condition);
 
 // Bytes on the CPU or the simulated GPU. On the GPU every access is queued on a stream.
-class Buffer
-{
+class Buffer {
 public:
     Buffer(size_t size, sw_memory_t memory, int device, void *stream);
     ~Buffer();
@@ -67,8 +66,7 @@ public:
 using BufferPtr = std::shared_ptr<Buffer>;
 constexpr int kBlank = -1;
 
-class Rank
-{
+class Rank {
 public:
     Rank(int number, int count, const Link &chosen, struct Shared &shared, std::string directory);
 

@@ -11,8 +11,7 @@
 
 #include "job.h"
 
-namespace
-{
+namespace {
 
 size_t countEntries(const char *directory)
 {

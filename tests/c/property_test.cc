@@ -10,8 +10,7 @@
 #include "job.h"
 #include "sim_cuda/sim_cuda.h"
 
-namespace
-{
+namespace {
 
 constexpr int kRanks = 3, kGroups = 2, kMessages = 90;
 // On this tag all receives take any source. On the next only rank 0 sends, and some of them do.
@@ -90,8 +89,7 @@ private:
     std::map<std::tuple<int, int, int, int>, std::pair<double, double>> lastPosts_;
 };
 
-class Execution
-{
+class Execution {
 public:
     Execution(Rank &me, const Program &program)
         : me_(me), program_(program), groups_{me.group, me.join("second")},
@@ -197,9 +195,7 @@ private:
     std::vector<int> receiveOrder_;
 };
 
-class Property : public testing::TestWithParam<Link>
-{
-};
+class Property : public testing::TestWithParam<Link> {};
 
 INSTANTIATE_TEST_SUITE_P(, Property, testing::ValuesIn(allLinks()), linkName);
 

@@ -5,8 +5,7 @@
 
 #include "job.h"
 
-namespace
-{
+namespace {
 
 using Queue = std::unique_ptr<sw_queue_t, decltype(&sw_queue_destroy)>;
 
@@ -33,9 +32,7 @@ bool readable(int fd, int timeoutMs)
     return poll(&polled, 1, timeoutMs) == 1;
 }
 
-class WaitQueue : public testing::TestWithParam<Link>
-{
-};
+class WaitQueue : public testing::TestWithParam<Link> {};
 
 INSTANTIATE_TEST_SUITE_P(, WaitQueue, testing::ValuesIn(allLinks()), linkName);
 

@@ -13,7 +13,7 @@ from torch.distributed.pipelining import PipelineStage
 from torch.distributed.pipelining.schedules import get_schedule_class
 from tqdm import tqdm
 
-from stagewire import _launch, _model, _register, _schedules
+from stagewire import _groups, _launch, _model, _register, _schedules
 from stagewire._errors import CommandError
 
 WINDOW = _model.CONTEXT + 1  # the inputs, and the byte that follows them
@@ -122,7 +122,7 @@ def describe_links(backend: str) -> list[str]:
         f"rank {source} -> rank {rank}: "
         + ", ".join(f"{path} ({tqdm.format_sizeof(count, 'B')})" for path, count in paths.items())
         for source in range(size)
-        if (paths := _launch.bytes_by_path(source))
+        if (paths := _groups.find(None).backend.bytes_received(source))
     ]
     everyone: list[list[str]] = [[] for _ in range(size)]
     dist.all_gather_object(everyone, mine)

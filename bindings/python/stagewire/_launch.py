@@ -30,15 +30,6 @@ def rank_device(kind: str) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def bytes_by_path(source: int) -> dict[str, int]:
-    """What this rank has received from `source` in a Stagewire world."""
-    world: Any = dist.group.WORLD
-    backend = world._get_backend(torch.device("cpu"))
-    # TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper around it.
-    counts: dict[str, int] = getattr(backend, "wrapped_pg", backend).bytes_received(source)
-    return counts
-
-
 def _run_rank(
     rank: int, size: int, backend: str, store_path: str, job: Callable[..., None], *arguments: Any
 ) -> None:

@@ -5,10 +5,8 @@
 
 #include "internal.h"
 
-namespace sim
-{
-namespace
-{
+namespace sim {
+namespace {
 
 std::mutex driverLock;
 int contexts[kDevices];

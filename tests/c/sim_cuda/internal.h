@@ -4,8 +4,7 @@
 
 #include "sim_cuda.h"
 
-namespace sim
-{
+namespace sim {
 
 enum Result {
     kSuccess = 0,

@@ -12,10 +12,8 @@
 
 #include "internal.h"
 
-namespace sim
-{
-namespace
-{
+namespace sim {
+namespace {
 
 constexpr size_t kGranularity = 2 << 20;
 constexpr int kAnyDevice = -1;

@@ -18,8 +18,7 @@ SW_DRIVER_FUNCTIONS(SIM_DECLARE)
 }
 
 // What an application would do with the runtime API.
-namespace sim
-{
+namespace sim {
 
 constexpr int kDevices = 2;
 constexpr size_t kLargestAllocation = size_t{1} << 30;

@@ -10,10 +10,8 @@
 
 #include "internal.h"
 
-namespace sim
-{
-namespace
-{
+namespace sim {
+namespace {
 
 void dawdle()
 {
@@ -31,8 +29,7 @@ void pollUntil(const std::function<bool()> &done)
 }
 
 // A hardware queue. It and its thread last as long as the process.
-class Queue
-{
+class Queue {
 public:
     Queue()
     {

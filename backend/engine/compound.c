@@ -1,0 +1,187 @@
+#include "engine/compound.h"
+
+#include "engine/group.h"
+#include "engine/progress.h"
+
+#include <stdlib.h>
+
+/* The time that a compound's other parts get after one has lost its peer. */
+#define STRANDED_GRACE (250 * SW_MS)
+
+static sw_request_t *part_of(sw_list_t *node)
+{
+    return SW_CONTAINER(node, sw_request_t, in_whole);
+}
+
+/* ---- Drafts ---- */
+
+void sw_draft_init(sw_draft_t *draft, sw_group_t *group)
+{
+    draft->group = group;
+    sw_list_init(&draft->parts);
+}
+
+static void discard_part(sw_request_t *part)
+{
+    sw_request_unprepare(part);
+    free(part->callback_context);
+    sw_request_release(part);
+}
+
+void sw_draft_clear(sw_draft_t *draft)
+{
+    for (sw_list_t *node; (node = sw_list_pop(&draft->parts));)
+        discard_part(part_of(node));
+}
+
+sw_status_t sw_draft_add(sw_draft_t *draft, sw_request_kind_t kind, const sw_tensor_t *tensor,
+                         sw_route_t route, sw_request_t **part_out)
+{
+    sw_request_t *part;
+    SW_TRY(sw_request_new(kind, draft->group, tensor, route, &part));
+    sw_list_append(&draft->parts, &part->in_whole);
+    if (part_out)
+        *part_out = part;
+    return SW_OK;
+}
+
+/* ---- Posting ---- */
+
+static sw_status_t prepare_all(sw_draft_t *draft)
+{
+    SW_TRY(sw_group_usable(draft->group));
+    SW_LIST_EACH (node, &draft->parts)
+        SW_TRY(sw_request_prepare(part_of(node)));
+    return SW_OK;
+}
+
+static sw_status_t start_part(sw_request_t *compound, sw_request_t *part)
+{
+    bool holds = part->callback != NULL;
+    compound->compound.holds += holds;
+    part->whole = compound;
+    sw_list_append(&compound->compound.parts, &part->in_whole);
+    sw_status_t status = sw_request_start(part);
+    if (status == SW_OK) {
+        sw_request_release(part); /* the engine's reference lasts while it is in the list */
+        return SW_OK;
+    }
+    sw_list_remove(&part->in_whole);
+    compound->compound.holds -= holds;
+    discard_part(part);
+    return status;
+}
+
+/* The caller holds the compound open. */
+static void start_all(sw_request_t *compound, sw_draft_t *draft)
+{
+    sw_status_t status = SW_OK;
+    for (sw_list_t *node; status == SW_OK && (node = sw_list_pop(&draft->parts));)
+        status = start_part(compound, part_of(node));
+    if (status == SW_OK)
+        return;
+    /* The peer has been promised the rest, and would wait for it. */
+    sw_request_record_failure(compound, status);
+    sw_group_halt(compound->group, status);
+}
+
+sw_status_t sw_compound_extend(sw_request_t *compound, sw_draft_t *draft)
+{
+    sw_status_t status = prepare_all(draft);
+    if (status == SW_OK)
+        start_all(compound, draft);
+    sw_draft_clear(draft);
+    return status;
+}
+
+static sw_status_t post_locked(sw_request_t *compound, sw_draft_t *draft)
+{
+    sw_status_t status = prepare_all(draft);
+    if (status == SW_OK) {
+        sw_list_init(&compound->compound.parts);
+        compound->compound.holds = 1;
+        sw_request_begin(compound);
+        start_all(compound, draft);
+        sw_compound_resume(compound);
+    }
+    sw_draft_clear(draft);
+    return status;
+}
+
+sw_status_t sw_draft_post(sw_draft_t *draft, sw_status_t drafting, sw_request_t **compound_out)
+{
+    sw_request_t *compound;
+    sw_status_t status = drafting;
+    if (status == SW_OK)
+        status = sw_request_new(SW_COMPOUND, draft->group, NULL, (sw_route_t){0}, &compound);
+    if (status != SW_OK) {
+        sw_draft_clear(draft);
+        return status;
+    }
+    sw_engine_lock();
+    status = sw_engine_leave(post_locked(compound, draft));
+    if (status == SW_OK)
+        *compound_out = compound;
+    else
+        sw_request_release(compound);
+    return status;
+}
+
+/* ---- Ending ---- */
+
+static void complete_if_done(sw_request_t *compound)
+{
+    if (compound->compound.holds == 0 && sw_list_empty(&compound->compound.parts))
+        sw_request_complete(compound);
+}
+
+void sw_compound_resume(sw_request_t *compound)
+{
+    sw_engine.news |= compound->waiters > 0;
+    compound->compound.holds--;
+    complete_if_done(compound);
+}
+
+void sw_compound_on_part_complete(sw_request_t *part)
+{
+    sw_request_t *compound = part->whole;
+    sw_list_remove(&part->in_whole);
+    if (part->kind == SW_RECEIVE && atomic_load(&compound->source) == SW_ANY_SOURCE)
+        atomic_store(&compound->source, atomic_load(&part->source));
+    complete_if_done(compound);
+}
+
+void sw_compound_on_part_failure(const sw_request_t *part)
+{
+    sw_request_t *compound = part->whole;
+    sw_request_record_failure(compound, part->failure);
+    bool lost_peer = part->failure == SW_ERR_PEER_DIED || part->failure == SW_ERR_PEER_LEFT;
+    if (lost_peer && !compound->compound.stranded_at) {
+        compound->compound.stranded_at = sw_now() + STRANDED_GRACE;
+        sw_engine_wake_by(SW_TIMER_PATROL, compound->compound.stranded_at);
+    }
+}
+
+static bool waits_for_a_peer(sw_request_t *compound)
+{
+    SW_LIST_EACH (node, &compound->compound.parts) {
+        if (!(part_of(node)->cuda && part_of(node)->cuda->queued))
+            return true;
+    }
+    return false;
+}
+
+void sw_compound_end_stranded(sw_group_t *group)
+{
+    SW_LIST_EACH (node, &group->compounds) {
+        sw_request_t *compound = SW_CONTAINER(node, sw_request_t, in_group);
+        int64_t stranded_at = compound->compound.stranded_at;
+        if (stranded_at == 0 || !waits_for_a_peer(compound))
+            continue;
+        if (stranded_at <= sw_now()) {
+            sw_group_halt(group, sw_request_failure(compound));
+            return;
+        }
+        sw_engine_wake_by(SW_TIMER_PATROL, stranded_at);
+    }
+}

@@ -1,0 +1,98 @@
+#include "pipeline/stage.h"
+
+#include "engine/group.h"
+#include "engine/wait.h"
+#include "pipeline/value_transfer.h"
+
+static sw_status_t check_stage(const sw_stage_t *stage)
+{
+    const sw_group_t *group = stage->group;
+    int rank;
+    SW_TRY(sw_placement_rank(&stage->placement, stage->index, &rank));
+    if (stage->placement.ranks != group->size)
+        return SW_FAIL(SW_ERR_INVALID, "the placement has %d ranks, but the group has %d",
+                       stage->placement.ranks, group->size);
+    if (rank != group->rank)
+        return SW_FAIL(SW_ERR_INVALID, "stage %d is on rank %d, not on rank %d", stage->index, rank,
+                       group->rank);
+    return SW_OK;
+}
+
+typedef enum side { PREVIOUS = -1, NEXT = 1 } side_t;
+
+/* False past the end of a line. A neighbour on our own rank is reached like any other. */
+static bool find_route(const sw_stage_t *stage, side_t side, sw_channel_t direction,
+                       sw_route_t *route)
+{
+    const sw_placement_t *placement = &stage->placement;
+    int count = placement->ranks * placement->stages_per_rank, neighbour = stage->index + side,
+        owner;
+    if (!placement->ring && (neighbour < 0 || neighbour == count))
+        return false;
+    neighbour = (neighbour + count) % count;
+    sw_placement_rank(placement, neighbour, &route->rank);
+    if (side == NEXT)
+        sw_placement_link(placement, stage->index, neighbour, &owner);
+    else
+        sw_placement_link(placement, neighbour, stage->index, &owner);
+    route->channel = direction;
+    route->tag = owner;
+    return true;
+}
+
+static sw_status_t draft_send(sw_draft_t *draft, const sw_stage_t *stage, side_t side,
+                              sw_channel_t direction, const sw_outgoing_t *outgoing)
+{
+    sw_route_t route;
+    if (outgoing->tensor && outgoing->value)
+        return SW_FAIL(SW_ERR_INVALID, "a send has both a tensor and a value");
+    if (!(outgoing->tensor || outgoing->value) || !find_route(stage, side, direction, &route))
+        return SW_OK;
+    return outgoing->value ? sw_value_draft_send(draft, outgoing->value, route)
+                           : sw_draft_add(draft, SW_SEND, outgoing->tensor, route, NULL);
+}
+
+static sw_status_t draft_receive(sw_draft_t *draft, const sw_stage_t *stage, side_t side,
+                                 sw_channel_t direction, const sw_incoming_t *incoming)
+{
+    sw_route_t route;
+    if (incoming->tensor && incoming->placer)
+        return SW_FAIL(SW_ERR_INVALID, "a receive has both a tensor and a placer");
+    if (!(incoming->tensor || incoming->placer) || !find_route(stage, side, direction, &route))
+        return SW_OK;
+    return incoming->placer ? sw_value_draft_receive(draft, incoming->placer, route)
+                            : sw_draft_add(draft, SW_RECEIVE, incoming->tensor, route, NULL);
+}
+
+static sw_status_t draft_all(sw_draft_t *draft, const sw_stage_t *stage,
+                             const sw_transfers_t *transfers)
+{
+    SW_TRY(check_stage(stage));
+    SW_TRY(draft_send(draft, stage, NEXT, SW_CHANNEL_FORWARD, &transfers->send_forward));
+    SW_TRY(draft_send(draft, stage, PREVIOUS, SW_CHANNEL_BACKWARD, &transfers->send_backward));
+    SW_TRY(draft_receive(draft, stage, PREVIOUS, SW_CHANNEL_FORWARD, &transfers->recv_forward));
+    return draft_receive(draft, stage, NEXT, SW_CHANNEL_BACKWARD, &transfers->recv_backward);
+}
+
+sw_status_t sw_stage_post(const sw_stage_t *stage, const sw_transfers_t *transfers,
+                          sw_request_t **request_out)
+{
+    sw_draft_t draft;
+    sw_draft_init(&draft, stage->group);
+    return sw_draft_post(&draft, draft_all(&draft, stage, transfers), request_out);
+}
+
+sw_status_t sw_stage_finish(const sw_stage_t *stage, sw_request_t *request)
+{
+    void *const streams = SW_OWN_STREAMS;
+    sw_status_t status = sw_request_await(request, &streams, stage->timeout_ms);
+    if (status != SW_ERR_TIMEOUT && status != SW_ERR_INTERRUPTED)
+        return status;
+    sw_text_t error = sw_error_save();
+    sw_group_halt(stage->group, status);
+    /* Only a placer that is running on another thread can keep this waiting. */
+    do
+        sw_request_await(request, &streams, SW_FOREVER);
+    while (request->compound.holds > 0);
+    return SW_FAIL(status, "%s", error.chars);
+}

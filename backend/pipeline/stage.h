@@ -1,0 +1,10 @@
+/* The stage verbs: from a stage and a direction to a rank and a queue. */
+#pragma once
+
+#include "stagewire.h"
+
+/* Called without the lock. Release *request_out with sw_request_release(). */
+sw_status_t sw_stage_post(const sw_stage_t *stage, const sw_transfers_t *transfers,
+                          sw_request_t **request_out);
+/* Wait for that request on behalf of a caller who gets no handle. Called with the lock. */
+sw_status_t sw_stage_finish(const sw_stage_t *stage, sw_request_t *request);

@@ -1,0 +1,126 @@
+"""Handles of values in flight, and queues that wait for several handles."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import Generator
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from stagewire import _shim
+from stagewire._groups import Group
+
+Timeout = float | timedelta | None
+
+
+def _as_duration(timeout: Timeout) -> timedelta | None:
+    if timeout is None or isinstance(timeout, timedelta):
+        return timeout
+    return timedelta(seconds=min(timeout, 1e9))  # infinity does not convert
+
+
+class Handle:
+    """A send, receive or stage verb in flight. Dropping it cancels nothing."""
+
+    def __init__(self, exchange: Any, group: Group) -> None:
+        self._exchange = exchange
+        self._group = group
+        self._values: list[Any] | None = None
+
+    def wait(self, timeout: Timeout = None) -> Any:
+        """Return what was received: None for a send, and a pair for a verb that receives twice.
+
+        `timeout` is in seconds, and defaults to the group's. After it expires the transfer is still
+        posted. CUDA tensors are ready for work on the current stream.
+        """
+        values = self._exchange.wait(_as_duration(timeout))
+        if self._values is None:
+            self._values = values
+        return self._values[0] if len(self._values) == 1 else tuple(self._values) or None
+
+    def is_completed(self) -> bool:
+        """Whether wait() would return or raise at once."""
+        return bool(self._exchange.is_completed())
+
+    @property
+    def source(self) -> int | None:
+        """The global rank that the value came from, once that is known."""
+        rank = self._exchange.source()
+        return None if rank < 0 else self._group.job_ranks[rank]
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+        def notify() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(done.set)
+
+        self._exchange.when_done(notify)
+        yield from done.wait().__await__()
+        return self.wait()
+
+
+class WaitQueue:
+    """Handles of stagewire, dist.isend and dist.irecv, given back as they complete."""
+
+    def __init__(self) -> None:
+        self._queue = _shim.load().Queue()
+        self._handles: dict[int, Handle | dist.Work] = {}
+        self._keys = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self._handles)
+
+    def add(self, handle: Handle | dist.Work) -> None:
+        if not isinstance(handle, Handle | dist.Work):
+            raise TypeError(f"stagewire: a wait queue takes handles, not {type(handle).__name__}")
+        self._insert(next(self._keys), handle)
+
+    def _insert(self, key: int, handle: Handle | dist.Work) -> None:
+        self._handles[key] = handle  # first, since another thread may be waiting
+        try:
+            if isinstance(handle, Handle):
+                self._queue.add(handle._exchange, key)
+            else:
+                self._queue.add_work(handle, key)
+        except Exception:
+            del self._handles[key]
+            raise
+
+    def _take(self, timeout: timedelta | None) -> tuple[int, Handle | dist.Work, Any]:
+        key = self._queue.wait_any(timeout)
+        handle = self._handles.pop(key)
+        try:
+            result = handle.wait()
+        except RuntimeError as error:
+            error.handle = handle  # type: ignore[attr-defined]
+            raise
+        return key, handle, result if isinstance(handle, Handle) else None
+
+    def wait_any(self, timeout: Timeout = None) -> Any:
+        """Take out and return a handle that has completed.
+
+        If it failed, its error is raised instead, with the handle as the error's `handle`.
+        """
+        return self._take(_as_duration(timeout))[1]
+
+    def wait_all(self, timeout: Timeout = None) -> list[Any]:
+        """Empty the queue, and return what each handle received, in the order they were added."""
+        duration, start = _as_duration(timeout), time.monotonic()
+        taken = []
+        try:
+            while self._handles:
+                left = duration and duration - timedelta(seconds=time.monotonic() - start)
+                taken.append(self._take(left))
+        except BaseException:
+            for key, handle, _ in taken:  # their values must not be lost with the error
+                self._insert(key, handle)
+            raise
+        return [result for _, _, result in sorted(taken, key=lambda entry: entry[0])]
+
+    def fileno(self) -> int:
+        """A descriptor for select or poll, readable while wait_any() would not block."""
+        return int(self._queue.fileno())

@@ -1,0 +1,134 @@
+"""Stages: where they sit, and the verbs between neighbours."""
+
+from typing import Any
+
+import torch
+from torch.distributed import ProcessGroup
+
+from stagewire import _groups, _shim
+from stagewire._handles import Handle
+
+
+class Placement:
+    """Which of `ranks` ranks holds which stage. It needs no process group."""
+
+    def __init__(
+        self, ranks: int, stages_per_rank: int = 1, placement: str = "loop", ring: bool = False
+    ) -> None:
+        if placement not in ("loop", "v"):
+            raise ValueError(f'stagewire: placement is {placement!r}, but must be "loop" or "v"')
+        self._placement = _shim.load().Placement(ranks, stages_per_rank, placement == "v", ring)
+        self.num_stages = ranks * stages_per_rank
+        self.final_rank: int = self._placement.final_rank()
+        self.finish_order: list[int] = self._placement.finish_order()
+
+    def rank_of(self, stage: int) -> int:
+        return int(self._placement.rank(stage))
+
+    def stages_of(self, rank: int) -> list[int]:
+        return list(self._placement.stages(rank))
+
+    def link_owner(self, stage: int, other_stage: int) -> int:
+        """The stage that owns the link between two neighbours. Raises for any other pair."""
+        return int(self._placement.link(stage, other_stage))
+
+    def grid_rank(self, stage: int, replica: int, replicas: int) -> int:
+        """The stage's global rank in a pipeline x data grid with `replicas` copies of each rank."""
+        return int(self._placement.grid_rank(stage, replica, replicas))
+
+
+class Pipeline(Placement):
+    """A placement over a group's ranks, with this rank's `stages`. Making one sends nothing."""
+
+    def __init__(
+        self,
+        group: ProcessGroup | None = None,
+        stages_per_rank: int = 1,
+        placement: str = "loop",
+        ring: bool = False,
+    ) -> None:
+        found = _groups.find(group)
+        super().__init__(len(found.job_ranks), stages_per_rank, placement, ring)
+        self._job_ranks = found.job_ranks
+        self.stages = tuple(
+            Stage(found, self._placement, index, self.num_stages)
+            for index in self.stages_of(found.backend.rank())
+        )
+
+    def global_rank(self, stage: int) -> int:
+        return self._job_ranks[self.rank_of(stage)]
+
+
+class Stage:
+    """One of this rank's stages. Forward leads to the next stage, and backward to the previous.
+
+    A verb returns what it received, or with `async_op=True` a Handle. Past the ends of a line a
+    send does nothing and a receive gives None. `out` is as for stagewire.recv().
+    """
+
+    def __init__(self, group: _groups.Group, placement: Any, index: int, count: int) -> None:
+        self._group = group
+        self._placement = placement
+        self.index = index
+        self.is_first = index == 0
+        self.is_last = index == count - 1
+
+    def __repr__(self) -> str:
+        return f"Stage({self.index})"
+
+    def _exchange(self, async_op: bool, **transfers: Any) -> Any:
+        exchange = _shim.load().exchange(
+            self._group.backend, self._placement, self.index, transfers, torch.cuda.is_initialized()
+        )
+        handle = Handle(exchange, self._group)
+        return handle if async_op else handle.wait()
+
+    def send_forward(self, value: Any, *, async_op: bool = False) -> Any:
+        return self._exchange(async_op, send_forward=value)
+
+    def recv_forward(self, *, out: Any = None, async_op: bool = False) -> Any:
+        return self._exchange(async_op, recv_forward=out)
+
+    def send_backward(self, value: Any, *, async_op: bool = False) -> Any:
+        return self._exchange(async_op, send_backward=value)
+
+    def recv_backward(self, *, out: Any = None, async_op: bool = False) -> Any:
+        return self._exchange(async_op, recv_backward=out)
+
+    def send_forward_recv_backward(
+        self, value: Any, *, out: Any = None, async_op: bool = False
+    ) -> Any:
+        return self._exchange(async_op, send_forward=value, recv_backward=out)
+
+    def send_backward_recv_forward(
+        self, value: Any, *, out: Any = None, async_op: bool = False
+    ) -> Any:
+        return self._exchange(async_op, send_backward=value, recv_forward=out)
+
+    def send_forward_recv_forward(
+        self, value: Any, *, out: Any = None, async_op: bool = False
+    ) -> Any:
+        return self._exchange(async_op, send_forward=value, recv_forward=out)
+
+    def send_backward_recv_backward(
+        self, value: Any, *, out: Any = None, async_op: bool = False
+    ) -> Any:
+        return self._exchange(async_op, send_backward=value, recv_backward=out)
+
+    def send_forward_backward_recv_forward_backward(
+        self,
+        forward: Any,
+        backward: Any,
+        *,
+        out: tuple[Any, Any] = (None, None),
+        async_op: bool = False,
+    ) -> Any:
+        """All four at once. Receives the pair (from the previous stage, from the next)."""
+        from_previous, from_next = out
+        return self._exchange(
+            async_op,
+            send_forward=forward,
+            send_backward=backward,
+            recv_forward=from_previous,
+            recv_backward=from_next,
+        )

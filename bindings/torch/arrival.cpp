@@ -1,0 +1,227 @@
+#include "arrival.hpp"
+
+#include <c10/core/InferenceMode.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <complex>
+#include <iomanip>
+#include <span>
+#include <unordered_set>
+
+#include "errors.hpp"
+#include "tensors.hpp"
+#include "values.hpp"
+
+namespace stagewire {
+namespace {
+
+// Where each tensor sits, such as "['cache'][0]", so that the order of a dict's keys does not
+// matter.
+class PathFinder {
+public:
+    static std::vector<std::string> tensorPaths(const sw_value_t &value)
+    {
+        PathFinder finder(value.items);
+        finder.walk("");
+        return std::move(finder.paths_);
+    }
+
+private:
+    explicit PathFinder(const sw_item_t *items) : next_(items) {}
+
+    void walk(const std::string &path)
+    {
+        const sw_item_t &item = *next_++;
+        if (item.kind == SW_KIND_TENSOR)
+            paths_.push_back(path);
+        bool isDict = item.kind == SW_KIND_DICT;
+        if (isDict || item.kind == SW_KIND_LIST || item.kind == SW_KIND_TUPLE) {
+            for (size_t i = 0; i < item.length; i++)
+                walk(c10::str(path, "[", isDict ? keyText() : std::to_string(i), "]"));
+        }
+    }
+
+    std::string keyText()
+    {
+        const sw_item_t &item = *next_++;
+        std::ostringstream text;
+        text.precision(17);
+        if (item.kind == SW_KIND_NONE) {
+            text << "None";
+        } else if (item.kind == SW_KIND_BOOL || item.kind == SW_KIND_INT) {
+            text << item.integer;
+        } else if (item.kind == SW_KIND_FLOAT || item.kind == SW_KIND_COMPLEX) {
+            text << std::complex(item.real[0], item.kind == SW_KIND_COMPLEX ? item.real[1] : 0);
+        } else if (item.kind == SW_KIND_TUPLE) {
+            text << "(";
+            for (size_t i = 0; i < item.length; i++)
+                text << keyText() << ",";
+            text << ")";
+        } else if (item.kind <= SW_KIND_BYTES) {
+            text << (item.kind == SW_KIND_STRING  ? ""
+                     : item.kind == SW_KIND_BYTES ? "b"
+                                                  : "int")
+                 << std::quoted(std::string(item.bytes.data, item.bytes.size), '\'');
+        } else {
+            throw std::invalid_argument("a key of the value is not hashable");
+        }
+        return text.str();
+    }
+
+    const sw_item_t *next_;
+    std::vector<std::string> paths_;
+};
+
+std::optional<c10::Stream> currentStreamOf(const at::Tensor &tensor)
+{
+    return tensor.is_cuda() ? std::optional(currentStream(tensor.device())) : std::nullopt;
+}
+
+void lend(const at::Tensor &dense, const std::optional<c10::Stream> &stream, sw_tensor_t &item)
+{
+    item.data = dense.mutable_data_ptr();
+    item.device = dense.is_cuda() ? dense.device().index() : 0;
+    item.stream = stream ? stream->native_handle() : nullptr;
+}
+
+} // namespace
+
+Arrival::Arrival(py::handle out, bool cudaStarted)
+{
+    if (cudaStarted)
+        stream_ = currentStream(c10::impl::VirtualGuardImpl(c10::kCUDA).getDevice());
+    if (out.is_none())
+        return;
+    Flattened flattened(out, "out", false);
+    auto tensor = flattened.tensors().begin();
+    targets_.emplace();
+    for (std::string &path : PathFinder::tensorPaths(flattened.value())) {
+        targets_->emplace(std::move(path), Target{*tensor, currentStreamOf(*tensor)});
+        ++tensor;
+    }
+}
+
+std::vector<c10::Device> Arrival::gpus() const
+{
+    std::vector<c10::Device> gpus;
+    if (!targets_)
+        return stream_ ? std::vector{stream_->device()} : gpus;
+    for (const auto &[path, target] : *targets_) {
+        if (target.stream)
+            gpus.push_back(target.stream->device());
+    }
+    return gpus;
+}
+
+// ---- Placing, on whichever thread made progress ----
+
+const char *Arrival::place(void *context, sw_value_t *value)
+{
+    auto &self = *static_cast<Arrival *>(context);
+    self.value_.reset(value);
+    try {
+        // That thread's modes have nothing to do with this receive.
+        c10::InferenceMode ordinaryTensors(false);
+        c10::impl::ExcludeDispatchKeyGuard noPython(c10::python_ks);
+        self.placeAll();
+        return nullptr;
+    } catch (...) {
+        self.refusal_ = currentErrorText();
+    }
+    return self.refusal_.c_str();
+}
+
+void Arrival::placeAll()
+{
+    std::vector<std::string> paths;
+    if (targets_) {
+        paths = PathFinder::tensorPaths(*value_);
+        checkTargets(paths);
+    }
+    for (sw_item_t &item : std::span(value_->items, value_->count)) {
+        if (item.kind != SW_KIND_TENSOR)
+            continue;
+        if (!targets_) {
+            tensors_.push_back(allocate(item.tensor, stream_));
+            continue;
+        }
+        const std::string &path = paths[tensors_.size()];
+        placeIn(targets_->at(path), path, item.tensor);
+    }
+}
+
+void Arrival::checkTargets(const std::vector<std::string> &paths) const
+{
+    for (const std::string &path : paths) {
+        if (!targets_->contains(path))
+            throw std::invalid_argument(
+                c10::str("value", path, " is a tensor, but out", path, " is not"));
+    }
+    std::unordered_set<std::string_view> sent(paths.begin(), paths.end());
+    for (const auto &[path, target] : *targets_) {
+        if (!sent.contains(path))
+            throw std::invalid_argument(
+                c10::str("out", path, " is a tensor, but value", path, " is not"));
+    }
+}
+
+// The caching allocator reuses memory in the order of a stream, so the copy follows that stream.
+at::Tensor Arrival::allocate(sw_tensor_t &item, std::optional<c10::Stream> stream)
+{
+    if (item.memory == SW_MEMORY_CPU) {
+        stream.reset();
+    } else if (!stream) {
+        at::globalContext().lazyInitDevice(c10::kCUDA);
+        stream = c10::impl::VirtualGuardImpl(c10::kCUDA).getDefaultStream({c10::kCUDA, 0});
+    }
+    c10::OptionalStreamGuard guard(stream);
+    at::Tensor tensor = at::empty(
+        at::IntArrayRef(item.shape, item.ndim),
+        at::TensorOptions(scalarTypeOf(item.dtype)).device(stream ? stream->device() : c10::kCPU));
+    lend(tensor, stream, item);
+    borrowed_.push_back(tensor.storage());
+    return tensor;
+}
+
+void Arrival::placeIn(const Target &target, const std::string &path, sw_tensor_t &item)
+{
+    const at::Tensor &tensor = target.tensor;
+    sw_tensor_t ours = describeShape(tensor);
+    if (ours.dtype != item.dtype || ours.memory != item.memory ||
+        tensor.numel() != c10::multiply_integers(at::IntArrayRef(item.shape, item.ndim)))
+        throw std::invalid_argument(c10::str("value", path, " is ", tensorText(item), ", but out",
+                                             path, " is ", tensorText(ours)));
+    if (isDense(tensor)) {
+        lend(tensor, target.stream, item);
+        borrowed_.push_back(tensor.storage());
+    } else {
+        toUnpack_.emplace_back(allocate(item, target.stream).view(tensor.sizes()),
+                               tensor.tensor_data());
+    }
+    tensors_.push_back(tensor);
+}
+
+// ---- Handing over ----
+
+void Arrival::handOver()
+{
+    std::lock_guard lock(handingOver_);
+    for (; nextToUnpack_ < toUnpack_.size(); nextToUnpack_++) {
+        if (auto copied = unpack(toUnpack_[nextToUnpack_].first, toUnpack_[nextToUnpack_].second))
+            unpacked_.push_back(std::move(*copied));
+    }
+    for (const c10::Event &copied : unpacked_)
+        copied.block(currentStream(copied.device()));
+    for (const at::Tensor &tensor : tensors_) {
+        if (tensor.is_cuda() && !targets_)
+            useOnCurrentStream(tensor);
+    }
+}
+
+py::object Arrival::value() const
+{
+    return value_ ? rebuild(*value_, tensors_) : py::none();
+}
+
+} // namespace stagewire

@@ -1,0 +1,57 @@
+// The handle of values in flight: one send or receive, or a stage verb's several.
+#pragma once
+
+#include <torch/csrc/utils/pybind.h>
+
+#include <functional>
+#include <memory>
+#include <mutex>
+
+#include "arrival.hpp"
+#include "backend.hpp"
+#include "values.hpp"
+
+namespace stagewire {
+
+// Methods are called with the GIL, and release it where they may block.
+class Exchange : public std::enable_shared_from_this<Exchange> {
+public:
+    using Timeout = std::chrono::milliseconds;
+
+    explicit Exchange(const Backend &backend);
+    ~Exchange();
+
+    // Before the post. Each returns what to give the library, valid until then.
+    sw_value_t addSend(Flattened &value);
+    const sw_placer_t *addReceive(py::handle out, bool cudaStarted);
+    void post(const std::function<sw_status_t(sw_request_t **)> &call);
+
+    // The received values, in the order of addReceive().
+    py::list wait(std::optional<Timeout> timeout);
+    bool isCompleted();
+    // Calls `callback` once the transfers have ended, on any thread.
+    void whenDone(py::function callback);
+
+    sw_request_t *request() const { return request_; }
+    Timeout timeout() const { return timeout_; }
+
+private:
+    static void onCompletion(sw_request_t *request, sw_status_t outcome, void *context);
+    void settle();
+    void useGpu(c10::Device gpu);
+
+    const Timeout timeout_;
+    sw_request_t *request_ = nullptr;
+    std::optional<c10::Device> gpu_;
+    bool severalGpus_ = false;
+    std::vector<std::unique_ptr<Arrival>> arrivals_;
+
+    std::mutex mutex_;
+    bool settled_ = false;
+    std::vector<c10::Storage> sent_;
+    std::vector<py::function> callbacks_;
+    std::shared_ptr<Exchange>
+        self_; // until the library has let go, so that dropping cancels nothing
+};
+
+} // namespace stagewire

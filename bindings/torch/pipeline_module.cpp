@@ -1,0 +1,177 @@
+#include "pipeline_module.hpp"
+
+#include <pybind11/chrono.h>
+
+#include "errors.hpp"
+#include "exchange.hpp"
+#include "transfer.hpp"
+#include "waiting.hpp"
+
+namespace stagewire {
+namespace {
+
+using ExchangePtr = std::shared_ptr<Exchange>;
+
+// ---- Posting ----
+
+ExchangePtr sendValue(const Backend &backend, py::handle object, int destination, int64_t tag)
+{
+    auto exchange = std::make_shared<Exchange>(backend);
+    Flattened flattened(object, "value", true);
+    sw_value_t value = exchange->addSend(flattened);
+    exchange->post([&](sw_request_t **request) {
+        return sw_isend_value(backend.group(), &value, destination, tag, request);
+    });
+    return exchange;
+}
+
+ExchangePtr receiveValue(const Backend &backend, std::optional<int> source, int64_t tag,
+                         py::handle out, bool cudaStarted)
+{
+    if (source == SW_ANY_SOURCE)
+        fail("the source is -1, which is no rank; None receives from any");
+    auto exchange = std::make_shared<Exchange>(backend);
+    const sw_placer_t *placer = exchange->addReceive(out, cudaStarted);
+    exchange->post([&](sw_request_t **request) {
+        return sw_irecv_value(backend.group(), placer, source.value_or(SW_ANY_SOURCE), tag,
+                              request);
+    });
+    return exchange;
+}
+
+// `transfers` maps any of the four simple verbs' names to the value to send, or to the `out`.
+ExchangePtr exchangeValues(const Backend &backend, const sw_placement_t &placement, int index,
+                           const py::dict &transfers, bool cudaStarted)
+{
+    auto exchange = std::make_shared<Exchange>(backend);
+    std::optional<Flattened> flattened[2];
+    sw_value_t values[2];
+    auto send = [&](int slot, const char *verb) -> sw_outgoing_t {
+        if (!transfers.contains(verb))
+            return {};
+        values[slot] = exchange->addSend(flattened[slot].emplace(transfers[verb], "value", true));
+        return {nullptr, &values[slot]};
+    };
+    auto receive = [&](const char *verb) -> sw_incoming_t {
+        return {nullptr, transfers.contains(verb)
+                             ? exchange->addReceive(transfers[verb], cudaStarted)
+                             : nullptr};
+    };
+    sw_transfers_t all{send(0, "send_forward"), send(1, "send_backward"), receive("recv_forward"),
+                       receive("recv_backward")};
+    sw_stage_t stage{backend.group(), placement, index, SW_FOREVER};
+    exchange->post([&](sw_request_t **request) { return sw_exchange(&stage, &all, request); });
+    return exchange;
+}
+
+// ---- Wait queues ----
+
+class Queue {
+public:
+    Queue() { check(sw_queue_create(&queue_)); }
+    ~Queue() { sw_queue_destroy(queue_); }
+    Queue(const Queue &) = delete;
+    Queue &operator=(const Queue &) = delete;
+
+    template <class Handle>
+    void add(const Handle &handle, uintptr_t key)
+    {
+        check(sw_queue_add(queue_, handle.request(), reinterpret_cast<void *>(key)));
+        timeout_ = std::max(timeout_.load(), handle.timeout());
+    }
+
+    void addWork(const c10::intrusive_ptr<c10d::Work> &work, uintptr_t key)
+    {
+        const auto *transfer = dynamic_cast<const Transfer *>(work.get());
+        if (!transfer)
+            throw py::type_error(
+                "stagewire: a wait queue takes only sends and receives that Stagewire carries");
+        add(*transfer, key);
+    }
+
+    // The key of a handle that has ended. Without a timeout, the longest of the handles' groups.
+    uintptr_t waitAny(std::optional<std::chrono::milliseconds> timeout)
+    {
+        Waiting waiting(this);
+        sw_request_t *request = nullptr;
+        void *key = nullptr;
+        check(sw_queue_wait_any(queue_, std::max<int64_t>(timeout.value_or(timeout_).count(), 0),
+                                &request, &key));
+        sw_request_free(request);
+        return reinterpret_cast<uintptr_t>(key);
+    }
+
+    int fileno()
+    {
+        int fd = -1;
+        check(sw_queue_fd(queue_, &fd));
+        return fd;
+    }
+
+private:
+    sw_queue_t *queue_ = nullptr;
+    std::atomic<std::chrono::milliseconds> timeout_{};
+};
+
+// ---- Placement ----
+
+void checkArgument(sw_status_t status)
+{
+    if (status != SW_OK)
+        throw py::value_error(std::string("stagewire: ") + sw_last_error());
+}
+
+// Makes a method of a function whose last parameter is the int that it gives.
+template <auto Function, class... Arguments>
+int ask(const sw_placement_t &placement, Arguments... arguments)
+{
+    int answer = 0;
+    checkArgument(Function(&placement, arguments..., &answer));
+    return answer;
+}
+
+void definePlacement(py::module_ &module)
+{
+    py::class_<sw_placement_t>(module, "Placement")
+        .def(py::init([](int ranks, int stagesPerRank, bool v, bool ring) {
+            sw_placement_t placement{ranks, stagesPerRank, v ? SW_STYLE_V : SW_STYLE_LOOP, ring};
+            ask<sw_placement_final_rank>(placement); // checks it
+            return placement;
+        }))
+        .def("rank", ask<sw_placement_rank, int>)
+        .def("final_rank", ask<sw_placement_final_rank>)
+        .def("link", ask<sw_placement_link, int, int>)
+        .def("grid_rank", ask<sw_placement_grid_rank, int, int, int>)
+        .def("stages",
+             [](const sw_placement_t &placement, int rank) {
+                 std::vector<int> stages(placement.stages_per_rank);
+                 checkArgument(sw_placement_stages(&placement, rank, stages.data()));
+                 return stages;
+             })
+        .def("finish_order", [](const sw_placement_t &placement) {
+            std::vector<int> ranks(placement.ranks);
+            checkArgument(sw_placement_finish_order(&placement, ranks.data()));
+            return ranks;
+        });
+}
+
+} // namespace
+
+void definePipeline(py::module_ &module)
+{
+    definePlacement(module);
+    py::class_<Exchange, ExchangePtr>(module, "Exchange")
+        .def("wait", &Exchange::wait)
+        .def("is_completed", &Exchange::isCompleted)
+        .def("when_done", &Exchange::whenDone)
+        .def("source", [](const Exchange &self) { return sw_request_source(self.request()); });
+    module.def("send", sendValue).def("receive", receiveValue).def("exchange", exchangeValues);
+    py::class_<Queue>(module, "Queue")
+        .def(py::init())
+        .def("add", &Queue::add<Exchange>)
+        .def("add_work", &Queue::addWork)
+        .def("wait_any", &Queue::waitAny, py::call_guard<py::gil_scoped_release>())
+        .def("fileno", &Queue::fileno);
+}
+
+} // namespace stagewire

@@ -1,0 +1,208 @@
+#include "values.hpp"
+
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "tensors.hpp"
+
+namespace stagewire {
+namespace {
+
+py::object owned(PyObject *object)
+{
+    if (!object)
+        throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(object);
+}
+
+// Lone surrogates are legal in a str, and file names have them.
+constexpr const char *kAnyString = "surrogatepass";
+constexpr Py_ssize_t kTheKeyItself = -1;
+
+} // namespace
+
+// ---- From Python ----
+
+Flattened::Flattened(py::handle value, const char *name, bool forSending)
+    : name_(name), forSending_(forSending)
+{
+    add(value);
+}
+
+std::string Flattened::place() const
+{
+    std::string text = name_;
+    for (const Step &step : path_) {
+        if (step.position == kTheKeyItself)
+            return "a key of " + text;
+        text += "[" + (step.key ? std::string(py::repr(step.key)) : std::to_string(step.position)) +
+                "]";
+    }
+    return text;
+}
+
+sw_item_t &Flattened::addItem(sw_kind_t kind)
+{
+    if (items_.size() == SW_MAX_VALUE_ITEMS)
+        throw py::value_error(c10::str("stagewire: ", name_, " has more than ", SW_MAX_VALUE_ITEMS,
+                                       " items; put long runs of numbers in a tensor"));
+    sw_item_t &item = items_.emplace_back();
+    item.kind = kind;
+    return item;
+}
+
+// Exact types only: a named tuple or an enum would arrive as something else.
+void Flattened::add(py::handle object)
+{
+    PyObject *raw = object.ptr();
+    if (THPVariable_CheckExact(raw)) {
+        addTensor(object);
+    } else if (object.is_none()) {
+        addItem(SW_KIND_NONE);
+    } else if (PyBool_Check(raw)) {
+        addItem(SW_KIND_BOOL).integer = raw == Py_True;
+    } else if (PyLong_CheckExact(raw)) {
+        addInteger(object);
+    } else if (PyFloat_CheckExact(raw)) {
+        addItem(SW_KIND_FLOAT).real[0] = PyFloat_AS_DOUBLE(raw);
+    } else if (PyComplex_CheckExact(raw)) {
+        sw_item_t &item = addItem(SW_KIND_COMPLEX);
+        item.real[0] = PyComplex_RealAsDouble(raw);
+        item.real[1] = PyComplex_ImagAsDouble(raw);
+    } else if (PyUnicode_CheckExact(raw)) {
+        addBytes(SW_KIND_STRING, owned(PyUnicode_AsEncodedString(raw, "utf-8", kAnyString)));
+    } else if (PyBytes_CheckExact(raw)) {
+        addBytes(SW_KIND_BYTES, py::reinterpret_borrow<py::object>(object));
+    } else if (PyList_CheckExact(raw) || PyTuple_CheckExact(raw)) {
+        addSequence(PyList_CheckExact(raw) ? SW_KIND_LIST : SW_KIND_TUPLE, object);
+    } else if (PyDict_CheckExact(raw)) {
+        addDict(object);
+    } else {
+        throw py::type_error(
+            c10::str("stagewire: ", place(), " is of type ", Py_TYPE(raw)->tp_name,
+                     ", which cannot travel. A value is made of tensors, lists, tuples, "
+                     "dicts, None, numbers, strings and bytes, and not of their subclasses"));
+    }
+}
+
+void Flattened::addBytes(sw_kind_t kind, py::object bytes)
+{
+    addItem(kind).bytes = {PyBytes_AS_STRING(bytes.ptr()),
+                           static_cast<size_t>(PyBytes_GET_SIZE(bytes.ptr()))};
+    borrowed_.push_back(std::move(bytes));
+}
+
+void Flattened::addInteger(py::handle object)
+{
+    int overflow = 0;
+    int64_t integer = PyLong_AsLongLongAndOverflow(object.ptr(), &overflow);
+    if (overflow)
+        addBytes(SW_KIND_BIG_INT, owned(PyNumber_ToBase(object.ptr(), 16)).attr("encode")());
+    else
+        addItem(SW_KIND_INT).integer = integer;
+}
+
+void Flattened::addTensor(py::handle object)
+{
+    const at::Tensor &tensor = THPVariable_Unpack(object.ptr());
+    const char *problem = keysEntered_ ? "a tensor cannot be a key" : whyUnsupported(tensor);
+    if (problem)
+        throw py::type_error(c10::str("stagewire: ", place(), ": ", problem));
+    tensors_.push_back(!forSending_ || isDense(tensor) ? tensor : pack(tensor));
+    sw_item_t &item = addItem(SW_KIND_TENSOR);
+    if (forSending_)
+        item.tensor = describe(tensors_.back(), false);
+}
+
+void Flattened::descend(Step step, py::handle object)
+{
+    if (path_.size() == SW_MAX_VALUE_DEPTH)
+        throw py::value_error(c10::str("stagewire: ", name_, " is nested more than ",
+                                       SW_MAX_VALUE_DEPTH, " deep, or contains itself"));
+    path_.push_back(step);
+    add(object);
+    path_.pop_back();
+}
+
+// Both walk a copy, since packing a tensor can run Python code that changes the container.
+void Flattened::addSequence(sw_kind_t kind, py::handle object)
+{
+    py::tuple elements = owned(PySequence_Tuple(object.ptr()));
+    addItem(kind).length = elements.size();
+    for (Py_ssize_t position = 0; py::handle element : elements)
+        descend({{}, position++}, element);
+}
+
+void Flattened::addDict(py::handle object)
+{
+    py::dict entries = owned(PyDict_Copy(object.ptr()));
+    addItem(SW_KIND_DICT).length = entries.size();
+    for (auto [key, element] : entries) {
+        keysEntered_++;
+        descend({{}, kTheKeyItself}, key);
+        keysEntered_--;
+        descend({key, 0}, element);
+    }
+}
+
+// ---- To Python ----
+
+namespace {
+
+struct Rebuilder {
+    const sw_item_t *nextItem;
+    const at::Tensor *nextTensor;
+
+    py::object container(const sw_item_t &item)
+    {
+        if (item.kind == SW_KIND_DICT) {
+            py::dict dict;
+            for (size_t i = 0; i < item.length; i++) {
+                py::object key = next();
+                dict[key] = next();
+            }
+            return dict;
+        }
+        py::list list(item.length);
+        for (size_t i = 0; i < item.length; i++)
+            list[i] = next();
+        return item.kind == SW_KIND_LIST ? py::object(list) : py::tuple(list);
+    }
+
+    py::object next()
+    {
+        const sw_item_t &item = *nextItem++;
+        switch (item.kind) {
+        case SW_KIND_NONE:
+            return py::none();
+        case SW_KIND_BOOL:
+            return py::bool_(item.integer != 0);
+        case SW_KIND_INT:
+            return py::int_(item.integer);
+        case SW_KIND_BIG_INT:
+            return owned(PyLong_FromString(std::string(item.bytes.data, item.bytes.size).c_str(),
+                                           nullptr, 16));
+        case SW_KIND_FLOAT:
+            return py::float_(item.real[0]);
+        case SW_KIND_COMPLEX:
+            return owned(PyComplex_FromDoubles(item.real[0], item.real[1]));
+        case SW_KIND_STRING:
+            return owned(PyUnicode_DecodeUTF8(
+                item.bytes.data, static_cast<Py_ssize_t>(item.bytes.size), kAnyString));
+        case SW_KIND_BYTES:
+            return py::bytes(item.bytes.data, item.bytes.size);
+        case SW_KIND_TENSOR:
+            return owned(THPVariable_Wrap(*nextTensor++));
+        default:
+            return container(item);
+        }
+    }
+};
+
+} // namespace
+
+py::object rebuild(const sw_value_t &value, const std::vector<at::Tensor> &tensors)
+{
+    return Rebuilder{value.items, tensors.data()}.next();
+}
+
+} // namespace stagewire

@@ -1,0 +1,51 @@
+// Between Python objects and the library's values. Everything here needs the GIL.
+#pragma once
+
+#include <ATen/ATen.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <vector>
+
+#include "stagewire.h"
+
+namespace stagewire {
+
+// A Python value as items, which point into objects that this keeps alive.
+class Flattened {
+public:
+    // Raises for what cannot travel, naming where it sits within `name`. Tensors are packed and
+    // their items filled in only `forSending`.
+    Flattened(py::handle value, const char *name, bool forSending);
+
+    sw_value_t value() { return {items_.data(), items_.size()}; }
+    const std::vector<at::Tensor> &tensors() const { return tensors_; }
+
+private:
+    struct Step {
+        py::handle key; // null for a position in a list or tuple, or for the key itself
+        Py_ssize_t position;
+    };
+
+    void add(py::handle object);
+    void addBytes(sw_kind_t kind, py::object bytes);
+    void addInteger(py::handle object);
+    void addTensor(py::handle object);
+    void addSequence(sw_kind_t kind, py::handle object);
+    void addDict(py::handle object);
+    sw_item_t &addItem(sw_kind_t kind);
+    void descend(Step step, py::handle object);
+    std::string place() const;
+
+    const char *name_;
+    bool forSending_;
+    int keysEntered_ = 0;
+    std::vector<Step> path_;
+    std::vector<sw_item_t> items_;
+    std::vector<at::Tensor> tensors_;
+    std::vector<py::object> borrowed_;
+};
+
+// `tensors` stand for the value's tensor items, in order.
+py::object rebuild(const sw_value_t &value, const std::vector<at::Tensor> &tensors);
+
+} // namespace stagewire

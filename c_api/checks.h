@@ -1,0 +1,42 @@
+/* What the entry points share: they check arguments, and take and drop the engine's lock. */
+#pragma once
+
+#include "engine/group.h"
+#include "engine/progress.h"
+
+#define IS_OURS(handle) ((handle)->generation == sw_engine.generation)
+
+#define REQUIRE_HANDLE(handle)                                                                     \
+    do {                                                                                           \
+        SW_REQUIRE(handle);                                                                        \
+        if (!IS_OURS(handle))                                                                      \
+            return SW_FAIL(SW_ERR_FORKED,                                                          \
+                           "this " #handle " belongs to the parent of a forked process");          \
+    } while (0)
+
+/* Evaluates `call` under the engine's lock. */
+#define LOCKED(call) (sw_engine_lock(), sw_engine_leave(call))
+
+static inline sw_status_t check_rank(const char *name, int rank, int size)
+{
+    if (rank >= 0 && rank < size)
+        return SW_OK;
+    return SW_FAIL(SW_ERR_INVALID, "%s is %d, but the group's ranks are 0 to %d", name, rank,
+                   size - 1);
+}
+
+static inline sw_status_t check_post(sw_request_kind_t kind, const sw_group_t *group, int rank,
+                                     sw_request_t **request_out)
+{
+    REQUIRE_HANDLE(group);
+    SW_REQUIRE(request_out);
+    if (kind != SW_SEND && rank == SW_ANY_SOURCE)
+        return SW_OK;
+    return check_rank(kind == SW_SEND ? "the destination" : "the source", rank, group->size);
+}
+
+static inline sw_status_t check_may_block(void)
+{
+    return sw_engine_in_callback() ? SW_FAIL(SW_ERR_INVALID, "a completion callback must not block")
+                                   : SW_OK;
+}

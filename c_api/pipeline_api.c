@@ -1,0 +1,106 @@
+/* The entry points for values and stage verbs. */
+#include "stagewire.h"
+
+#include "checks.h"
+#include "pipeline/stage.h"
+#include "pipeline/value_transfer.h"
+
+sw_status_t sw_isend_value(sw_group_t *group, const sw_value_t *value, int destination, int64_t tag,
+                           sw_request_t **request_out)
+{
+    SW_TRY(check_post(SW_SEND, group, destination, request_out));
+    SW_REQUIRE(value);
+    sw_draft_t draft;
+    sw_draft_init(&draft, group);
+    sw_route_t route = {destination, SW_CHANNEL_TAGGED, tag};
+    return sw_draft_post(&draft, sw_value_draft_send(&draft, value, route), request_out);
+}
+
+sw_status_t sw_irecv_value(sw_group_t *group, const sw_placer_t *placer, int source, int64_t tag,
+                           sw_request_t **request_out)
+{
+    SW_TRY(check_post(SW_RECEIVE, group, source, request_out));
+    SW_REQUIRE(placer);
+    sw_draft_t draft;
+    sw_draft_init(&draft, group);
+    sw_route_t route = {source, SW_CHANNEL_TAGGED, tag};
+    return sw_draft_post(&draft, sw_value_draft_receive(&draft, placer, route), request_out);
+}
+
+sw_status_t sw_exchange(const sw_stage_t *stage, const sw_transfers_t *transfers,
+                        sw_request_t **request_out)
+{
+    SW_REQUIRE(stage);
+    SW_REQUIRE(transfers);
+    const sw_group_t *group = stage->group;
+    REQUIRE_HANDLE(group);
+    if (request_out)
+        return sw_stage_post(stage, transfers, request_out);
+    SW_TRY(check_may_block());
+    sw_request_t *request;
+    SW_TRY(sw_stage_post(stage, transfers, &request));
+    sw_status_t status = LOCKED(sw_stage_finish(stage, request));
+    sw_request_release(request);
+    return status;
+}
+
+sw_status_t sw_send_forward(const sw_stage_t *stage, const sw_tensor_t *to_next,
+                            sw_request_t **request_out)
+{
+    sw_transfers_t transfers = {.send_forward.tensor = to_next};
+    return sw_exchange(stage, &transfers, request_out);
+}
+
+sw_status_t sw_recv_forward(const sw_stage_t *stage, const sw_tensor_t *from_previous,
+                            sw_request_t **request_out)
+{
+    sw_transfers_t transfers = {.recv_forward.tensor = from_previous};
+    return sw_exchange(stage, &transfers, request_out);
+}
+
+sw_status_t sw_send_backward(const sw_stage_t *stage, const sw_tensor_t *to_previous,
+                             sw_request_t **request_out)
+{
+    sw_transfers_t transfers = {.send_backward.tensor = to_previous};
+    return sw_exchange(stage, &transfers, request_out);
+}
+
+sw_status_t sw_recv_backward(const sw_stage_t *stage, const sw_tensor_t *from_next,
+                             sw_request_t **request_out)
+{
+    sw_transfers_t transfers = {.recv_backward.tensor = from_next};
+    return sw_exchange(stage, &transfers, request_out);
+}
+
+sw_status_t sw_send_forward_recv_backward(const sw_stage_t *stage, const sw_tensor_t *to_next,
+                                          const sw_tensor_t *from_next, sw_request_t **request_out)
+{
+    sw_transfers_t transfers = {.send_forward.tensor = to_next, .recv_backward.tensor = from_next};
+    return sw_exchange(stage, &transfers, request_out);
+}
+
+sw_status_t sw_send_backward_recv_forward(const sw_stage_t *stage, const sw_tensor_t *to_previous,
+                                          const sw_tensor_t *from_previous,
+                                          sw_request_t **request_out)
+{
+    sw_transfers_t transfers = {.send_backward.tensor = to_previous,
+                                .recv_forward.tensor = from_previous};
+    return sw_exchange(stage, &transfers, request_out);
+}
+
+sw_status_t sw_send_forward_recv_forward(const sw_stage_t *stage, const sw_tensor_t *to_next,
+                                         const sw_tensor_t *from_previous,
+                                         sw_request_t **request_out)
+{
+    sw_transfers_t transfers = {.send_forward.tensor = to_next,
+                                .recv_forward.tensor = from_previous};
+    return sw_exchange(stage, &transfers, request_out);
+}
+
+sw_status_t sw_send_backward_recv_backward(const sw_stage_t *stage, const sw_tensor_t *to_previous,
+                                           const sw_tensor_t *from_next, sw_request_t **request_out)
+{
+    sw_transfers_t transfers = {.send_backward.tensor = to_previous,
+                                .recv_backward.tensor = from_next};
+    return sw_exchange(stage, &transfers, request_out);
+}
