@@ -2,35 +2,9 @@
  *
  *   ./ping_pong /tmp 0 & ./ping_pong /tmp 1
  */
-#include <stagewire.h>
+#include "example.h"
 
-#include <stdio.h>
-#include <stdlib.h>
-
-enum { TIMEOUT_MS = 30000, TURNS = 10 };
-
-static void check(sw_status_t status)
-{
-    if (status != SW_OK) {
-        fprintf(stderr, "%s\n", sw_last_error());
-        exit(EXIT_FAILURE);
-    }
-}
-
-static sw_group_t *join(const char *directory, int rank)
-{
-    sw_store_t *store;
-    check(sw_file_store_open(directory, &store));
-    sw_group_config_t config = {.struct_size = sizeof config,
-                                .store = store,
-                                .rank = rank,
-                                .size = 2,
-                                .timeout_ms = TIMEOUT_MS};
-    sw_group_t *group;
-    check(sw_group_create(&config, &group));
-    sw_file_store_close(store);
-    return group;
-}
+enum { TURNS = 10 };
 
 int main(int argc, char **argv)
 {
@@ -39,7 +13,7 @@ int main(int argc, char **argv)
         return EXIT_FAILURE;
     }
     int rank = (int)strtol(argv[2], NULL, 10), peer = 1 - rank;
-    sw_group_t *group = join(argv[1], rank);
+    sw_group_t *group = join(argv[1], rank, 2);
 
     float values[2][3] = {{0}};
     sw_tensor_t tensor = {

@@ -9,8 +9,8 @@ add_library(sim_cuda SHARED sim_cuda/driver.cc sim_cuda/memory.cc sim_cuda/strea
 set_target_properties(sim_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
 target_include_directories(sim_cuda PUBLIC ${PROJECT_SOURCE_DIR}/backend ${PROJECT_SOURCE_DIR}/c_api)
 
-add_executable(c_tests
-    api_test.cc conformance_test.cc cuda_test.cc job.cc process_test.cc property_test.cc queue_test.cc)
+file(GLOB tests CONFIGURE_DEPENDS *_test.cc)
+add_executable(c_tests job.cc ${tests})
 target_link_libraries(c_tests PRIVATE stagewire sim_cuda GTest::gtest_main)
 gtest_discover_tests(c_tests NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 180)
 
@@ -21,5 +21,4 @@ if(CUDA_HEADERS)
     target_include_directories(driver_abi SYSTEM PRIVATE ${CUDA_HEADERS})
 endif()
 
-add_executable(ping_pong ${PROJECT_SOURCE_DIR}/docs/examples/ping_pong.c)
-target_link_libraries(ping_pong PRIVATE stagewire)
+add_subdirectory(${PROJECT_SOURCE_DIR}/docs/examples examples)

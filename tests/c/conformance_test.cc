@@ -1,7 +1,5 @@
 // The contract, against every link.
 #include <atomic>
-#include <csignal>
-#include <fstream>
 #include <thread>
 
 #include "job.h"
@@ -19,16 +17,6 @@ protected:
 };
 
 INSTANTIATE_TEST_SUITE_P(, Conformance, testing::ValuesIn(allLinks()), linkName);
-
-void stopProcess(pid_t pid)
-{
-    kill(pid, SIGSTOP);
-    EXPECT_TRUE(eventually([&] {
-        std::string line;
-        std::getline(std::ifstream("/proc/" + std::to_string(pid) + "/stat"), line);
-        return line.find(") T ") != std::string::npos;
-    }));
-}
 
 TEST_P(Conformance, EverySizeArrivesWhicheverEndPostsFirst)
 {

@@ -1,6 +1,4 @@
 // What is particular to CUDA tensors, against the simulated driver.
-#include <atomic>
-
 #include "job.h"
 #include "sim_cuda/sim_cuda.h"
 
@@ -10,23 +8,6 @@ Job cudaJob(Environment environment = {}, std::set<int> killed = {})
 {
     return {2, linkNamed("Cuda"), std::move(environment), std::move(killed)};
 }
-
-// A kernel that runs until it is told to end.
-class Gate {
-public:
-    explicit Gate(void *stream)
-    {
-        sim::launch(stream, [open = open_] { eventually([&] { return open->load(); }); });
-    }
-    ~Gate() { open(); }
-    Gate(const Gate &) = delete;
-    Gate &operator=(const Gate &) = delete;
-
-    void open() { *open_ = true; }
-
-private:
-    std::shared_ptr<std::atomic<bool>> open_ = std::make_shared<std::atomic<bool>>(false);
-};
 
 // A run of transfers that wait on another stream than they were posted on, with nothing but the
 // simulator's own delays to upset them. Returns how many arrived wrong.

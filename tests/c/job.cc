@@ -13,6 +13,7 @@
 #include <csignal>
 #include <cstring>
 #include <filesystem>
+#include <fstream>
 #include <mutex>
 #include <thread>
 
@@ -54,6 +55,21 @@ bool eventually(const std::function<bool()> &condition)
             return false;
     }
     return true;
+}
+
+void stopProcess(pid_t pid)
+{
+    kill(pid, SIGSTOP);
+    EXPECT_TRUE(eventually([&] {
+        std::string line;
+        std::getline(std::ifstream("/proc/" + std::to_string(pid) + "/stat"), line);
+        return line.find(") T ") != std::string::npos;
+    }));
+}
+
+Gate::Gate(void *stream)
+{
+    sim::launch(stream, [open = open_] { eventually([&] { return open->load(); }); });
 }
 
 // ---- Links ----

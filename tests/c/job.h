@@ -3,7 +3,9 @@
 
 #include <gtest/gtest.h>
 
+#include <atomic>
 #include <chrono>
+#include <csignal>
 #include <functional>
 #include <map>
 #include <memory>
@@ -43,8 +45,24 @@ const std::vector<Link> &allLinks();
 const Link &linkNamed(const std::string &name);
 std::string linkName(const testing::TestParamInfo<Link> &info);
 
+// Returns once it has stopped. SIGCONT resumes it.
+void stopProcess(pid_t pid);
 void sleepMs(int milliseconds);
 bool eventually(const std::function<bool()> &condition);
+
+// A simulated kernel that runs until it is told to end.
+class Gate {
+public:
+    explicit Gate(void *stream);
+    ~Gate() { open(); }
+    Gate(const Gate &) = delete;
+    Gate &operator=(const Gate &) = delete;
+
+    void open() { *open_ = true; }
+
+private:
+    std::shared_ptr<std::atomic<bool>> open_ = std::make_shared<std::atomic<bool>>(false);
+};
 
 // Bytes on the CPU or the simulated GPU. On the GPU every access is queued on a stream.
 class Buffer {

@@ -44,7 +44,7 @@ TEST(Barrier, NamesWhoIsElsewhereAndWhoIsStopped)
         Request barrier = me.rank == 1 || me.rank == 4 ? nullptr : me.ibarrier();
         me.meet();
         if (me.rank == 5) {
-            kill(me.pidOf(1), SIGSTOP);
+            stopProcess(me.pidOf(1));
             sw_status_t status = me.wait(barrier, 100);
             EXPECT_ERROR(status, SW_ERR_TIMEOUT,
                          "Not in the barrier: rank 4. Not answering: rank 1");

@@ -56,7 +56,8 @@ def test_bench_reports_each_size_for_each_backend(device):
         assert all(result["backends"][name]["latency_us"] > 0 for name in ("stagewire", "gloo"))
     table = stagewire(*common).stdout.splitlines()
     assert "vs gloo" in table[1]
-    assert [row.split()[:2] for row in table[2:]] == [["8", "B"], ["1", "MiB"]]
+    assert [row.split()[:2] for row in table[2:4]] == [["8", "B"], ["1", "MiB"]]
+    assert [row.split(":")[0].strip() for row in table[5:]] == ["a 4 KiB tensor", "a dict of three"]
 
 
 @pytest.fixture

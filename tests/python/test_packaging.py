@@ -1,13 +1,10 @@
-"""Installing outside the checkout, and the documented examples."""
+"""Installing outside the checkout."""
 
 import shutil
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import ROOT, run, torchrun
-
-EXAMPLES = ROOT / "docs" / "examples"
+from harness import ROOT, run
 
 
 @pytest.fixture(scope="module")
@@ -47,43 +44,3 @@ def test_importing_torch_registers_the_name_and_loads_nothing_else():
         "print(torch.distributed.Backend.STAGEWIRE, 'stagewire._shim' in sys.modules)"
     )
     assert run(sys.executable, "-c", probe).stdout.split() == ["stagewire", "False"]
-
-
-def test_a_c_program_builds_against_the_installed_library(tmp_path):
-    prefix, build = tmp_path / "prefix", tmp_path / "build"
-    run("cmake", "-S", ROOT, "-B", build, "-DCMAKE_BUILD_TYPE=Debug", "-DCMAKE_INSTALL_LIBDIR=lib")
-    run("cmake", "--build", build, "--parallel", 2)
-    run("cmake", "--install", build, "--prefix", prefix)
-
-    run("cmake", "-S", EXAMPLES, "-B", tmp_path / "user", f"-DCMAKE_PREFIX_PATH={prefix}")
-    run("cmake", "--build", tmp_path / "user")
-    search_path = {"PKG_CONFIG_PATH": str(prefix / "lib" / "pkgconfig")}
-    flags = run(
-        "pkg-config", "--cflags", "--libs", "stagewire", environment=search_path
-    ).stdout.split()
-    run(
-        "cc",
-        "-std=c11",
-        "-pedantic-errors",
-        EXAMPLES / "ping_pong.c",
-        *flags,
-        "-o",
-        tmp_path / "by_hand",
-    )
-
-    def play(rank):
-        program = [tmp_path / "user" / "ping_pong", tmp_path / "by_hand"][rank]
-        return run(
-            program, tmp_path, rank, environment={"LD_LIBRARY_PATH": str(prefix / "lib")}
-        ).stdout
-
-    with ThreadPoolExecutor(2) as pool:
-        assert list(pool.map(play, range(2))) == [
-            f"rank {rank} counted to 10\n" for rank in range(2)
-        ]
-
-
-def test_the_python_example():
-    output = torchrun(2, EXAMPLES / "two_stages.py").stdout
-    assert "rank 1 received [0.0, 1.0, 2.0, 3.0]" in output
-    assert "could not receive float16[4] from rank 0 with tag 7: rank 0 sent float32[4]" in output

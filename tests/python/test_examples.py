@@ -1,0 +1,81 @@
+"""The programs under docs/examples. Those in C are built against an installed library."""
+
+import json
+import math
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from harness import ROOT, SCRIPTS, run, torchrun
+
+EXAMPLES = ROOT / "docs" / "examples"
+PROMPTS = [
+    "The quick brown fox",
+    "In 1969, after a long and difficult journey, the crew",
+    "é",
+    "One, two,",
+]
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    build, prefix = tmp_path_factory.mktemp("build"), tmp_path_factory.mktemp("prefix")
+    run("cmake", "-S", ROOT, "-B", build, "-DCMAKE_BUILD_TYPE=Debug", "-DCMAKE_INSTALL_LIBDIR=lib")
+    run("cmake", "--build", build, "--parallel", 2)
+    run("cmake", "--install", build, "--prefix", prefix)
+    return prefix
+
+
+def run_ranks(program, directory, size, *arguments, **options):
+    with ThreadPoolExecutor(size) as pool:
+        results = pool.map(
+            lambda rank: run(program, directory, rank, *arguments, **options), range(size)
+        )
+        return "".join(result.stdout for result in results)
+
+
+def test_ping_pong_built_with_pkg_config(prefix, tmp_path):
+    paths = {
+        "PKG_CONFIG_PATH": str(prefix / "lib/pkgconfig"),
+        "LD_LIBRARY_PATH": str(prefix / "lib"),
+    }
+    flags = run("pkg-config", "--cflags", "--libs", "stagewire", environment=paths).stdout.split()
+    program = tmp_path / "ping_pong"
+    run("cc", "-std=c11", "-pedantic-errors", EXAMPLES / "ping_pong.c", *flags, "-o", program)
+    output = run_ranks(program, tmp_path, 2, environment=paths)
+    assert output == "rank 0 counted to 10\nrank 1 counted to 10\n"
+
+
+def test_1f1b_built_with_cmake(prefix, tmp_path):
+    run("cmake", "-S", EXAMPLES, "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
+    run("cmake", "--build", tmp_path)
+    for size in (1, 2, 4, 10):  # the last has more stages than microbatches
+        output = run_ranks(tmp_path / "one_f_one_b", tmp_path, size, size)
+        weights = range(2, size + 2)
+        loss = math.prod(weights) * sum(range(8 * 4))
+        assert list(map(int, re.findall(r"gradient (\d+)", output))) == [loss // w for w in weights]
+        assert output.endswith(f"forward only: loss {loss}\n")
+
+
+def test_two_stages():
+    output = torchrun(2, EXAMPLES / "two_stages.py").stdout
+    assert "rank 1 received [0.0, 1.0, 2.0, 3.0]" in output
+    assert "could not receive float16[4] from rank 0 with tag 7: rank 0 sent float32[4]" in output
+
+
+def test_stages():
+    output = torchrun(2, EXAMPLES / "stages.py").stdout
+    assert output == "the gradient sums to 18.0\nhello [0, 1, 2] from rank 1\n"
+
+
+@pytest.fixture(scope="module")
+def unsplit_tokens():
+    return json.loads(run(sys.executable, SCRIPTS / "generate_unsplit.py", *PROMPTS).stdout)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_generation_gives_the_unsplit_models_tokens(unsplit_tokens, size):
+    output = torchrun(size, EXAMPLES / "generate.py", *PROMPTS).stdout
+    assert [json.loads(line)["new_tokens"] for line in output.splitlines()] == unsplit_tokens
+    assert len(set(unsplit_tokens[1])) > 10
