@@ -32,6 +32,12 @@ sw_status_t sw_group_create(const sw_group_config_t *config, sw_group_t **group_
     SW_TRY(check_rank("config->rank", config->rank, config->size));
     if (config->name && strlen(config->name) > SW_MAX_NAME)
         return SW_FAIL(SW_ERR_INVALID, "config->name is longer than %d bytes", SW_MAX_NAME);
+    if (config->job) {
+        REQUIRE_HANDLE(config->job);
+        for (int rank = 0; rank < config->size; rank++)
+            SW_TRY(check_rank("a job rank", config->job_ranks ? config->job_ranks[rank] : rank,
+                              config->job->size));
+    }
     SW_TRY(check_may_block());
     return sw_group_join(config, group_out);
 }

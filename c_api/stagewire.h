@@ -162,6 +162,9 @@ typedef struct sw_group_config {
     int size;
     const int *job_ranks; /* what messages call each member; NULL for 0 to size - 1 */
     int64_t timeout_ms;   /* for the other members to arrive, or SW_FOREVER */
+    /* NULL, or a group whose ranks are the job's. A member that it shows to be gone then fails the
+     * call at once, not at the timeout. */
+    sw_group_t *job;
 } sw_group_config_t;
 
 /* Join a group; blocks until every member has called this. Nothing in `config` is kept.

@@ -45,6 +45,9 @@ void sw_arena_close(sw_arena_t *arena)
         arena->views = view->next;
         close_view(arena, view);
     }
+    if (arena->has_memory)
+        sw_driver.cuMemRelease(arena->memory);
+    arena->has_memory = false;
     if (arena->words)
         munmap(arena->words, sizeof *arena->words);
     arena->words = NULL;
@@ -52,22 +55,21 @@ void sw_arena_close(sw_arena_t *arena)
         sw_fd_close(&arena->fds[i]);
 }
 
-static sw_status_t map_device_memory(const sw_arena_t *arena, view_t *view)
+static sw_status_t map_device_memory(sw_arena_t *arena, view_t *view)
 {
-    sw_device_memory_t memory;
+    if (!arena->has_memory)
+        SW_TRY(SW_CU(cuMemImportFromShareableHandle, &arena->memory,
+                     (void *)(intptr_t)arena->fds[SW_ARENA_DEVICE_FD], SW_CU_HANDLE_POSIX_FD));
+    arena->has_memory = true;
     SW_TRY(SW_CU(cuMemAddressReserve, &view->reserved, arena->size, 0, 0, 0));
-    SW_TRY(SW_CU(cuMemImportFromShareableHandle, &memory,
-                 (void *)(intptr_t)arena->fds[SW_ARENA_DEVICE_FD], SW_CU_HANDLE_POSIX_FD));
-    sw_status_t status = SW_CU(cuMemMap, view->reserved, arena->size, 0, memory, 0);
-    sw_driver.cuMemRelease(memory); /* the mapping holds it from here */
-    SW_TRY(status);
+    SW_TRY(SW_CU(cuMemMap, view->reserved, arena->size, 0, arena->memory, 0));
     view->mapped = true;
     view->cells = view->reserved;
     sw_cu_access_t access = {{SW_CU_LOCATION_DEVICE, view->gpu->ordinal}, SW_CU_ACCESS_READ_WRITE};
     return SW_CU(cuMemSetAccess, view->reserved, arena->size, &access, 1);
 }
 
-static sw_status_t open_view(const sw_arena_t *arena, view_t *view)
+static sw_status_t open_view(sw_arena_t *arena, view_t *view)
 {
     SW_TRY(sw_shared_map(arena->fds[SW_ARENA_SHARED_FD], shared_size(arena), &view->host));
     SW_TRY(SW_CU(cuMemHostRegister_v2, view->host, shared_size(arena),
@@ -104,52 +106,64 @@ sw_status_t sw_arena_attach(sw_arena_t *arena, sw_gpu_t *gpu)
     return status;
 }
 
-sw_status_t sw_arena_adopt(sw_arena_t *arena, const int fds[SW_ARENA_FDS], size_t size,
-                           bool in_host_memory)
+static void describe(sw_arena_t *arena, size_t size, bool in_host_memory)
 {
     size_t cell_units = (size / SW_ARENA_CELLS + CELL_ALIGNMENT - 1) / CELL_ALIGNMENT;
     *arena = (sw_arena_t){.size = size,
                           .cell_size = cell_units * CELL_ALIGNMENT,
                           .in_host_memory = in_host_memory,
-                          .fds = {fds[0], fds[1]}};
-    sw_status_t status =
-        size == 0 || size % SW_ARENA_ALIGNMENT
-            ? SW_FAIL(SW_ERR_INVALID, "staging memory of %zu bytes is not whole pages", size)
-            : sw_shared_map(fds[SW_ARENA_SHARED_FD], sizeof *arena->words, (void **)&arena->words);
+                          .fds = {-1, -1}};
+}
+
+static sw_status_t map_words(sw_arena_t *arena)
+{
+    if (arena->size == 0 || arena->size % SW_ARENA_ALIGNMENT)
+        return SW_FAIL(SW_ERR_INVALID, "staging memory of %zu bytes is not whole pages",
+                       arena->size);
+    return sw_shared_map(arena->fds[SW_ARENA_SHARED_FD], sizeof *arena->words,
+                         (void **)&arena->words);
+}
+
+sw_status_t sw_arena_adopt(sw_arena_t *arena, const int fds[SW_ARENA_FDS], size_t size,
+                           bool in_host_memory)
+{
+    describe(arena, size, in_host_memory);
+    for (int i = 0; i < SW_ARENA_FDS; i++)
+        arena->fds[i] = fds[i];
+    sw_status_t status = map_words(arena);
     if (status != SW_OK)
         sw_arena_close(arena);
     return status;
 }
 
-static sw_status_t create_device_memory(const sw_gpu_t *gpu, size_t size, int *fd_out)
+static sw_status_t create_device_memory(sw_arena_t *arena, const sw_gpu_t *gpu)
 {
     sw_cu_allocation_t allocation = {.type = SW_CU_ALLOCATION_PINNED,
                                      .handle_types = SW_CU_HANDLE_POSIX_FD,
                                      .location = {SW_CU_LOCATION_DEVICE, gpu->ordinal}};
-    sw_device_memory_t memory;
-    int fd = -1;
-    SW_TRY(SW_CU(cuMemCreate, &memory, size, &allocation, 0));
-    sw_status_t status = SW_CU(cuMemExportToShareableHandle, &fd, memory, SW_CU_HANDLE_POSIX_FD, 0);
-    sw_driver.cuMemRelease(memory); /* the descriptor holds it from here */
-    SW_TRY(status);
+    int fd;
+    SW_TRY(SW_CU(cuMemCreate, &arena->memory, arena->size, &allocation, 0));
+    arena->has_memory = true;
+    SW_TRY(SW_CU(cuMemExportToShareableHandle, &fd, arena->memory, SW_CU_HANDLE_POSIX_FD, 0));
     fcntl(fd, F_SETFD, FD_CLOEXEC);
-    return (*fd_out = sw_fd_own(fd)) < 0 ? SW_FAIL_MEMORY() : SW_OK;
+    return (arena->fds[SW_ARENA_DEVICE_FD] = sw_fd_own(fd)) < 0 ? SW_FAIL_MEMORY() : SW_OK;
+}
+
+static sw_status_t create_parts(sw_arena_t *arena, sw_gpu_t *gpu)
+{
+    SW_TRY(
+        sw_shared_create("stagewire-arena", shared_size(arena), &arena->fds[SW_ARENA_SHARED_FD]));
+    SW_TRY(map_words(arena));
+    if (!arena->in_host_memory)
+        SW_TRY(create_device_memory(arena, gpu));
+    return sw_arena_attach(arena, gpu);
 }
 
 sw_status_t sw_arena_create(sw_arena_t *arena, sw_gpu_t *gpu, size_t size, bool in_host_memory)
 {
-    size -= size % SW_ARENA_ALIGNMENT;
-    sw_arena_t plan = {.size = size, .in_host_memory = in_host_memory, .fds = {-1, -1}};
-    sw_status_t status =
-        sw_shared_create("stagewire-arena", shared_size(&plan), &plan.fds[SW_ARENA_SHARED_FD]);
-    if (status == SW_OK && !in_host_memory)
-        status = create_device_memory(gpu, size, &plan.fds[SW_ARENA_DEVICE_FD]);
-    if (status != SW_OK) {
-        sw_arena_close(&plan);
-        return status;
-    }
-    SW_TRY(sw_arena_adopt(arena, plan.fds, size, in_host_memory));
-    if ((status = sw_arena_attach(arena, gpu)) != SW_OK)
+    describe(arena, size - size % SW_ARENA_ALIGNMENT, in_host_memory);
+    sw_status_t status = create_parts(arena, gpu);
+    if (status != SW_OK)
         sw_arena_close(arena);
     return status;
 }

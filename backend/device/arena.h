@@ -29,6 +29,8 @@ typedef struct sw_arena {
     size_t size, cell_size;
     bool in_host_memory; /* then the cells follow the words, and there is no device descriptor */
     int fds[SW_ARENA_FDS];
+    bool has_memory; /* created here, or imported at the first attach */
+    sw_device_memory_t memory;
     sw_arena_words_t *words;
     struct sw_arena_view *views;
 } sw_arena_t;

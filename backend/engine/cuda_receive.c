@@ -3,6 +3,7 @@
 #include "engine/group.h"
 #include "engine/message.h"
 #include "engine/peer.h"
+#include "engine/progress.h"
 
 #include <stdlib.h>
 
@@ -28,6 +29,7 @@ void sw_cuda_on_arena(sw_peer_t *peer, const sw_control_t *frame)
 {
     int fds[SW_PACKET_FDS];
     sw_link_take_fds(&peer->link, fds);
+    sw_progress_kick();
     inbox_t *inbox = malloc(sizeof *inbox);
     if (!inbox) {
         sw_socket_close_fds(fds);

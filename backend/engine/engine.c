@@ -166,7 +166,7 @@ static void stop(void)
 {
     sw_engine.stopping = true;
     sw_engine.news = true;
-    eventfd_write(sw_engine.kick_fd, 1);
+    sw_progress_kick();
     sw_engine_unlock();
     pthread_join(sw_engine.thread, NULL);
     sw_engine_lock();
@@ -200,8 +200,8 @@ void sw_engine_release(void)
 {
     pthread_mutex_lock(&lifecycle_lock);
     sw_engine_lock();
-    /* Copies still queued on a GPU need their arenas, and someone to see them finish. */
-    if (--sw_engine.users == 0 && sw_list_empty(&sw_engine.cuda_requests))
+    /* A copy on a GPU, or a placer, can outlast its group and needs someone to see it finish. */
+    if (--sw_engine.users == 0 && sw_engine.open_requests == 0)
         stop();
     sw_engine_unlock();
     pthread_mutex_unlock(&lifecycle_lock);

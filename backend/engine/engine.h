@@ -30,6 +30,7 @@ typedef struct sw_engine {
     unsigned generation;
 
     bool running, stopping;
+    size_t open_requests;
     int users; /* groups that have not been closed */
     sw_settings_t settings;
     sw_endpoint_t endpoint;

@@ -6,6 +6,7 @@
 
 enum { SW_PATH_COUNT = SW_PATH_CUDA_HOST + 1 };
 
+/* From best to worst. */
 typedef enum sw_presence {
     SW_MEMBER_PRESENT,
     SW_MEMBER_LEFT,

@@ -109,15 +109,42 @@ static sw_status_t blame_the_lost(const sw_group_t *group)
                    sw_group_list_ranks(group, has_presence, SW_MEMBER_ABORTED).chars);
 }
 
-/* Skips those that any group has probed since `fresh_since`. */
+/* Skips a member that any group has probed since `fresh_since`. */
+static void probe_member(sw_group_t *group, int rank, int64_t now, int64_t fresh_since)
+{
+    const sw_member_t *member = &group->members[rank];
+    if (rank != group->rank && member->presence == SW_MEMBER_PRESENT &&
+        member->peer->probed_at < fresh_since)
+        sw_peer_probe(member->peer, now);
+}
+
 static void probe_members(sw_group_t *group, int64_t now, int64_t fresh_since)
 {
-    for (int rank = 0; rank < group->size; rank++) {
-        const sw_member_t *member = &group->members[rank];
-        if (rank != group->rank && member->presence == SW_MEMBER_PRESENT &&
-            member->peer->probed_at < fresh_since)
-            sw_peer_probe(member->peer, now);
+    for (int rank = 0; rank < group->size; rank++)
+        probe_member(group, rank, now, fresh_since);
+}
+
+static int64_t fresh_probe_time(const sw_group_t *group, int64_t now)
+{
+    /* A member that has left may have done so because another died. */
+    return group->departed ? now : now - PROBE_PERIOD;
+}
+
+sw_status_t sw_liveness_probe_members(sw_group_t *group, const int *ranks, int count)
+{
+    if (group->state != SW_GROUP_OPEN)
+        return SW_OK;
+    int64_t now = sw_now();
+    for (int i = 0; i < count; i++)
+        probe_member(group, ranks ? ranks[i] : i, now, fresh_probe_time(group, now));
+    sw_progress_step();
+    int worst = group->rank;
+    for (int i = 0; i < count; i++) {
+        int rank = ranks ? ranks[i] : i;
+        if (group->members[rank].presence > group->members[worst].presence)
+            worst = rank;
     }
+    return sw_liveness_check_member(group, worst);
 }
 
 static sw_status_t check_after_grace(const sw_group_t *group, int64_t now)
@@ -188,11 +215,10 @@ static void fail_hopeless_waits(sw_group_t *group, int64_t now)
 
 void sw_liveness_patrol(int64_t now)
 {
-    /* Probing comes first: a member that has left may have done so because another died. */
     SW_LIST_EACH (node, &sw_engine.groups) {
         sw_group_t *group = SW_CONTAINER(node, sw_group_t, in_groups);
         if (waits_on_all(group))
-            probe_members(group, now, group->departed ? now : now - PROBE_PERIOD);
+            probe_members(group, now, fresh_probe_time(group, now));
         else
             group->watched_since = 0;
     }

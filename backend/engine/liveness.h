@@ -5,6 +5,9 @@
 
 /* SW_OK while the member is present. */
 sw_status_t sw_liveness_check_member(const sw_group_t *group, int rank);
+/* The same for these ranks, or for 0 to count - 1, after looking for them. Names the dead first.
+ * SW_OK if the group is closed, and so knows nothing. */
+sw_status_t sw_liveness_probe_members(sw_group_t *group, const int *ranks, int count);
 /* For a request that depends on every member: an error if one has died, and otherwise all of them
  * are watched until no such request is left. */
 sw_status_t sw_liveness_watch_group(sw_group_t *group);

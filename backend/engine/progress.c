@@ -82,6 +82,11 @@ static bool has_work(sw_attention_t attention)
 
 /* ---- Handing over ---- */
 
+void sw_progress_kick(void)
+{
+    eventfd_write(sw_engine.kick_fd, 1);
+}
+
 /* Tell the peers whom to wake. True if work came in before they could know. */
 static bool stand_down(void)
 {
@@ -111,7 +116,7 @@ static void hand_over(void)
         if (sw_engine.sleeping_callers)
             sw_engine.news = true;
         else
-            eventfd_write(sw_engine.kick_fd, 1);
+            sw_progress_kick();
     }
     arm_timer();
 }

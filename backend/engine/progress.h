@@ -22,3 +22,4 @@ sw_status_t sw_progress_until(sw_condition_fn done, void *argument, int64_t dead
 sw_status_t sw_check_interrupt(void);
 
 void *sw_progress_thread(void *unused);
+void sw_progress_kick(void);

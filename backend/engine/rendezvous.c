@@ -8,6 +8,7 @@
 #include "engine/rendezvous.h"
 
 #include "engine/frames.h"
+#include "engine/liveness.h"
 #include "engine/progress.h"
 
 #include <stdio.h>
@@ -17,12 +18,14 @@
 
 #define SHORTEST_NAP (100 * SW_US)
 #define LONGEST_NAP (100 * SW_MS)
+#define WATCH_AFTER (250 * SW_MS)
 enum { TABLE = -1, MAX_RANKS_LISTED = 16 };
 
 typedef struct meeting {
     const sw_group_config_t *config;
     sw_card_t mine, *cards;
     int64_t started_at, deadline;
+    bool doomed; /* a member was gone before the last look at the store */
 } meeting_t;
 
 static int job_rank(const meeting_t *meeting, int rank)
@@ -84,12 +87,28 @@ static sw_status_t name_the_missing(const meeting_t *meeting)
                    (double)meeting->config->timeout_ms / 1000, missing.chars);
 }
 
+/* A member may have gone after it had played its part, so the store gets one more look. */
+static sw_status_t check_members(meeting_t *meeting)
+{
+    const sw_group_config_t *config = meeting->config;
+    sw_engine_lock();
+    sw_status_t status =
+        sw_engine_leave(sw_liveness_probe_members(config->job, config->job_ranks, config->size));
+    if (status != SW_OK && meeting->doomed)
+        return SW_FAIL(status, "rank %d could not make a group: %s",
+                       job_rank(meeting, config->rank), sw_last_error());
+    meeting->doomed = status != SW_OK;
+    return SW_OK;
+}
+
 /* The longer the wait has been, the less often the store is asked. */
-static sw_status_t nap(const meeting_t *meeting)
+static sw_status_t nap(meeting_t *meeting)
 {
     int64_t now = sw_now();
     if (now >= meeting->deadline)
         return name_the_missing(meeting);
+    if (meeting->config->job && now - meeting->started_at > WATCH_AFTER)
+        SW_TRY(check_members(meeting));
     int64_t length = SW_MAX(SHORTEST_NAP, SW_MIN((now - meeting->started_at) / 8, LONGEST_NAP));
     struct timespec time = sw_timespec(length);
     nanosleep(&time, NULL);
@@ -167,8 +186,12 @@ sw_status_t sw_rendezvous(const sw_group_config_t *config, sw_card_t mine, sw_ca
     mine.group_size = config->size;
     mine.host = sw_host_identify();
     gethostname(mine.host_name, sizeof mine.host_name - 1);
-    meeting_t meeting = {config, mine, calloc((size_t)config->size, sizeof mine), sw_now(),
-                         sw_deadline(config->timeout_ms)};
+    meeting_t meeting = {config,
+                         mine,
+                         calloc((size_t)config->size, sizeof mine),
+                         sw_now(),
+                         sw_deadline(config->timeout_ms),
+                         false};
     if (!meeting.cards)
         return SW_FAIL_MEMORY();
     sw_status_t status = exchange(&meeting);

@@ -1,4 +1,4 @@
-/* How the members of a new group exchange their cards through a store. Needs no lock. */
+/* How the members of a new group exchange their cards through a store. Called without the lock. */
 #pragma once
 
 #include "link/endpoint.h"

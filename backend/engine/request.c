@@ -84,6 +84,7 @@ void sw_request_begin(sw_request_t *request)
 {
     atomic_store_explicit(&request->references, 2, memory_order_relaxed); /* not shared yet */
     sw_group_track(request->group, request);
+    sw_engine.open_requests++;
     sw_engine.open_receives += request->kind == SW_RECEIVE;
 }
 
@@ -91,6 +92,7 @@ void sw_request_complete(sw_request_t *request)
 {
     sw_list_remove(&request->in_line);
     sw_request_unprepare(request);
+    sw_engine.open_requests--;
     sw_engine.open_receives -= request->kind == SW_RECEIVE;
     sw_engine.news |= sw_request_is_awaited(request) || request->group->state == SW_GROUP_CLOSING;
     sw_group_untrack(request->group, request);

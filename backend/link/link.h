@@ -58,7 +58,8 @@ void sw_link_release(sw_link_t *link, size_t size);
 
 /* Pass copies of descriptors, ahead of a frame that says what they are. SW_PENDING: try later. */
 sw_status_t sw_link_send_fds(sw_link_t *link, const int fds[SW_PACKET_FDS]);
-/* The oldest ones not yet taken; -1 where none came. Release with sw_socket_close_fds(). */
+/* The oldest ones not yet taken; -1 where none came. Release with sw_socket_close_fds(). This may
+ * swallow a wake-up that was meant for the progress thread. */
 void sw_link_take_fds(sw_link_t *link, int fds_out[SW_PACKET_FDS]);
 
 /* Memory of the peer's that is ours to read for as long as its guard word keeps its value. */

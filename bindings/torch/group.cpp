@@ -1,11 +1,15 @@
 #include "group.hpp"
 
 #include <algorithm>
+#include <mutex>
 
 #include "errors.hpp"
 
 namespace stagewire {
 namespace {
+
+std::mutex worldMutex;
+std::weak_ptr<sw_group_t> latestWorld;
 
 struct StoreAdapter {
     c10d::Store &store;
@@ -52,16 +56,28 @@ std::shared_ptr<sw_group_t> joinGroup(const Membership &membership,
     StoreAdapter adapter{*membership.store, {}};
     sw_store_t store{&adapter, StoreAdapter::set, StoreAdapter::get};
     std::string name = membership.name.substr(0, SW_MAX_NAME);
+    std::unique_lock lock(worldMutex);
+    std::shared_ptr<sw_group_t> world = name.empty() ? nullptr : latestWorld.lock();
+    lock.unlock();
+    // One that is closed, or that a fork inherited, is another job's.
+    if (sw_status_t state = sw_group_check(world.get());
+        state != SW_OK && state != SW_ERR_PEER_DIED)
+        world.reset();
     sw_group_config_t config{.struct_size = sizeof config,
                              .store = &store,
                              .name = name.c_str(),
                              .rank = membership.rank,
                              .size = membership.size(),
                              .job_ranks = membership.jobRanks.data(),
-                             .timeout_ms = timeout.count()};
+                             .timeout_ms = timeout.count(),
+                             .job = world.get()};
     sw_group_t *group = nullptr;
     check(sw_group_create(&config, &group));
-    return {group, sw_group_destroy};
+    std::shared_ptr<sw_group_t> joined(group, sw_group_destroy);
+    lock.lock();
+    if (name.empty())
+        latestWorld = joined;
+    return joined;
 }
 
 } // namespace stagewire

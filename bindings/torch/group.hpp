@@ -21,7 +21,8 @@ struct Membership {
     int size() const { return static_cast<int>(jobRanks.size()); }
 };
 
-// Blocks until every member has joined. The last copy destroys the group.
+// Blocks until every member has joined, or the world shows that one never will. The last copy
+// destroys the group.
 std::shared_ptr<sw_group_t> joinGroup(const Membership &membership,
                                       std::chrono::milliseconds timeout);
 

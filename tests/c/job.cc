@@ -197,7 +197,7 @@ sw_status_t Rank::tryJoin(Group &joined, int64_t timeoutMs, const char *name)
 {
     sw_store_t *store = nullptr;
     EXPECT_OK(sw_file_store_open(storeDirectory.c_str(), &store));
-    sw_group_config_t config{sizeof config, store, name, rank, size, nullptr, timeoutMs};
+    sw_group_config_t config{sizeof config, store, name, rank, size, nullptr, timeoutMs, nullptr};
     sw_group_t *made = nullptr;
     sw_status_t status = sw_group_create(&config, &made);
     sw_file_store_close(store);

@@ -37,7 +37,7 @@ def test_a_death_fails_every_wait_that_needs_the_dead_rank(link):
         me.expect(SMALL, src=me.peer)
 
 
-@pytest.mark.parametrize("wait", ["barrier", "any-source", "first-collective"])
+@pytest.mark.parametrize("wait", ["barrier", "any-source", "first-collective", "new-group"])
 def test_the_death_of_a_rank_that_we_never_spoke_to_is_noticed(cpu, wait):
     @cpu.ranks(5, killed=[4])
     def _(me):
@@ -47,6 +47,7 @@ def test_the_death_of_a_rank_that_we_never_spoke_to_is_noticed(cpu, wait):
         call = {
             "barrier": dist.barrier,
             "any-source": lambda: dist.recv(me.blank(1)),
+            "new-group": dist.new_group,
             "first-collective": lambda: dist.all_reduce(me.values(1)),
         }[wait]
         with pytest.raises(RuntimeError, match="rank 4 died"):
@@ -90,6 +91,18 @@ def test_a_clean_exit_fails_only_what_needs_that_rank(link):
             dist.barrier()
         with pytest.raises(RuntimeError, match="every other rank has closed"):
             dist.recv(me.blank(1))
+
+
+def test_survivors_can_make_a_group_among_themselves(cpu):
+    @cpu.ranks(3, killed=[2])
+    def _(me):
+        me.meet()
+        if me.rank == 2:
+            me.die()
+        with pytest.raises(RuntimeError, match="rank 2 died"):
+            dist.barrier()
+        time.sleep(me.rank)
+        dist.barrier(dist.new_group([0, 1]))
 
 
 def test_a_subgroup_names_ranks_as_the_job_does(cpu):
