@@ -45,10 +45,10 @@ enum {
 
 /* Messages match only within a channel. */
 typedef enum sw_channel {
-    SW_CHANNEL_TAGGED,
-    SW_CHANNEL_FORWARD, /* the tag is the stage that owns the link */
-    SW_CHANNEL_BACKWARD,
-    SW_CHANNEL_PART, /* a tensor of a value; the tag is a number that the sender never reuses */
+    SW_CHANNEL_TAGGED = 0,
+    SW_CHANNEL_FORWARD = 1, /* the tag is the stage that owns the link */
+    SW_CHANNEL_BACKWARD = 2,
+    SW_CHANNEL_PART = 3, /* a tensor of a value; the tag is a number that the sender never reuses */
     /* Added to one of the first three, for the message that holds a value's structure. */
     SW_CHANNEL_VALUE = 4,
     SW_CHANNEL_COUNT = 7,

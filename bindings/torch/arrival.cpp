@@ -81,23 +81,22 @@ std::optional<c10::Stream> currentStreamOf(const at::Tensor &tensor)
 void lend(const at::Tensor &dense, const std::optional<c10::Stream> &stream, sw_tensor_t &item)
 {
     item.data = dense.mutable_data_ptr();
-    item.device = dense.is_cuda() ? dense.device().index() : 0;
+    item.device = ordinalOf(dense);
     item.stream = stream ? stream->native_handle() : nullptr;
 }
 
 } // namespace
 
-Arrival::Arrival(py::handle out, bool cudaStarted)
+Arrival::Arrival(py::handle out, bool cudaStarted) : hasOut_(!out.is_none())
 {
     if (cudaStarted)
         stream_ = currentStream(c10::impl::VirtualGuardImpl(c10::kCUDA).getDevice());
-    if (out.is_none())
+    if (!hasOut_)
         return;
     Flattened flattened(out, "out", false);
     auto tensor = flattened.tensors().begin();
-    targets_.emplace();
     for (std::string &path : PathFinder::tensorPaths(flattened.value())) {
-        targets_->emplace(std::move(path), Target{*tensor, currentStreamOf(*tensor)});
+        targets_.emplace(std::move(path), Target{*tensor, currentStreamOf(*tensor)});
         ++tensor;
     }
 }
@@ -105,9 +104,9 @@ Arrival::Arrival(py::handle out, bool cudaStarted)
 std::vector<c10::Device> Arrival::gpus() const
 {
     std::vector<c10::Device> gpus;
-    if (!targets_)
+    if (!hasOut_)
         return stream_ ? std::vector{stream_->device()} : gpus;
-    for (const auto &[path, target] : *targets_) {
+    for (const auto &[path, target] : targets_) {
         if (target.stream)
             gpus.push_back(target.stream->device());
     }
@@ -135,31 +134,31 @@ const char *Arrival::place(void *context, sw_value_t *value)
 void Arrival::placeAll()
 {
     std::vector<std::string> paths;
-    if (targets_) {
+    if (hasOut_) {
         paths = PathFinder::tensorPaths(*value_);
         checkTargets(paths);
     }
     for (sw_item_t &item : std::span(value_->items, value_->count)) {
         if (item.kind != SW_KIND_TENSOR)
             continue;
-        if (!targets_) {
+        if (!hasOut_) {
             tensors_.push_back(allocate(item.tensor, stream_));
             continue;
         }
         const std::string &path = paths[tensors_.size()];
-        placeIn(targets_->at(path), path, item.tensor);
+        placeIn(targets_.at(path), path, item.tensor);
     }
 }
 
 void Arrival::checkTargets(const std::vector<std::string> &paths) const
 {
     for (const std::string &path : paths) {
-        if (!targets_->contains(path))
+        if (!targets_.contains(path))
             throw std::invalid_argument(
                 c10::str("value", path, " is a tensor, but out", path, " is not"));
     }
     std::unordered_set<std::string_view> sent(paths.begin(), paths.end());
-    for (const auto &[path, target] : *targets_) {
+    for (const auto &[path, target] : targets_) {
         if (!sent.contains(path))
             throw std::invalid_argument(
                 c10::str("out", path, " is a tensor, but value", path, " is not"));
@@ -214,7 +213,7 @@ void Arrival::handOver()
     for (const c10::Event &copied : unpacked_)
         copied.block(currentStream(copied.device()));
     for (const at::Tensor &tensor : tensors_) {
-        if (tensor.is_cuda() && !targets_)
+        if (tensor.is_cuda() && !hasOut_)
             useOnCurrentStream(tensor);
     }
 }

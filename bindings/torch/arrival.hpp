@@ -44,7 +44,8 @@ private:
 
     const sw_placer_t placer_{place, this};
     std::optional<c10::Stream> stream_;
-    std::optional<std::unordered_map<std::string, Target>> targets_; // by where each sits in `out`
+    const bool hasOut_;
+    std::unordered_map<std::string, Target> targets_; // by where each sits in `out`
 
     std::unique_ptr<sw_value_t, decltype(&sw_value_free)> value_{nullptr, sw_value_free};
     std::vector<at::Tensor> tensors_;

@@ -86,22 +86,23 @@ void Backend::close(bool flush)
         check(status);
     // Raising here would leave torch's own tables half torn down.
     if (status != SW_OK)
-        TORCH_WARN("stagewire: ", sw_last_error());
+        warn(sw_last_error());
 }
 
 Backend::~Backend()
 {
     if (getpid() != owner_) {
-        new auto(std::move(delegates_)); // their destructors would join threads that a fork lacks
+        // Leaked, since their destructors would join threads that a fork lacks.
+        new (std::nothrow) auto(std::move(delegates_));
         return;
     }
-    std::optional<pybind11::gil_scoped_release> noGil;
-    if (Py_IsInitialized() && PyGILState_Check())
-        noGil.emplace();
     try {
+        std::optional<pybind11::gil_scoped_release> noGil;
+        if (Py_IsInitialized() && PyGILState_Check())
+            noGil.emplace();
         close(true);
-    } catch (const std::exception &error) {
-        TORCH_WARN("stagewire: closing a group failed: ", error.what());
+    } catch (...) {
+        warn("closing a group failed");
     }
 }
 

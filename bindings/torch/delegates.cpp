@@ -142,7 +142,7 @@ bool Delegates::patrol()
     for (auto &work : works)
         work->end(makeError("a collective failed: " + cause));
     if (doomed) {
-        TORCH_WARN("stagewire: aborting this group's NCCL collectives, because ", cause);
+        warn(("aborting this group's NCCL collectives, because " + cause).c_str());
         doomed->abort();
     }
     return false;

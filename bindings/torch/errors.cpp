@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 #include <unistd.h>
 
+#include <cstdio>
 #include <utility>
 
 namespace stagewire {
@@ -33,6 +34,11 @@ std::exception_ptr makeError(const std::string &message)
 void fail(const std::string &message)
 {
     std::rethrow_exception(makeError(message));
+}
+
+void warn(const char *message) noexcept
+{
+    std::fprintf(stderr, "stagewire: %s\n", message);
 }
 
 void check(sw_status_t status)

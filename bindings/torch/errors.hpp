@@ -11,6 +11,8 @@ namespace stagewire {
 // A torch.distributed.DistBackendError.
 std::exception_ptr makeError(const std::string &message);
 [[noreturn]] void fail(const std::string &message);
+// One line on stderr. It takes no GIL, so it is safe in a destructor and at exit.
+void warn(const char *message) noexcept;
 
 // Throws unless the status is SW_OK; for SW_ERR_INTERRUPTED, what the signal's handler raised.
 void check(sw_status_t status);

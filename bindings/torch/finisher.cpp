@@ -9,6 +9,8 @@
 #include <thread>
 #include <vector>
 
+#include "errors.hpp"
+
 namespace stagewire::finisher {
 namespace {
 
@@ -60,7 +62,7 @@ private:
             std::thread([this] { work(); }).detach();
             threads_++;
         } catch (const std::system_error &) {
-            // The tasks stay queued for the threads that there are, or for the next attempt.
+            warn("cannot start a thread, so futures and the freeing of tensors may be late");
         }
     }
 
@@ -124,26 +126,30 @@ private:
 };
 
 // Never destroyed, since its threads outlive main(). A forked child has none of them.
-Pool *pool = [] {
-    pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
-    return new Pool;
-}();
+Pool &pool()
+{
+    static Pool *current = [] {
+        pthread_atfork(nullptr, nullptr, [] { current = new Pool; });
+        return new Pool;
+    }();
+    return *current;
+}
 
 } // namespace
 
 void run(std::function<void()> task)
 {
-    pool->run(std::move(task));
+    pool().run(std::move(task));
 }
 
 void repeat(std::function<bool()> task)
 {
-    pool->repeat(std::move(task));
+    pool().repeat(std::move(task));
 }
 
 void stop()
 {
-    pool->stop();
+    pool().stop();
 }
 
 } // namespace stagewire::finisher

@@ -110,6 +110,11 @@ std::string tensorText(const sw_tensor_t &tensor)
                     at::IntArrayRef(tensor.shape, tensor.ndim));
 }
 
+int ordinalOf(const at::Tensor &tensor)
+{
+    return tensor.is_cuda() ? static_cast<unsigned char>(tensor.device().index()) : 0;
+}
+
 sw_tensor_t describeShape(const at::Tensor &tensor)
 {
     return {nullptr,
@@ -127,7 +132,7 @@ sw_tensor_t describe(const at::Tensor &tensor, bool writable)
     described.data =
         writable ? tensor.mutable_data_ptr() : const_cast<void *>(tensor.const_data_ptr());
     if (tensor.is_cuda()) {
-        described.device = tensor.device().index();
+        described.device = ordinalOf(tensor);
         described.stream = currentStream(tensor.device()).native_handle();
     }
     return described;

@@ -29,6 +29,8 @@ c10::Stream currentStream(c10::Device device);
 // Keeps a CUDA tensor's memory from being reused before the current stream has finished with it.
 void useOnCurrentStream(const at::Tensor &tensor);
 
+// Of its GPU, or 0.
+int ordinalOf(const at::Tensor &tensor);
 at::ScalarType scalarTypeOf(sw_dtype_t dtype);
 // Such as "CUDA float32[4, 8]".
 std::string tensorText(const sw_tensor_t &tensor);
