@@ -5,11 +5,14 @@ nothing else until a group is made.
 """
 
 import atexit
+import functools
+import os
 import sys
 from typing import Any
 
 NAME = "stagewire"
 SHIM_MODULE = "_stagewire_shim"
+REPLACE_VARIABLE = "STAGEWIRE_REPLACE"
 
 
 def register() -> None:
@@ -19,6 +22,28 @@ def register() -> None:
         dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
         # This early so that it runs after the program's own handlers, which may still communicate.
         atexit.register(_close_groups)
+    if dist.is_available() and os.environ.get(REPLACE_VARIABLE, "").strip():
+        _intercept_new_groups()
+
+
+@functools.cache
+def _intercept_new_groups() -> None:
+    from torch.distributed import distributed_c10d
+
+    # Registering under their names would not do: torch 2.11 builds NCCL and Gloo without a look
+    # at the registry. Every group that is not split from another comes through this function.
+    make: Any = getattr(distributed_c10d, "_new_process_group_helper", None)
+    if make is None:
+        print(f"stagewire: {REPLACE_VARIABLE} has no effect on this torch", file=sys.stderr)
+        return
+
+    @functools.wraps(make)
+    def make_replaced(*arguments: Any, **keywords: Any) -> Any:
+        from stagewire import _replace
+
+        return _replace.make_group(make, *arguments, **keywords)
+
+    distributed_c10d._new_process_group_helper = make_replaced
 
 
 def _close_groups() -> None:
