@@ -1,0 +1,93 @@
+"""Pipeline frameworks, unchanged, must reach the losses of one process. The scripts compare."""
+
+import re
+from pathlib import Path
+
+import pytest
+from harness import torchrun
+
+SCRIPTS = Path(__file__).parent / "scripts"
+
+MEGATRON_ARGUMENTS = """
+    --distributed-backend nccl --pipeline-model-parallel-size 2 --exit-signal-handler
+    --hidden-size 64 --num-attention-heads 1 --seq-length 256 --max-position-embeddings 256
+    --micro-batch-size 4 --global-batch-size 32 --train-iters 4 --lr 0.1
+    --tokenizer-type NullTokenizer --vocab-size 32 --transformer-impl local
+    --no-gradient-accumulation-fusion --no-rope-fusion --no-persist-layer-norm
+"""
+
+
+def passed(link, size, script, *arguments, replace=""):
+    environment = {"STAGEWIRE_REPLACE": replace}
+    if not link.cuda:
+        environment["CUDA_VISIBLE_DEVICES"] = ""  # or DeepSpeed would take a GPU that it finds
+    result = torchrun(size, SCRIPTS / script, link.device, *arguments, environment=environment)
+    assert result.stderr.count("STAGEWIRE_REPLACE is set") == bool(replace)
+    return re.findall(r"^passed (\S+)", result.stdout, re.MULTILINE)
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_deepspeed(device, size):
+    cases = ["plain", "tied", "zero1", "tied_zero1", "objects"]
+    assert passed(device, size, "deepspeed_pipeline.py") == cases
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_megatrons_schedules(device, size):
+    cases = [
+        "1f1b+batched",
+        "1f1b+unbatched+deallocate",
+        "1f1b+variable",
+        "interleaved+unbatched",
+        "interleaved+overlapped",
+        "interleaved+overlapped+prefetch+deallocate",
+    ]
+    if size > 2:
+        cases += ["interleaved+batched", "interleaved+batched+variable"]
+    assert passed(device, size, "megatron_schedules.py", *cases) == cases
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_megatron_through_ring_exchange(device, size):
+    cases = ["interleaved+ring", "interleaved+ring+variable", "1f1b+ring", "1f1b+ring+variable"]
+    assert passed(device, size, "megatron_schedules.py", *cases) == cases
+
+
+def test_megatrons_batches_confuse_two_interleaved_ranks(cpu):
+    """What ring_exchange cures. It also shows that swapped tensors fail the comparison."""
+    with pytest.raises(AssertionError, match="Scalars are not close"):
+        passed(cpu, 2, "megatron_schedules.py", "interleaved+batched")
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_fairscale(device, size):
+    assert passed(device, size, "fairscale_pipe.py") == ["never", "except_last", "always", "groups"]
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_olmo_cores_schedules(device, size):
+    looped = "1F1B", "Interleaved1F1B", "GPipe", "LoopedBFS", "InterleavedZeroBubble"
+    cases = [*(f"{name}/loop" for name in looped), "ZBVZeroBubble/v"]
+    assert passed(device, size, "olmo_schedules.py") == cases
+
+
+def test_olmo_cores_trainer_with_the_switch(device, tmp_path):
+    assert passed(device, 2, "olmo_trainer.py", tmp_path, replace="nccl,gloo") == ["trainer"]
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        "--num-layers 4 --num-layers-per-virtual-pipeline-stage 1",
+        "--num-layers 2 --use-ring-exchange-p2p",
+    ],
+    ids=["interleaved", "ring"],
+)
+def test_megatrons_command_line_with_the_switch(device, schedule):
+    arguments = (MEGATRON_ARGUMENTS + schedule).split()
+    cases = passed(device, 2, "megatron_command_line.py", *arguments, replace="nccl,gloo")
+    assert cases == ["start", "training"]
+
+
+def test_torchtitan_with_the_switch(device, tmp_path):
+    assert passed(device, 2, "torchtitan_start.py", tmp_path, replace="nccl,gloo") == ["training"]
