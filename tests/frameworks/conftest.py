@@ -13,6 +13,5 @@ _shared = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(_shared)
 
 _prepare = _shared._prepare
-cpu = _shared.cpu
 device = _shared.device
 pytest_runtest_setup = _shared.pytest_runtest_setup

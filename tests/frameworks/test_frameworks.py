@@ -38,12 +38,12 @@ def test_megatrons_schedules(device, size):
         "1f1b+batched",
         "1f1b+unbatched+deallocate",
         "1f1b+variable",
+        "interleaved+batched",
+        "interleaved+batched+variable",
         "interleaved+unbatched",
         "interleaved+overlapped",
         "interleaved+overlapped+prefetch+deallocate",
     ]
-    if size > 2:
-        cases += ["interleaved+batched", "interleaved+batched+variable"]
     assert passed(device, size, "megatron_schedules.py", *cases) == cases
 
 
@@ -51,12 +51,6 @@ def test_megatrons_schedules(device, size):
 def test_megatron_through_ring_exchange(device, size):
     cases = ["interleaved+ring", "interleaved+ring+variable", "1f1b+ring", "1f1b+ring+variable"]
     assert passed(device, size, "megatron_schedules.py", *cases) == cases
-
-
-def test_megatrons_batches_confuse_two_interleaved_ranks(cpu):
-    """What ring_exchange cures. It also shows that swapped tensors fail the comparison."""
-    with pytest.raises(AssertionError, match="Scalars are not close"):
-        passed(cpu, 2, "megatron_schedules.py", "interleaved+batched")
 
 
 @pytest.mark.parametrize("size", [2, 3])

@@ -99,6 +99,24 @@ def test_with_no_backend_given(device):
         check_carried(me, dist.new_group())
 
 
+def test_it_turns_on_ring_exchange(device):
+    @device.ranks(init=False)
+    def _(me):
+        assert not hasattr(dist, "ring_exchange")
+        switch("nccl")
+        me.init("nccl")
+        from_previous, from_next = me.blank(SMALL), me.blank(SMALL)
+        dist.ring_exchange(
+            tensor_send_prev=me.values(SMALL, 1),
+            tensor_recv_prev=from_previous,
+            tensor_send_next=me.values(SMALL, 2),
+            tensor_recv_next=from_next,
+            group=dist.group.WORLD,
+        )
+        me.check(from_previous, 2)
+        me.check(from_next, 1)
+
+
 def test_only_the_names_listed_are_replaced(cpu):
     @cpu.ranks(init=False)
     def _(me):

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed.distributed_c10d import BackendConfig, _world
 
 from stagewire._register import NAME, REPLACE_VARIABLE
+from stagewire._ring_exchange import enable_ring_exchange
 
 # In torch's order of preference for the name of a group that has both.
 _REPLACEABLE = ("nccl", "gloo")
@@ -27,6 +28,7 @@ def _replaced_names() -> list[str]:
 
 @functools.cache
 def _start(announce: bool) -> None:
+    enable_ring_exchange()
     if announce:
         names = " or ".join(f'"{name}"' for name in _replaced_names())
         # One write, so that another rank's output cannot land inside the line.
