@@ -67,6 +67,7 @@ def test_olmo_cores_schedules(device, size):
 
 def test_olmo_cores_trainer_with_the_switch(device, tmp_path):
     assert passed(device, 2, "olmo_trainer.py", tmp_path, replace="nccl,gloo") == ["trainer"]
+    assert (tmp_path / "step4" / "model_and_optim" / ".metadata").exists()
 
 
 @pytest.mark.parametrize(
