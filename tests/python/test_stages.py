@@ -131,7 +131,11 @@ def test_ring_exchange_keeps_the_directions_apart_on_two_ranks(link):
             tensor_send_next=me.values(LARGE, 2),
             tensor_recv_next=from_next,
             group=dist.group.WORLD,
+            prev_pipeline_rank=me.peer,
+            next_pipeline_rank=me.peer,
         )
+        with pytest.raises(ValueError, match=f"is rank {me.peer}, not rank {me.rank}"):
+            dist.ring_exchange(tensor_send_next=from_next, next_pipeline_rank=me.rank)
         me.check(from_previous.detach(), 2)
         me.check(from_next, 1)
         dist.ring_exchange(tensor_send_next=torch.ones(2))

@@ -12,6 +12,8 @@ def ring_exchange(
     tensor_send_next: Tensor | None = None,
     tensor_recv_next: Tensor | None = None,
     group: dist.ProcessGroup | None = None,
+    prev_pipeline_rank: int | None = None,
+    next_pipeline_rank: int | None = None,
 ) -> None:
     """Exchange with both neighbours in the group's ring, and wait. None skips a transfer.
 
@@ -23,7 +25,14 @@ def ring_exchange(
         "send_backward": tensor_send_prev,
         "recv_backward": tensor_recv_next,
     }
-    (stage,) = Pipeline(group, ring=True).stages
+    pipe = Pipeline(group, ring=True)
+    (stage,) = pipe.stages
+    for named, step in ((prev_pipeline_rank, -1), (next_pipeline_rank, 1)):
+        neighbour = pipe.global_rank((stage.index + step) % pipe.num_stages)
+        if named not in (None, neighbour):
+            raise ValueError(
+                f"stagewire: that neighbour in the ring is rank {neighbour}, not rank {named}"
+            )
     stage._exchange(
         False, **{verb: tensor for verb, tensor in transfers.items() if tensor is not None}
     )
