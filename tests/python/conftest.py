@@ -3,6 +3,8 @@ import os
 import pytest
 
 pytest.register_assert_rewrite("harness")
+# Otherwise any import that asks for a GPU starts CUDA here, and forked ranks cannot use it.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 import torch  # noqa: E402
 from harness import Link  # noqa: E402
@@ -62,6 +64,5 @@ def _prepare():
 
 
 def pytest_runtest_setup(item):
-    # Unlike is_available(), this does not initialise CUDA, so ranks can still be forked.
     if item.get_closest_marker("gpu") and torch.cuda.device_count() == 0:
         pytest.skip("no GPU")

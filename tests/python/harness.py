@@ -122,6 +122,16 @@ class Rank:
         return source
 
 
+def _start_cuda(device):
+    # torch may have read the variable before this rank was forked.
+    settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
+    torch._C._accelerator_setAllocatorSettings(settings)
+    torch.zeros(1, device=device)
+    assert torch.cuda.memory_snapshot()[0]["is_expandable"] == (
+        "expandable_segments:True" in settings
+    )
+
+
 def _empty_cache_forever():
     while True:
         torch.empty(4 * MIB, device="cuda")
@@ -152,7 +162,7 @@ class Link:
             os.environ.update(self.environment | environment)
             torch.set_num_threads(1)
             if self.cuda:
-                torch.zeros(1, device=me.device)
+                _start_cuda(me.device)
             if self.empties_cache:
                 threading.Thread(target=_empty_cache_forever, daemon=True).start()
             me.meet()

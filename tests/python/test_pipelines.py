@@ -4,6 +4,7 @@ import re
 
 import pytest
 from harness import SCRIPTS, stagewire, torchrun
+from stagewire import _demo
 from stagewire._schedules import ALL
 
 
@@ -16,9 +17,13 @@ def test_every_schedule_gives_the_gradients_of_one_process(link, size):
     assert re.findall(r"passed (\w+)", result.stdout) == [*ALL, *["DDP", "FSDP2"] * (size == 4)]
 
 
-def demo(*arguments, **options):
-    output = stagewire("demo", *arguments, **options).stdout
-    return [float(loss) for loss in re.findall(r"loss (\S+)", output)], output
+def losses_in(output):
+    return [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+
+
+def demo(*arguments):
+    output = stagewire("demo", *arguments).stdout
+    return losses_in(output), output
 
 
 @pytest.mark.parametrize(("schedule", "stages"), [("1F1B", 2), ("interleaved1f1b", 3)])
@@ -45,7 +50,15 @@ def gloo_losses():
     return demo("--steps", 20, "--backend", "gloo")[0]
 
 
-def test_the_demo_on_one_gpu(cuda_link, gloo_losses):
-    losses, output = demo("--steps", 20, environment=cuda_link.environment)
-    assert losses == pytest.approx(gloo_losses, abs=1e-3)  # Gloo's are from the CPU
-    assert "rank 0 -> rank 1: CUDA" in output
+def test_the_demos_training_gives_gloos_losses_on_every_link(link, gloo_losses, capfd):
+    @link.ranks()
+    def _(me):
+        _demo.train(_demo.make_plan(_demo.read_text(None), 2, "1F1B", 20, "stagewire", link.device))
+
+    # Gloo's are from the CPU.
+    assert losses_in(capfd.readouterr().out) == pytest.approx(gloo_losses, abs=1e-3 * link.cuda)
+
+
+@pytest.mark.gpu
+def test_the_demo_takes_a_gpu_if_there_is_one():
+    assert "rank 0 -> rank 1: CUDA" in demo("--steps", 3)[1]

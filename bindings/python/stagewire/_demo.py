@@ -55,21 +55,27 @@ def choose_device(backend: str, asked: str | None, stages: int) -> str:
     return device
 
 
+def make_plan(
+    text: bytes, stages: int, schedule: str, steps: int, backend: str, device: str
+) -> Plan:
+    microbatches = max(4, 2 * stages)
+    sequences = microbatches * max(1, SEQUENCES_PER_STEP // microbatches)
+    starts = random.Random(0).choices(range(len(text) - WINDOW + 1), k=steps * sequences)
+    windows = b"".join(text[start : start + WINDOW] for start in starts)
+    return Plan(backend, device, schedule, steps, microbatches, windows)
+
+
 def run(
     text_file: Path | None, stages: int, schedule: str, steps: int, backend: str, device: str | None
 ) -> None:
     text = read_text(text_file)
     device = choose_device(backend, device, stages)
-    microbatches = max(4, 2 * stages)
-    sequences = microbatches * max(1, SEQUENCES_PER_STEP // microbatches)
-    starts = random.Random(0).choices(range(len(text) - WINDOW + 1), k=steps * sequences)
-    windows = b"".join(text[start : start + WINDOW] for start in starts)
     print(
         f"Training a byte-level GPT on {len(text):,} bytes of text: "
         f"{stages} stages, {schedule}, {backend}, {device}",
         flush=True,
     )
-    plan = Plan(backend, device, schedule, steps, microbatches, windows)
+    plan = make_plan(text, stages, schedule, steps, backend, device)
     _launch.run_ranks(stages, backend, train, plan)
 
 
