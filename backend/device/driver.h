@@ -1,6 +1,5 @@
 /* The part of the CUDA driver API that we call, loaded from libcuda.so.1 at run time. Declared here
- * so that the library builds without a CUDA toolkit; tests/c/driver_abi.cc compares it with cuda.h.
- */
+ * so that the library builds without a CUDA toolkit; tests/c/driver_abi.cc checks it. */
 #pragma once
 
 #include "stagewire.h"

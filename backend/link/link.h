@@ -40,8 +40,7 @@ void sw_link_end(sw_link_t *link, const char *cause);
 /* End it because we lack the resources to go on without losing a frame. */
 void sw_link_cut_off(sw_link_t *link);
 
-/* Room for a frame, or NULL if the link is full, not dialled or ended. Commit before the next call.
- */
+/* Room for a frame, or NULL if the link is full, not dialled or ended. Commit it next. */
 void *sw_link_reserve(sw_link_t *link, size_t size);
 /* An urgent frame wakes the peer even when it expects nothing. */
 void sw_link_commit(sw_link_t *link, size_t size, bool urgent);

@@ -45,8 +45,7 @@ bool sw_ring_drained_some(const sw_ring_writer_t *writer);
 
 bool sw_ring_has_frame(const sw_ring_reader_t *reader);
 bool sw_ring_has_urgent_frame(const sw_ring_reader_t *reader);
-/* The next frame, valid until sw_ring_release(), or NULL. A corrupt length gives a frame of size 0.
- */
+/* The next frame, valid until sw_ring_release(), or NULL. A corrupt length gives size 0. */
 const void *sw_ring_peek(sw_ring_reader_t *reader, size_t *size_out);
 /* Hand the frame's room back. True if the writer is blocked and should be woken. */
 bool sw_ring_release(sw_ring_reader_t *reader, size_t size);

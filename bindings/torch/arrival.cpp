@@ -16,8 +16,7 @@
 namespace stagewire {
 namespace {
 
-// Where each tensor sits, such as "['cache'][0]", so that the order of a dict's keys does not
-// matter.
+// Where each tensor sits, such as "['cache'][0]", whatever the order of a dict's keys.
 class PathFinder {
 public:
     static std::vector<std::string> tensorPaths(const sw_value_t &value)

@@ -1,5 +1,4 @@
-// The c10d::Backend. It forwards transfers and barriers to the library, and collectives to
-// delegates.
+// The c10d::Backend. Transfers and barriers go to the library, and collectives to delegates.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
