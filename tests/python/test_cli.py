@@ -35,7 +35,7 @@ def test_an_unusable_text_file_gets_one_line(tmp_path, content, cause):
 
 
 def test_a_malformed_setting_gets_one_line():
-    line = error_line("demo", "--device", "cpu", environment={"STAGEWIRE_SINGLE_COPY": "sometimes"})
+    line = error_line("demo", "--stages=6", environment={"STAGEWIRE_SINGLE_COPY": "sometimes"})
     assert 'STAGEWIRE_SINGLE_COPY is "sometimes"' in line
 
 

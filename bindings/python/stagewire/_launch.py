@@ -1,6 +1,7 @@
 """Starts the ranks of the demo and the benchmark on this host."""
 
 import contextlib
+import logging
 import multiprocessing
 import os
 import tempfile
@@ -51,6 +52,8 @@ def run_ranks(size: int, backend: str, job: Callable[..., None], *arguments: Any
         _shim.build()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "=lo")
+    # After a failure it logs a line for each rank that it ends, which would bury the cause.
+    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
     # The ranks are forked from one process that has done the slow imports.
     multiprocessing.set_forkserver_preload([job.__module__])
     with tempfile.TemporaryDirectory(prefix="stagewire-") as directory:
