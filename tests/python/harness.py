@@ -71,6 +71,8 @@ class Rank:
             timeout=seconds(timeout),
             **options,
         )
+        if backend != "stagewire":
+            self.meet()  # Gloo fails a rank that is still connecting when another exits
 
     def meet(self):
         """A barrier that does not go through the backend."""

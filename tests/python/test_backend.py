@@ -125,6 +125,7 @@ def test_groups_cost_no_threads_or_descriptors(cpu):
             dist.barrier(dist.new_group([0, 1]))
         assert held()[0] <= before[0] + 1  # the shim starts its thread when first needed
         assert held()[1] == before[1]
+        me.meet()  # a peer that left would close its link
 
 
 def test_under_the_debug_wrapper(cpu):
