@@ -1,9 +1,22 @@
 """The torch.distributed.ring_exchange that Megatron's `use_ring_exchange_p2p` calls."""
 
+import weakref
+from typing import Any
+
 import torch.distributed as dist
 from torch import Tensor
 
 from stagewire._pipeline import Pipeline
+
+_rings: weakref.WeakKeyDictionary[dist.ProcessGroup, Pipeline] = weakref.WeakKeyDictionary()
+
+
+def _ring_over(group: dist.ProcessGroup | None) -> Pipeline:
+    """Made once for each group, since Megatron calls for every transfer."""
+    chosen: Any = dist.group.WORLD if group is None else group
+    if chosen not in _rings:
+        _rings[chosen] = Pipeline(chosen, ring=True)
+    return _rings[chosen]
 
 
 def ring_exchange(
@@ -25,7 +38,7 @@ def ring_exchange(
         "send_backward": tensor_send_prev,
         "recv_backward": tensor_recv_next,
     }
-    pipe = Pipeline(group, ring=True)
+    pipe = _ring_over(group)
     (stage,) = pipe.stages
     for named, step in ((prev_pipeline_rank, -1), (next_pipeline_rank, 1)):
         neighbour = pipe.global_rank((stage.index + step) % pipe.num_stages)
