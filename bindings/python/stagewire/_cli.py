@@ -80,6 +80,12 @@ def make_parser() -> argparse.ArgumentParser:
             choices=["cpu", "cuda"],
             help="default: a GPU if there is one",
         )
+    report = commands.add_parser("report", help="say where a traced job's time went")
+    option = report.add_argument
+    option("directory", type=Path, metavar="DIR", help="what STAGEWIRE_TRACE was set to")
+    option("--html", type=Path, metavar="FILE", help="write a page with the pipeline's diagram")
+    option("--perfetto", type=Path, metavar="FILE", help="write Chrome trace JSON")
+
     commands.add_parser("build", help="compile the shim for the installed torch, ahead of time")
     return parser
 
@@ -100,6 +106,10 @@ def run(options: argparse.Namespace) -> None:
         from stagewire import _bench
 
         _bench.run(options.sizes, options.turns, options.device, options.json)
+    elif options.command == "report":
+        from stagewire import _report
+
+        _report.run(options.directory, options.html, options.perfetto)
     else:
         from stagewire import _shim
 

@@ -1,0 +1,58 @@
+/* A trace file: one header, then records, all little-endian. Users keep these files, so a change to
+ * the layout or to a field's meaning takes a new version, and the reader keeps reading the old. */
+#pragma once
+
+#include <stdint.h>
+
+#define SW_TRACE_MAGIC "SWTRACE"
+#define SW_TRACE_SUFFIX ".swtrace"
+enum { SW_TRACE_VERSION = 1 };
+
+typedef struct sw_trace_header {
+    char magic[8];
+    uint32_t version, record_size;
+    int32_t rank, pid; /* its rank in the job */
+    uint64_t clock;    /* processes with the same value read the same monotonic clock */
+    int64_t monotonic; /* one moment, in nanoseconds, on the clock of the records */
+    int64_t realtime;  /* and since 1970 */
+    char host[64];
+    char version_text[16];
+} sw_trace_header_t;
+
+/* The file grows in zeroed blocks, and `kind` is written last. So the records of a killed process
+ * end at the first kind of 0. */
+typedef enum sw_trace_kind {
+    SW_TRACE_GROUP = 1, /* joined `group`, of `number` members, between `start` and `end` */
+    /* From the post to the completion: */
+    SW_TRACE_SEND = 2,
+    SW_TRACE_RECEIVE = 3,
+    SW_TRACE_BARRIER = 4,
+    SW_TRACE_COLLECTIVE = 5,
+    /* The other fields are those of what it waited for, whose kind is `subject`: */
+    SW_TRACE_WAIT = 6,        /* a thread was blocked */
+    SW_TRACE_STREAM_WAIT = 7, /* a CUDA stream was */
+    SW_TRACE_END = 8,         /* the last group was closed; no record follows */
+} sw_trace_kind_t;
+
+/* Records are in the order in which they were written, which is roughly that of `end`. */
+typedef struct sw_trace_record {
+    uint8_t kind;
+    uint8_t subject;
+    uint8_t status;  /* sw_status_t */
+    uint8_t dtype;   /* sw_dtype_t */
+    uint8_t channel; /* sw_channel_t */
+    uint8_t memory;  /* sw_memory_t */
+    uint16_t unused;
+    int32_t peer; /* the other end's rank in the job, or -1 */
+    int32_t thread;
+    uint64_t group;
+    /* A message's place among those from its source to its destination in the group, from 1, which
+     * both ends record alike; 0 for a receive that matched nothing. Barriers and collectives are
+     * each counted per group. */
+    uint64_t number;
+    int64_t tag;
+    uint64_t bytes;
+    int64_t start, end;
+} sw_trace_record_t;
+
+_Static_assert(sizeof(sw_trace_header_t) == 128 && sizeof(sw_trace_record_t) == 64, "stored sizes");
