@@ -12,11 +12,27 @@
 #define SW_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define SW_MAX(a, b) ((a) > (b) ? (a) : (b))
 
-static inline int64_t sw_now(void)
+static inline int64_t sw_read_clock(clockid_t clock)
 {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    clock_gettime(clock, &now);
     return now.tv_sec * SW_SECOND + now.tv_nsec;
+}
+
+static inline int64_t sw_now(void)
+{
+    return sw_read_clock(CLOCK_MONOTONIC);
+}
+
+/* Up to a few milliseconds behind sw_now(), and several times cheaper. */
+static inline int64_t sw_roughly_now(void)
+{
+    return sw_read_clock(CLOCK_MONOTONIC_COARSE);
+}
+
+static inline double sw_seconds(int64_t time)
+{
+    return (double)time / (double)SW_SECOND;
 }
 
 /* A negative timeout, or one of centuries, never expires. */

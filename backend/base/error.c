@@ -4,6 +4,8 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/uio.h>
+#include <unistd.h>
 
 static _Thread_local sw_text_t last_error;
 
@@ -50,4 +52,18 @@ void sw_error_set(const char *format, ...)
 void sw_error_set_errno(const char *what)
 {
     sw_error_set("%s: %m%s", what, errno == EMFILE ? " (raise the limit with ulimit -n)" : "");
+}
+
+void sw_log(const char *format, ...)
+{
+    static char prefix[] = "stagewire: ", newline[] = "\n";
+    sw_text_t message;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message.chars, sizeof message.chars, format, arguments);
+    va_end(arguments);
+    struct iovec parts[] = {
+        {prefix, strlen(prefix)}, {message.chars, strlen(message.chars)}, {newline, 1}};
+    if (writev(STDERR_FILENO, parts, 3) < 0)
+        return; /* there is nowhere else to say it */
 }

@@ -27,7 +27,7 @@
 
 /* Small enough to return by value. What does not fit is cut off. */
 typedef struct sw_text {
-    char chars[1024];
+    char chars[4096];
 } sw_text_t;
 
 void sw_text_append(sw_text_t *text, const char *format, ...) SW_PRINTF(2);
@@ -36,3 +36,6 @@ void sw_text_append(sw_text_t *text, const char *format, ...) SW_PRINTF(2);
 sw_text_t sw_error_save(void);
 void sw_error_set(const char *format, ...) SW_PRINTF(1);
 void sw_error_set_errno(const char *what);
+
+/* Write "stagewire: ", the text and a newline to stderr, in one piece. */
+void sw_log(const char *format, ...) SW_PRINTF(1);

@@ -11,6 +11,7 @@
 #define KIB (INT64_C(1) << 10)
 #define MIB (KIB << 10)
 #define GIB (MIB << 10)
+#define DAY (86400 * SW_SECOND)
 
 typedef struct word {
     const char *text;
@@ -22,6 +23,8 @@ static const word_t choices[] = {{"0", SW_CHOICE_OFF},     {"off", SW_CHOICE_OFF
                                  {"1", SW_CHOICE_ON},      {"on", SW_CHOICE_ON},
                                  {"yes", SW_CHOICE_ON},    {"true", SW_CHOICE_ON},
                                  {"auto", SW_CHOICE_AUTO}, {NULL, 0}};
+
+static const word_t links[] = {{"auto", false}, {"tcp", true}, {NULL, 0}};
 
 static const word_t size_units[] = {{"", 1},      {"b", 1},    {"k", KIB},   {"kb", KIB},
                                     {"kib", KIB}, {"m", MIB},  {"mb", MIB},  {"mib", MIB},
@@ -111,24 +114,68 @@ static sw_status_t read_quantity(quantity_t quantity, int64_t *value_out)
                    quantity.expected);
 }
 
+static sw_status_t read_text(const char *name, char *text_out, size_t capacity)
+{
+    const char *text = variable(name) ? skip_space(variable(name)) : "";
+    size_t length = strlen(text);
+    while (length > 0 && isspace((unsigned char)text[length - 1]))
+        length--;
+    if (length >= capacity)
+        return SW_FAIL(SW_ERR_INVALID, "%s is longer than %zu bytes", name, capacity - 1);
+    *(char *)mempcpy(text_out, text, length) = 0;
+    return SW_OK;
+}
+
+static sw_status_t read_network(sw_settings_t *settings)
+{
+    const char *link = variable("STAGEWIRE_LINK");
+    int64_t tcp_only = false;
+    if (link && !look_up(links, link, &tcp_only))
+        return SW_FAIL(SW_ERR_INVALID, "STAGEWIRE_LINK is \"%s\", but must be auto or tcp", link);
+    settings->tcp_only = tcp_only;
+    settings->interface_variable = variable("STAGEWIRE_SOCKET_IFNAME") ? "STAGEWIRE_SOCKET_IFNAME"
+                                   : variable("GLOO_SOCKET_IFNAME")    ? "GLOO_SOCKET_IFNAME"
+                                                                       : "NCCL_SOCKET_IFNAME";
+    return read_text(settings->interface_variable, settings->interfaces,
+                     sizeof settings->interfaces);
+}
+
+static sw_status_t read_times(sw_settings_t *settings)
+{
+    static const char up_to_a_day[] = "a time from 0 to 86400s, such as 10s";
+    SW_TRY(read_quantity((quantity_t){"STAGEWIRE_SPIN", time_units, 100 * SW_US, 0, 10 * SW_MS,
+                                      "a time from 0 to 10ms, such as 100us"},
+                         &settings->spin_time));
+    SW_TRY(read_quantity(
+        (quantity_t){"STAGEWIRE_FLUSH_TIMEOUT", time_units, 10 * SW_SECOND, 0, DAY, up_to_a_day},
+        &settings->flush_timeout));
+    SW_TRY(read_quantity(
+        (quantity_t){"STAGEWIRE_HANG_REPORT", time_units, 30 * SW_SECOND, 0, DAY, up_to_a_day},
+        &settings->hang_time));
+    SW_TRY(read_quantity(
+        (quantity_t){"STAGEWIRE_RECOVERY_TIME", time_units, SW_SECOND, 0, DAY, up_to_a_day},
+        &settings->recovery_time));
+    return read_quantity((quantity_t){"STAGEWIRE_HOST_TIMEOUT", time_units, 30 * SW_SECOND,
+                                      3 * SW_SECOND, DAY, "a time from 3s to 86400s, such as 30s"},
+                         &settings->host_timeout);
+}
+
 sw_status_t sw_settings_read(sw_settings_t *settings)
 {
     int64_t budget, staging;
     SW_TRY(read_choice("STAGEWIRE_SINGLE_COPY", &settings->single_copy));
     SW_TRY(read_choice("STAGEWIRE_CUDA_IPC", &settings->cuda_ipc));
+    SW_TRY(read_choice("STAGEWIRE_NCCL", &settings->nccl));
     SW_TRY(read_quantity((quantity_t){"STAGEWIRE_SEND_BUDGET", size_units, 256 * MIB, 0, 1024 * GIB,
                                       "a size from 0 to 1024GiB, such as 256MiB"},
                          &budget));
     SW_TRY(read_quantity((quantity_t){"STAGEWIRE_CUDA_STAGING", size_units, 256 * MIB, 2 * MIB,
-                                      64 * GIB, "a size from 2MiB to 64GiB, such as 256MiB"},
+                                      SW_MAX_STAGING, "a size from 2MiB to 64GiB, such as 256MiB"},
                          &staging));
-    SW_TRY(read_quantity((quantity_t){"STAGEWIRE_SPIN", time_units, 100 * SW_US, 0, 10 * SW_MS,
-                                      "a time from 0 to 10ms, such as 100us"},
-                         &settings->spin_time));
-    SW_TRY(read_quantity((quantity_t){"STAGEWIRE_FLUSH_TIMEOUT", time_units, 10 * SW_SECOND, 0,
-                                      86400 * SW_SECOND, "a time from 0 to 86400s, such as 10s"},
-                         &settings->flush_timeout));
     settings->send_budget = (uint64_t)budget;
     settings->cuda_staging = (uint64_t)staging;
-    return SW_OK;
+    SW_TRY(read_times(settings));
+    SW_TRY(read_network(settings));
+    return read_text("STAGEWIRE_TRACE", settings->trace_directory,
+                     sizeof settings->trace_directory);
 }

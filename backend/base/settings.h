@@ -3,15 +3,22 @@
 
 #include "stagewire.h"
 
+#include <limits.h>
+#include <stdbool.h>
+
 typedef enum sw_choice { SW_CHOICE_OFF, SW_CHOICE_ON, SW_CHOICE_AUTO } sw_choice_t;
 
+#define SW_MAX_STAGING (INT64_C(64) << 30)
+
+/* Times are in nanoseconds, and an empty text means that the variable is not set. */
 typedef struct sw_settings {
-    sw_choice_t single_copy;
-    sw_choice_t cuda_ipc;
-    uint64_t send_budget;
-    uint64_t cuda_staging;
-    int64_t spin_time;     /* nanoseconds */
-    int64_t flush_timeout; /* nanoseconds */
+    sw_choice_t single_copy, cuda_ipc, nccl;
+    bool tcp_only;
+    uint64_t send_budget, cuda_staging;
+    int64_t spin_time, flush_timeout, host_timeout, hang_time, recovery_time;
+    const char *interface_variable; /* the one that gave `interfaces` */
+    char interfaces[256];
+    char trace_directory[PATH_MAX];
 } sw_settings_t;
 
 sw_status_t sw_settings_read(sw_settings_t *settings);

@@ -1,8 +1,7 @@
 #include "base/system.h"
 
-#include "base/error.h"
-
 #include <errno.h>
+#include <fcntl.h>
 #include <signal.h>
 #include <stdbool.h>
 #include <stdlib.h>
@@ -111,6 +110,18 @@ sw_status_t sw_thread_start(const char *name, void *(*run)(void *), void *argume
     }
     pthread_setname_np(*thread_out, name);
     return SW_OK;
+}
+
+sw_text_t sw_read_text(const char *path)
+{
+    sw_text_t text = {""};
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd >= 0) {
+        if (read(fd, text.chars, sizeof text.chars - 1) < 0)
+            text.chars[0] = 0;
+        close(fd);
+    }
+    return text;
 }
 
 sw_status_t sw_random(void *bytes, size_t size)

@@ -2,7 +2,7 @@
  * A DataLoader worker that kept a dead rank's sockets open would hide the death. */
 #pragma once
 
-#include "stagewire.h"
+#include "base/error.h"
 
 #include <pthread.h>
 
@@ -27,6 +27,9 @@ void sw_buffer_free(void *buffer, size_t size);
 /* Starts a thread that takes no signals. Release with pthread_join(). */
 sw_status_t sw_thread_start(const char *name, void *(*run)(void *), void *argument,
                             pthread_t *thread_out);
+
+/* The start of a small file, such as one in /proc. Empty if it cannot be read. */
+sw_text_t sw_read_text(const char *path);
 
 sw_status_t sw_random(void *bytes, size_t size);
 

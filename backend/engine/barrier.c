@@ -22,7 +22,7 @@ static void release(sw_group_t *group, uint64_t count)
         sw_group_tell(group, child, (sw_control_t){.type = SW_FRAME_RELEASE, .count = count});
     SW_LIST_EACH (node, &group->barriers) {
         sw_request_t *request = SW_CONTAINER(node, sw_request_t, in_group);
-        if (request->barrier_number > count)
+        if (request->number > count)
             break;
         sw_request_complete(request);
     }
@@ -52,7 +52,7 @@ void sw_barrier_start(sw_request_t *request)
         sw_request_fail(request, status);
         return;
     }
-    request->barrier_number = ++group->barriers_entered;
+    request->number = ++group->barriers_entered;
     report_arrivals(group);
 }
 
@@ -94,7 +94,7 @@ static bool roll_call_is_over(void *argument)
     const sw_group_t *group = request->group;
     for (int rank = 0; group && rank < group->size; rank++) {
         const sw_member_t *member = &group->members[rank];
-        if (member->presence == SW_MEMBER_PRESENT && is_silent(member, request->barrier_number))
+        if (member->presence == SW_MEMBER_PRESENT && is_silent(member, request->number))
             return false;
     }
     return true;
@@ -106,14 +106,14 @@ void sw_barrier_explain(sw_request_t *request, sw_text_t *text)
     group->members[group->rank].barriers_entered = group->barriers_entered;
     for (int rank = 0; rank < group->size; rank++) {
         group->members[rank].answered = false;
-        if (is_silent(&group->members[rank], request->barrier_number))
+        if (is_silent(&group->members[rank], request->number))
             sw_group_tell(group, rank, (sw_control_t){.type = SW_FRAME_ROLL_CALL});
     }
     sw_progress_until(roll_call_is_over, request, sw_now() + ROLL_CALL_TIME);
     if (!request->group)
         return;
-    sw_text_t elsewhere = sw_group_list_ranks(group, is_elsewhere, request->barrier_number);
-    sw_text_t silent = sw_group_list_ranks(group, is_silent, request->barrier_number);
+    sw_text_t elsewhere = sw_group_list_ranks(group, is_elsewhere, request->number);
+    sw_text_t silent = sw_group_list_ranks(group, is_silent, request->number);
     if (elsewhere.chars[0])
         sw_text_append(text, ". Not in the barrier: %s", elsewhere.chars);
     if (silent.chars[0])

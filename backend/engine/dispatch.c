@@ -39,6 +39,8 @@ static bool dispatch_message(sw_peer_t *peer, const char *frame, size_t size)
         return false;
     if (heading.group && heading.group->state > SW_GROUP_OPEN)
         heading.group = NULL;
+    if (heading.group)
+        heading.number = ++heading.group->members[heading.source].messages_received;
 
     if (envelope.type == SW_FRAME_INLINE) {
         if (size - head != heading.layout.size ||

@@ -176,6 +176,7 @@ static void stop(void)
         sched_yield();
         sw_engine_lock();
     }
+    sw_trace_close();
     sw_peer_destroy_all();
     sw_gpu_release_all();
     close_descriptors();

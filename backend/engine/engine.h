@@ -34,6 +34,7 @@ typedef struct sw_engine {
     int users; /* groups that have not been closed */
     sw_settings_t settings;
     sw_endpoint_t endpoint;
+    struct sw_trace *trace; /* NULL unless a trace is being written */
 
     /* Who makes progress: progress.c */
     pthread_t thread;

@@ -285,17 +285,20 @@ static sw_status_t meet_members(sw_group_t *group, const sw_group_config_t *conf
     group->holds_engine = true;
     sw_table_insert(&sw_engine.groups_by_id, &group->by_id, id, 0);
     sw_list_append(&sw_engine.groups, &group->in_groups);
+    int64_t started_at = sw_now();
     sw_card_t mine = {.group_id = id,
                       .address = sw_engine.endpoint.address,
                       .send_budget = sw_engine.settings.send_budget};
-    sw_engine_leave(SW_OK);
+    SW_TRY(sw_engine_leave(sw_trace_open(group->members[group->rank].job_rank)));
 
     sw_card_t *cards;
     SW_TRY(sw_rendezvous(config, mine, &cards));
     sw_engine_lock();
-    sw_status_t status = sw_engine_leave(seat_members(group, cards));
+    sw_status_t status = seat_members(group, cards);
     free(cards);
-    return status;
+    if (status == SW_OK && sw_tracing())
+        sw_trace_group(group, started_at);
+    return sw_engine_leave(status);
 }
 
 sw_status_t sw_group_join(const sw_group_config_t *config, sw_group_t **group_out)

@@ -23,6 +23,7 @@ typedef struct sw_member {
     uint64_t barriers_entered, barriers_passed; /* as of that roll call; as of its leaving */
     uint64_t subtree_arrived;                   /* for our children in the barrier's tree */
     uint64_t abandoned_by_it, abandoned_by_us;  /* sends that failed */
+    uint64_t messages_sent, messages_received;
     uint64_t bytes_received[SW_PATH_COUNT];
 } sw_member_t;
 

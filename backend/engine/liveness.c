@@ -172,7 +172,7 @@ static sw_status_t check_barrier(const sw_group_t *group, const sw_request_t *ba
 {
     if (group->lost || !group->departed)
         return check_after_grace(group, now);
-    sw_text_t left = sw_group_list_ranks(group, left_before_barrier, barrier->barrier_number);
+    sw_text_t left = sw_group_list_ranks(group, left_before_barrier, barrier->number);
     return left.chars[0] ? SW_FAIL(SW_ERR_PEER_LEFT, "%s closed the group", left.chars) : SW_OK;
 }
 

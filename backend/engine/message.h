@@ -12,6 +12,7 @@ typedef struct sw_heading {
     int source;
     sw_channel_t channel;
     int64_t tag;
+    uint64_t number;
     sw_memory_t memory;
     sw_layout_t layout;
 } sw_heading_t;

@@ -102,6 +102,7 @@ bool sw_receive_on_data(sw_peer_t *peer, uint64_t id, const void *bytes, size_t 
 static sw_status_t check_fit(sw_request_t *request, const sw_heading_t *heading)
 {
     request->rank = heading->source;
+    request->number = heading->number;
     atomic_store_explicit(&request->source, heading->source, memory_order_relaxed);
     if (request->channel & SW_CHANNEL_VALUE) { /* takes whatever size comes */
         request->layout.size = heading->layout.size;

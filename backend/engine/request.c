@@ -86,10 +86,14 @@ void sw_request_begin(sw_request_t *request)
     sw_group_track(request->group, request);
     sw_engine.open_requests++;
     sw_engine.open_receives += request->kind == SW_RECEIVE;
+    if (sw_tracing())
+        request->trace.posted_at = sw_now();
 }
 
 void sw_request_complete(sw_request_t *request)
 {
+    if (sw_tracing())
+        sw_trace_request(request);
     sw_list_remove(&request->in_line);
     sw_request_unprepare(request);
     sw_engine.open_requests--;

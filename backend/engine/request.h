@@ -5,6 +5,7 @@
 #include "device/sentry.h"
 #include "engine/engine.h"
 #include "engine/frames.h"
+#include "engine/trace.h"
 
 typedef enum sw_request_kind { SW_SEND, SW_RECEIVE, SW_BARRIER, SW_COMPOUND } sw_request_kind_t;
 
@@ -51,6 +52,10 @@ struct sw_request {
     int rank; /* the other end, or SW_ANY_SOURCE */
     sw_channel_t channel;
     int64_t tag;
+    /* Its place among the group's messages between these two ends, its barriers or its
+     * collectives, from 1. */
+    uint64_t number;
+    sw_trace_note_t trace;
     sw_layout_t layout;
     char *data; /* ours, if it is a value's structure */
     sw_memory_t memory;
@@ -83,7 +88,6 @@ struct sw_request {
             int holds;           /* value receives whose tensors are yet to be posted */
             int64_t stranded_at; /* when to stop waiting for the other parts; 0 for never */
         } compound;
-        uint64_t barrier_number;
     };
     sw_request_t *whole; /* the compound that this is a part of */
     sw_list_t in_whole;

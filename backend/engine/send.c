@@ -33,6 +33,7 @@ static void post_envelope(sw_request_t *request, const sw_offer_t *offer, uint8_
         .group = request->group->members[request->rank].group_id,
         .tag = request->tag,
     };
+    request->number = ++request->group->members[request->rank].messages_sent;
     char *end = mempcpy(head, &envelope, sizeof envelope);
     end = mempcpy(end, layout->shape, (size_t)layout->ndim * sizeof(int64_t));
     if (offer)

@@ -89,6 +89,7 @@ sw_status_t sw_request_await(sw_request_t *request, void *const *stream, int64_t
     sw_request_hurry(request);
     int64_t deadline = sw_deadline(timeout_ms);
     request->waiters++;
+    int64_t began_at = sw_tracing() && request->group ? sw_now() : 0;
     sw_status_t status =
         on_stream ? sw_progress_until(is_queued, &(stream_wait_t){request, *stream}, deadline)
                   : sw_progress_until(is_complete, request, deadline);
@@ -98,6 +99,8 @@ sw_status_t sw_request_await(sw_request_t *request, void *const *stream, int64_t
             status = SW_OK;
     }
     request->waiters--;
+    if (began_at && sw_tracing())
+        sw_trace_wait(request, began_at);
     SW_TRY(status);
     /* Also after a failure: the caller may reuse the memory on that stream. */
     if (on_stream)

@@ -8,24 +8,7 @@
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <unistd.h>
-
-sw_host_t sw_host_identify(void)
-{
-    /* Whatever cannot be read stays zero, as it will for the other ranks in the same sandbox. */
-    sw_host_t host = {0};
-    int fd = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
-    if (fd >= 0) {
-        if (read(fd, host.boot_id, sizeof host.boot_id) < 0)
-            host.boot_id[0] = 0;
-        close(fd);
-    }
-    struct stat namespace;
-    if (stat("/proc/self/ns/net", &namespace) == 0)
-        host.network_namespace = namespace.st_ino;
-    return host;
-}
 
 sw_status_t sw_endpoint_watch(sw_endpoint_t *endpoint, int fd, void *owner)
 {

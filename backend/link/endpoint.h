@@ -3,6 +3,7 @@
 #pragma once
 
 #include "link/doorbell.h"
+#include "link/host.h"
 #include "link/socket.h"
 #include "stagewire.h"
 
@@ -17,14 +18,6 @@ typedef struct sw_hello {
     uint64_t key[2]; /* the receiver's */
     sw_address_t sender;
 } sw_hello_t;
-
-/* Processes can share memory through our sockets only if this is equal. */
-typedef struct sw_host {
-    char boot_id[40];
-    uint64_t network_namespace;
-} sw_host_t;
-
-sw_host_t sw_host_identify(void);
 
 /* Takes over `socket`; only borrows `fds`. */
 typedef void (*sw_admit_fn)(const sw_address_t *sender, int socket, const int fds[SW_PACKET_FDS]);

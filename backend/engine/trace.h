@@ -1,0 +1,33 @@
+/* Writes the trace that STAGEWIRE_TRACE asks for. Records go straight into a mapped window of the
+ * file, so memory is bounded and a killed process loses nothing. */
+#pragma once
+
+#include "engine/engine.h"
+#include "engine/trace_format.h"
+
+/* What a request keeps for the records of its waits, which outlast its group. */
+typedef struct sw_trace_note {
+    int64_t posted_at;
+    uint64_t group;
+    int peer;
+    sw_trace_kind_t kind; /* 0 until it has completed */
+} sw_trace_note_t;
+
+static inline bool sw_tracing(void)
+{
+    return sw_engine.trace != NULL;
+}
+
+/* Does nothing if the setting is off or the trace is open. Release with sw_trace_close(). */
+sw_status_t sw_trace_open(int job_rank);
+void sw_trace_close(void);
+
+/* The rest are called only while sw_tracing(). If the disk fills, that ends with a warning. */
+
+void sw_trace_group(const sw_group_t *group, int64_t started_at);
+/* As it completes. */
+void sw_trace_request(sw_request_t *request);
+void sw_trace_wait(const sw_request_t *request, int64_t began_at);
+/* For a wait whose times are not known yet. */
+sw_trace_record_t sw_trace_describe_wait(const sw_request_t *request, sw_trace_kind_t kind);
+void sw_trace_write(const sw_trace_record_t *record);
