@@ -52,4 +52,5 @@ if(STAGEWIRE_TESTS)
     enable_language(CXX)
     enable_testing()
     add_subdirectory(tests/c)
+    add_subdirectory(tests/bench EXCLUDE_FROM_ALL) # for the linter; ./dev bench builds it itself
 endif()

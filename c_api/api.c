@@ -2,6 +2,8 @@
 #include "stagewire.h"
 
 #include "checks.h"
+#include "engine/compound.h"
+#include "engine/join.h"
 #include "engine/liveness.h"
 #include "engine/queue.h"
 #include "engine/wait.h"
@@ -15,14 +17,8 @@ const char *sw_version(void)
 
 /* ---- Groups ---- */
 
-sw_status_t sw_group_create(const sw_group_config_t *config, sw_group_t **group_out)
+static sw_status_t check_config(const sw_group_config_t *config)
 {
-    SW_REQUIRE(config);
-    SW_REQUIRE(group_out);
-    if (config->struct_size != sizeof *config)
-        return SW_FAIL(SW_ERR_INVALID,
-                       "config->struct_size is %zu, but Stagewire " SW_VERSION " expects %zu",
-                       config->struct_size, sizeof *config);
     SW_REQUIRE(config->store);
     SW_REQUIRE(config->store->set);
     SW_REQUIRE(config->store->get);
@@ -38,8 +34,24 @@ sw_status_t sw_group_create(const sw_group_config_t *config, sw_group_t **group_
             SW_TRY(check_rank("a job rank", config->job_ranks ? config->job_ranks[rank] : rank,
                               config->job->size));
     }
+    return SW_OK;
+}
+
+sw_status_t sw_group_create(const sw_group_config_t *config, sw_group_t **group_out)
+{
+    SW_REQUIRE(config);
+    SW_REQUIRE(group_out);
+    /* A program built against an older header lacks the last fields, which are then zero. */
+    sw_group_config_t whole = {0};
+    if (config->struct_size < offsetof(sw_group_config_t, rendezvous_host) ||
+        config->struct_size > sizeof whole || config->struct_size % sizeof(void *))
+        return SW_FAIL(SW_ERR_INVALID,
+                       "config->struct_size is %zu, but Stagewire " SW_VERSION " expects %zu",
+                       config->struct_size, sizeof whole);
+    memcpy(&whole, config, config->struct_size);
+    SW_TRY(check_config(&whole));
     SW_TRY(check_may_block());
-    return sw_group_join(config, group_out);
+    return sw_group_join(&whole, group_out);
 }
 
 static sw_status_t leave(sw_group_t *group, bool flush)
@@ -78,51 +90,48 @@ uint64_t sw_group_id(const sw_group_t *group)
     return group ? group->id : 0;
 }
 
-const char *sw_path_name(sw_path_t path)
+int sw_group_uses_nccl(const sw_group_t *group)
 {
-    static const char *const names[SW_PATH_COUNT] = {
-        [SW_PATH_INLINE] = "inline",
-        [SW_PATH_SINGLE_COPY] = "single copy",
-        [SW_PATH_RING] = "ring",
-        [SW_PATH_CUDA_IPC] = "CUDA IPC",
-        [SW_PATH_CUDA_HOST] = "CUDA through host memory",
-    };
-    return (unsigned)path < SW_PATH_COUNT ? names[path] : NULL;
-}
-
-sw_status_t sw_group_bytes_received(sw_group_t *group, int source, sw_path_t path,
-                                    uint64_t *bytes_out)
-{
-    REQUIRE_HANDLE(group);
-    SW_REQUIRE(bytes_out);
-    SW_TRY(check_rank("source", source, group->size));
-    if (!sw_path_name(path))
-        return SW_FAIL(SW_ERR_INVALID, "path is %d, which is no sw_path_t", (int)path);
-    sw_engine_lock();
-    *bytes_out = group->members[source].bytes_received[path];
-    return sw_engine_leave(SW_OK);
+    return group && group->uses_nccl;
 }
 
 /* ---- Posting ---- */
 
-static sw_status_t post_locked(sw_request_t *request)
+static sw_status_t draft_operations(sw_draft_t *draft, const sw_operation_t *operations,
+                                    size_t count, sw_request_t **requests_out)
 {
-    SW_TRY(sw_group_usable(request->group));
-    SW_TRY(sw_request_prepare(request));
-    return sw_request_start(request);
+    for (const sw_operation_t *each = operations; each < operations + count; each++) {
+        sw_request_kind_t kind = each->sending ? SW_SEND : SW_RECEIVE;
+        SW_TRY(check_post(kind, draft->group, each->rank, requests_out));
+        SW_TRY(sw_draft_add(draft, kind, &each->tensor,
+                            (sw_route_t){each->rank, SW_CHANNEL_TAGGED, each->tag}, NULL));
+    }
+    return SW_OK;
+}
+
+sw_status_t sw_post_batch(sw_group_t *group, const sw_operation_t *operations, size_t count,
+                          sw_request_t **requests_out)
+{
+    REQUIRE_HANDLE(group);
+    if (count == 0)
+        return SW_OK;
+    SW_REQUIRE(operations);
+    sw_draft_t draft;
+    sw_draft_init(&draft, group);
+    return sw_draft_post_each(&draft, draft_operations(&draft, operations, count, requests_out),
+                              requests_out);
 }
 
 static sw_status_t post(sw_request_kind_t kind, sw_group_t *group, const sw_tensor_t *tensor,
                         sw_route_t route, sw_request_t **request_out)
 {
+    if (tensor && tensor->memory == SW_MEMORY_CUDA && group->leaves_host) {
+        sw_operation_t alone = {kind == SW_SEND, route.rank, route.tag, *tensor};
+        return sw_post_batch(group, &alone, 1, request_out);
+    }
     sw_request_t *request;
     SW_TRY(sw_request_new(kind, group, tensor, route, &request));
-    sw_status_t status = LOCKED(post_locked(request));
-    if (status == SW_OK)
-        *request_out = request;
-    else
-        sw_request_release(request);
-    return status;
+    return post_request(request, request_out);
 }
 
 sw_status_t sw_isend(sw_group_t *group, const sw_tensor_t *tensor, int destination, int64_t tag,

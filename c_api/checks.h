@@ -40,3 +40,21 @@ static inline sw_status_t check_may_block(void)
     return sw_engine_in_callback() ? SW_FAIL(SW_ERR_INVALID, "a completion callback must not block")
                                    : SW_OK;
 }
+
+static inline sw_status_t post_locked(sw_request_t *request)
+{
+    SW_TRY(sw_group_usable(request->group));
+    SW_TRY(sw_request_prepare(request));
+    return sw_request_start(request);
+}
+
+/* Takes over a new request, and hands it to the caller if it can be posted. */
+static inline sw_status_t post_request(sw_request_t *request, sw_request_t **request_out)
+{
+    sw_status_t status = LOCKED(post_locked(request));
+    if (status == SW_OK)
+        *request_out = request;
+    else
+        sw_request_release(request);
+    return status;
+}

@@ -13,7 +13,7 @@
 extern "C" {
 #endif
 
-#define SW_VERSION "0.1.0"
+#define SW_VERSION "0.2.0"
 #define SW_API __attribute__((visibility("default")))
 
 #define SW_ANY_SOURCE (-1) /* as the source of a receive */
@@ -132,7 +132,7 @@ typedef struct sw_tensor {
 
 /* A key-value store through which members find each other. It is used only inside
  * sw_group_create(), on the calling thread, and may hold keys left by earlier groups. It must be
- * private to the job: whoever can read it, and runs as the same user, can attach.
+ * private to the job: whoever can read it can attach.
  *
  * A callback returns NULL, or the text of its error, which stays valid until the next callback. */
 typedef struct sw_store {
@@ -161,10 +161,14 @@ typedef struct sw_group_config {
     int rank;
     int size;
     const int *job_ranks; /* what messages call each member; NULL for 0 to size - 1 */
-    int64_t timeout_ms;   /* for the other members to arrive, or SW_FOREVER */
+    int64_t
+        timeout_ms; /* for the other members to arrive, here and at an NCCL lane; or SW_FOREVER */
     /* NULL, or a group whose ranks are the job's. A member that it shows to be gone then fails the
      * call at once, not at the timeout. */
     sw_group_t *job;
+    /* NULL, or the name or address of a host that all members reach, such as the store's. Members
+     * on different hosts talk through the interfaces that lead there. */
+    const char *rendezvous_host;
 } sw_group_config_t;
 
 /* Join a group; blocks until every member has called this. Nothing in `config` is kept.
@@ -197,7 +201,10 @@ typedef enum sw_path {
     SW_PATH_SINGLE_COPY = 1, /* read straight from the sender's memory */
     SW_PATH_RING = 2,        /* pipelined through the shared ring */
     SW_PATH_CUDA_IPC = 3,    /* through the sender's staging memory on the GPU */
-    SW_PATH_CUDA_HOST = 4    /* through pinned host memory */
+    SW_PATH_CUDA_HOST = 4,   /* through pinned host memory */
+    SW_PATH_TCP = 5,
+    SW_PATH_NCCL = 6,
+    SW_PATH_CUDA_TCP = 7 /* through pinned host memory on both hosts, and TCP */
 } sw_path_t;
 
 /* A static name for the path, or NULL past the last one. */
@@ -207,12 +214,40 @@ SW_API const char *sw_path_name(sw_path_t path);
 SW_API sw_status_t sw_group_bytes_received(sw_group_t *group, int source, sw_path_t path,
                                            uint64_t *bytes_out);
 
+/* The traffic with one member in one group. A value counts as a message, and one more for each of
+ * its tensors. Fields are only ever added at the end. */
+typedef struct sw_counters {
+    uint64_t messages_sent, bytes_sent; /* posted */
+    uint64_t messages_received,
+        bytes_received;                       /* arrived, whether or not a receive has taken them */
+    uint64_t pending_sends, pending_receives; /* not complete; without those from any source */
+    uint64_t unreceived_messages, unreceived_bytes; /* announced, with no receive posted */
+} sw_counters_t;
+
+/* `size` is sizeof(sw_counters_t). Takes time in proportion to what is in flight in the group. */
+SW_API sw_status_t sw_group_counters(sw_group_t *group, int rank, sw_counters_t *counters_out,
+                                     size_t size);
+
+/* These write a terminated text, cut to `capacity`, into the caller's buffer. */
+
+/* How tensors in that memory go to `rank`, and why no faster way is taken. Some of this is known
+ * only after a first transfer. */
+SW_API sw_status_t sw_group_describe_path(sw_group_t *group, int rank, sw_memory_t memory,
+                                          char *text_out, size_t capacity);
+/* The IP address at which members on other hosts reach this one; empty if there are none. */
+SW_API sw_status_t sw_group_address(const sw_group_t *group, char *text_out, size_t capacity);
+
+/* Nonzero if NCCL may carry this rank's CUDA tensors to or from some member; see sw_post_batch().
+ */
+SW_API int sw_group_uses_nccl(const sw_group_t *group);
+
 /* ---- Requests ---- */
 
 typedef struct sw_request sw_request_t;
 
 /* Start a transfer; neither call waits for the peer. Messages match in order per group, source,
- * tag and kind of memory.
+ * tag and kind of memory. The exception is a CUDA tensor that NCCL carries between hosts, with tag
+ * 0: the first in each direction blocks until the peer has posted its side.
  *
  * tensor->data is borrowed until the request completes: keep it allocated, and do not write it
  * (send) or use it (receive). You own *request_out; release it with sw_request_free(). */
@@ -220,6 +255,27 @@ SW_API sw_status_t sw_isend(sw_group_t *group, const sw_tensor_t *tensor, int de
                             int64_t tag, sw_request_t **request_out);
 SW_API sw_status_t sw_irecv(sw_group_t *group, const sw_tensor_t *tensor, int source, int64_t tag,
                             sw_request_t **request_out);
+
+typedef struct sw_operation {
+    int sending; /* else it is a receive */
+    int rank;
+    int64_t tag;
+    sw_tensor_t tensor;
+} sw_operation_t;
+
+/* Post all of these in order, or none, as sw_isend() and sw_irecv() would. Those that NCCL carries
+ * are launched together, so ranks that send to each other before they receive do not deadlock. You
+ * own the `count` requests in `requests_out`. */
+SW_API sw_status_t sw_post_batch(sw_group_t *group, const sw_operation_t *operations, size_t count,
+                                 sw_request_t **requests_out);
+
+/* Tell the library of a collective that the members run by other means, so that hang reports and
+ * traces show it. All members must do so for the same collectives, in the same order. `name` is
+ * copied. The request completes at sw_collective_end(), which may be repeated, or when the group
+ * closes. You own *request_out; release it with sw_request_free(). */
+SW_API sw_status_t sw_collective_begin(sw_group_t *group, const char *name,
+                                       sw_request_t **request_out);
+SW_API sw_status_t sw_collective_end(sw_request_t *request);
 
 /* Enter the group's next barrier. The request completes once every member has entered it.
  * You own *request_out; release it with sw_request_free(). */
@@ -233,7 +289,8 @@ SW_API sw_status_t sw_request_status(const sw_request_t *request);
 
 /* Block until the request completes, and return its outcome; for a CUDA tensor, until the copy has
  * finished on the GPU. After SW_ERR_TIMEOUT or SW_ERR_INTERRUPTED the request is still posted and
- * its data still borrowed. May be repeated. */
+ * its data still borrowed. May be repeated. A timeout of 100 ms or more is explained as by
+ * sw_request_explain(), which can add a second. */
 SW_API sw_status_t sw_request_wait(sw_request_t *request, int64_t timeout_ms);
 
 /* For a CUDA tensor: block only until the copy is queued, and make later work on `stream` follow
@@ -241,6 +298,11 @@ SW_API sw_status_t sw_request_wait(sw_request_t *request, int64_t timeout_ms);
  * sender dies after this has returned, the request fails and so does every later call on the
  * group. For other requests, the same as sw_request_wait(). */
 SW_API sw_status_t sw_request_wait_stream(sw_request_t *request, void *stream, int64_t timeout_ms);
+
+/* Follow the waits from this request through the job, and write the report that a timeout would
+ * carry: terminated, cut to `capacity`, and empty if the request has completed. Blocks for a few
+ * milliseconds, or for about a second if a rank does not answer. */
+SW_API sw_status_t sw_request_explain(sw_request_t *request, char *text_out, size_t capacity);
 
 /* The rank whose message a receive matched; SW_ANY_SOURCE while that is not known. */
 SW_API int sw_request_source(const sw_request_t *request);

@@ -1,5 +1,6 @@
 #include "base/system.h"
 
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
@@ -110,6 +111,13 @@ sw_status_t sw_thread_start(const char *name, void *(*run)(void *), void *argume
     }
     pthread_setname_np(*thread_out, name);
     return SW_OK;
+}
+
+const char *sw_symbols_find(void *library, const sw_symbol_t *symbols)
+{
+    for (void *function; symbols->name && (function = dlsym(library, symbols->name)); symbols++)
+        memcpy(symbols->field, &function, sizeof function);
+    return symbols->name;
 }
 
 sw_text_t sw_read_text(const char *path)

@@ -28,6 +28,15 @@ void sw_buffer_free(void *buffer, size_t size);
 sw_status_t sw_thread_start(const char *name, void *(*run)(void *), void *argument,
                             pthread_t *thread_out);
 
+typedef struct sw_symbol {
+    const char *name;
+    void *field; /* a function pointer */
+} sw_symbol_t;
+
+/* Fill each field from a dlopen() handle, up to a NULL name. Returns a name that is missing, or
+ * NULL. */
+const char *sw_symbols_find(void *library, const sw_symbol_t *symbols);
+
 /* The start of a small file, such as one in /proc. Empty if it cannot be read. */
 sw_text_t sw_read_text(const char *path);
 

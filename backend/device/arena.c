@@ -49,7 +49,7 @@ void sw_arena_close(sw_arena_t *arena)
         sw_driver.cuMemRelease(arena->memory);
     arena->has_memory = false;
     if (arena->words)
-        munmap(arena->words, sizeof *arena->words);
+        munmap(arena->words, shared_size(arena));
     arena->words = NULL;
     for (int i = 0; i < SW_ARENA_FDS; i++)
         sw_fd_close(&arena->fds[i]);
@@ -120,7 +120,7 @@ static sw_status_t map_words(sw_arena_t *arena)
     if (arena->size == 0 || arena->size % SW_ARENA_ALIGNMENT)
         return SW_FAIL(SW_ERR_INVALID, "staging memory of %zu bytes is not whole pages",
                        arena->size);
-    return sw_shared_map(arena->fds[SW_ARENA_SHARED_FD], sizeof *arena->words,
+    return sw_shared_map(arena->fds[SW_ARENA_SHARED_FD], shared_size(arena),
                          (void **)&arena->words);
 }
 
@@ -134,6 +134,14 @@ sw_status_t sw_arena_adopt(sw_arena_t *arena, const int fds[SW_ARENA_FDS], size_
     if (status != SW_OK)
         sw_arena_close(arena);
     return status;
+}
+
+sw_status_t sw_arena_mirror(sw_arena_t *arena, size_t size)
+{
+    int fds[SW_ARENA_FDS] = {-1, -1};
+    SW_TRY(sw_shared_create("stagewire-mirror", sizeof(sw_arena_words_t) + size,
+                            &fds[SW_ARENA_SHARED_FD]));
+    return sw_arena_adopt(arena, fds, size, true);
 }
 
 static sw_status_t create_device_memory(sw_arena_t *arena, const sw_gpu_t *gpu)
@@ -170,7 +178,7 @@ sw_status_t sw_arena_create(sw_arena_t *arena, sw_gpu_t *gpu, size_t size, bool 
 
 bool sw_arena_holds(const sw_arena_t *arena, const sw_slot_t *slot)
 {
-    return slot->cell < arena->size / arena->cell_size &&
+    return slot->size > 0 && slot->cell < arena->size / arena->cell_size &&
            slot->size <= arena->size - slot->cell * arena->cell_size;
 }
 
@@ -202,6 +210,16 @@ sw_status_t sw_arena_drain(sw_arena_t *arena, sw_gpu_t *gpu, const sw_slot_t *sl
                  slot->size, stream));
     return SW_CU(cuStreamWriteValue32_v2, stream,
                  word_address(arena, view, &arena->words->drained[slot->cell]), slot->sequence, 0);
+}
+
+char *sw_arena_bytes(const sw_arena_t *arena, const sw_slot_t *slot)
+{
+    return (char *)(arena->words + 1) + slot->cell * arena->cell_size;
+}
+
+void sw_arena_mark_filled(sw_arena_t *arena, const sw_slot_t *slot)
+{
+    atomic_store(&arena->words->filled[slot->cell], slot->sequence);
 }
 
 bool sw_arena_is_filled(const sw_arena_t *arena, const sw_slot_t *slot)

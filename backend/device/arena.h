@@ -40,6 +40,8 @@ typedef struct sw_arena {
 sw_status_t sw_arena_create(sw_arena_t *arena, sw_gpu_t *gpu, size_t size, bool in_host_memory);
 sw_status_t sw_arena_adopt(sw_arena_t *arena, const int fds[SW_ARENA_FDS], size_t size,
                            bool in_host_memory);
+/* A host arena of our own that stands in for one on another host. Released the same way. */
+sw_status_t sw_arena_mirror(sw_arena_t *arena, size_t size);
 /* No copy of ours may still be queued on it. */
 void sw_arena_close(sw_arena_t *arena);
 
@@ -56,8 +58,12 @@ sw_status_t sw_arena_fill(sw_arena_t *arena, sw_gpu_t *gpu, const sw_slot_t *slo
 sw_status_t sw_arena_drain(sw_arena_t *arena, sw_gpu_t *gpu, const sw_slot_t *slot, void *to,
                            void *stream);
 
-/* The rest touch only the words, and are thread-safe. */
+/* The rest touch only host memory, and are thread-safe. */
 
+/* Where a slot of a host arena is. */
+char *sw_arena_bytes(const sw_arena_t *arena, const sw_slot_t *slot);
+/* The host has filled a mirror's slot. */
+void sw_arena_mark_filled(sw_arena_t *arena, const sw_slot_t *slot);
 bool sw_arena_is_filled(const sw_arena_t *arena, const sw_slot_t *slot);
 /* Both copies have finished, so the cells may be used again. */
 bool sw_arena_is_free(const sw_arena_t *arena, const sw_slot_t *slot);

@@ -1,18 +1,14 @@
 #include "device/driver.h"
 
-#include "base/error.h"
+#include "base/system.h"
 
 #include <dlfcn.h>
 #include <stdbool.h>
-#include <string.h>
 
 sw_driver_t sw_driver;
 
 #define SYMBOL_ROW(symbol, parameters) {#symbol, &sw_driver.symbol},
-static const struct {
-    const char *name;
-    void *field;
-} symbols[] = {SW_DRIVER_FUNCTIONS(SYMBOL_ROW)};
+static const sw_symbol_t symbols[] = {SW_DRIVER_FUNCTIONS(SYMBOL_ROW){NULL, NULL}};
 
 sw_status_t sw_driver_load(void)
 {
@@ -22,14 +18,10 @@ sw_status_t sw_driver_load(void)
     void *library = dlopen("libcuda.so.1", RTLD_NOW);
     if (!library)
         return SW_FAIL(SW_ERR_CUDA, "cannot load the CUDA driver: %s", dlerror());
-    for (size_t i = 0; i < sizeof symbols / sizeof *symbols; i++) {
-        void *function = dlsym(library, symbols[i].name);
-        if (!function)
-            return SW_FAIL(SW_ERR_CUDA,
-                           "the CUDA driver lacks %s; it must support CUDA 12 or later",
-                           symbols[i].name);
-        memcpy(symbols[i].field, &function, sizeof function);
-    }
+    const char *missing = sw_symbols_find(library, symbols);
+    if (missing)
+        return SW_FAIL(SW_ERR_CUDA, "the CUDA driver lacks %s; it must support CUDA 12 or later",
+                       missing);
     SW_TRY(SW_CU(cuInit, 0));
     loaded = true;
     return SW_OK;

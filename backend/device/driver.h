@@ -63,6 +63,7 @@ typedef struct sw_cu_access {
     X(cuEventDestroy_v2, (void *))                                                                 \
     X(cuEventRecord, (void *, void *))                                                             \
     X(cuEventQuery, (void *))                                                                      \
+    X(cuEventElapsedTime, (float *, void *, void *))                                               \
     X(cuMemcpyAsync, (sw_device_pointer_t, sw_device_pointer_t, size_t, void *))                   \
     X(cuMemHostRegister_v2, (void *, size_t, unsigned))                                            \
     X(cuMemHostUnregister, (void *))                                                               \

@@ -59,6 +59,21 @@ static bool make_room(sw_pool_t *pool, sw_list_t *position, size_t cells)
     return pool->end - start >= cells;
 }
 
+static bool add_lease(sw_pool_t *pool, uint32_t cell, uint32_t end, size_t size,
+                      sw_slot_t *slot_out)
+{
+    lease_t *lease = malloc(sizeof *lease);
+    if (!lease)
+        return false;
+    lease->slot = (sw_slot_t){cell, sw_arena_next_sequence(pool->arena, cell), size};
+    lease->end = end;
+    sw_list_insert_after(pool->cursor, &lease->node);
+    pool->cursor = &lease->node;
+    pool->lease_count++;
+    *slot_out = lease->slot;
+    return true;
+}
+
 bool sw_pool_take(sw_pool_t *pool, size_t size, bool thorough, sw_slot_t *slot_out)
 {
     size_t cells = (size + pool->arena->cell_size - 1) / pool->arena->cell_size;
@@ -70,16 +85,18 @@ bool sw_pool_take(sw_pool_t *pool, size_t size, bool thorough, sw_slot_t *slot_o
         if (tries-- == 0)
             return false;
     }
-    lease_t *lease = malloc(sizeof *lease);
-    if (!lease)
-        return false;
     uint32_t cell = cell_after(pool, pool->cursor);
-    lease->slot = (sw_slot_t){cell, sw_arena_next_sequence(pool->arena, cell), size};
-    lease->end = cell + (uint32_t)cells;
-    sw_list_insert_after(pool->cursor, &lease->node);
-    pool->cursor = &lease->node;
-    pool->lease_count++;
-    *slot_out = lease->slot;
+    return add_lease(pool, cell, cell + (uint32_t)cells, size, slot_out);
+}
+
+bool sw_pool_split(sw_pool_t *pool, size_t size, sw_slot_t *rest)
+{
+    lease_t *first = lease_of(pool->cursor);
+    uint32_t cut = first->slot.cell + (uint32_t)(size / pool->arena->cell_size);
+    if (!add_lease(pool, cut, first->end, first->slot.size - size, rest))
+        return false;
+    first->end = cut;
+    first->slot.size = size;
     return true;
 }
 

@@ -20,5 +20,8 @@ size_t sw_pool_capacity(const sw_pool_t *pool);
 
 /* False if there is no room now. Unless `thorough`, gives up after a few busy slots. */
 bool sw_pool_take(sw_pool_t *pool, size_t size, bool thorough, sw_slot_t *slot_out);
+/* Make two slots of the last one given. The first keeps `size` bytes, which are whole cells, and
+ * `rest` becomes the second. False without memory. */
+bool sw_pool_split(sw_pool_t *pool, size_t size, sw_slot_t *rest);
 /* Take back the last slot given, which nothing has been copied to. */
 void sw_pool_undo(sw_pool_t *pool);

@@ -1,6 +1,7 @@
 #include "engine/compound.h"
 
 #include "engine/group.h"
+#include "engine/nccl_lane.h"
 #include "engine/progress.h"
 
 #include <stdlib.h>
@@ -25,6 +26,7 @@ static void discard_part(sw_request_t *part)
 {
     sw_request_unprepare(part);
     free(part->callback_context);
+    part->group = NULL; /* an inquiry may still hold it */
     sw_request_release(part);
 }
 
@@ -50,6 +52,8 @@ sw_status_t sw_draft_add(sw_draft_t *draft, sw_request_kind_t kind, const sw_ten
 static sw_status_t prepare_all(sw_draft_t *draft)
 {
     SW_TRY(sw_group_usable(draft->group));
+    if (draft->group->leaves_host)
+        SW_TRY(sw_nccl_open(draft->group, &draft->parts));
     SW_LIST_EACH (node, &draft->parts)
         SW_TRY(sw_request_prepare(part_of(node)));
     return SW_OK;
@@ -102,6 +106,7 @@ static sw_status_t post_locked(sw_request_t *compound, sw_draft_t *draft)
         compound->compound.holds = 1;
         sw_request_begin(compound);
         start_all(compound, draft);
+        sw_nccl_launch(draft->group->timeout_ms);
         sw_compound_resume(compound);
     }
     sw_draft_clear(draft);
@@ -125,6 +130,33 @@ sw_status_t sw_draft_post(sw_draft_t *draft, sw_status_t drafting, sw_request_t 
     else
         sw_request_release(compound);
     return status;
+}
+
+static sw_status_t post_each_locked(sw_draft_t *draft, sw_request_t **requests_out)
+{
+    SW_TRY(prepare_all(draft));
+    int64_t timeout_ms = draft->group->timeout_ms;
+    for (sw_list_t *node; (node = sw_list_pop(&draft->parts));) {
+        sw_request_t *request = *requests_out++ = part_of(node);
+        sw_status_t status = sw_group_usable(draft->group); /* a part can fail the group */
+        if (status == SW_OK)
+            status = sw_request_start(request);
+        if (status != SW_OK) { /* others are in flight, so this becomes its outcome */
+            sw_request_unprepare(request);
+            sw_request_begin(request);
+            sw_request_fail(request, status);
+        }
+    }
+    sw_nccl_launch(timeout_ms);
+    return SW_OK;
+}
+
+sw_status_t sw_draft_post_each(sw_draft_t *draft, sw_status_t drafting, sw_request_t **requests_out)
+{
+    sw_engine_lock();
+    sw_status_t status = drafting == SW_OK ? post_each_locked(draft, requests_out) : drafting;
+    sw_draft_clear(draft);
+    return sw_engine_leave(status);
 }
 
 /* ---- Ending ---- */

@@ -22,6 +22,10 @@ sw_status_t sw_draft_add(sw_draft_t *draft, sw_request_kind_t kind, const sw_ten
  * Release *compound_out with sw_request_release(). */
 sw_status_t sw_draft_post(sw_draft_t *draft, sw_status_t drafting, sw_request_t **compound_out);
 
+/* The same, with a request for each part, in order. Release each with sw_request_release(). */
+sw_status_t sw_draft_post_each(sw_draft_t *draft, sw_status_t drafting,
+                               sw_request_t **requests_out);
+
 /* Post all of the draft as more parts, or none. Either way it is left empty. */
 sw_status_t sw_compound_extend(sw_request_t *compound, sw_draft_t *draft);
 /* End the hold of one part's callback. The compound may be freed. */

@@ -1,6 +1,8 @@
 #include "engine/cuda.h"
 
 #include "engine/group.h"
+#include "engine/liveness.h"
+#include "engine/nccl_lane.h"
 #include "engine/peer.h"
 
 #include <stdlib.h>
@@ -24,10 +26,12 @@ static sw_status_t attach(sw_request_t *request, sw_gpu_t *gpu)
     transfer->gpu = gpu;
     transfer->stream = request->stream;
     sw_list_init(&transfer->in_engine);
+    sw_list_init(&transfer->shipments);
+    sw_list_init(&transfer->nccl.in_lane);
     request->cuda = transfer;
     SW_TRY(sw_event_get(gpu, &transfer->event));
     /* A send records its event when it knows whether its copy goes first. */
-    if (request->kind == SW_SEND)
+    if (request->kind == SW_SEND && !request->lane)
         return sw_outbox_get(request->group->members[request->rank].peer, gpu, &transfer->outbox);
     return SW_CU(cuEventRecord, transfer->event->handle, transfer->stream);
 }
@@ -50,7 +54,10 @@ void sw_cuda_detach(sw_request_t *request)
 {
     sw_cuda_transfer_t *transfer = request->cuda;
     request->cuda = NULL;
+    request->lane = NULL;
     sw_list_remove(&transfer->in_engine);
+    sw_list_remove(&transfer->nccl.in_lane);
+    sw_cuda_drop_shipments(transfer);
     if (transfer->event)
         sw_event_put(transfer->gpu, transfer->event);
     if (transfer->outbox)
@@ -101,6 +108,11 @@ void sw_cuda_fail_group(sw_request_t *request, sw_status_t status)
 
 /* ---- Polling ---- */
 
+static bool needs_the_host(const sw_cuda_transfer_t *transfer)
+{
+    return !transfer->queued || !sw_list_empty(&transfer->shipments);
+}
+
 static void poll_within(int64_t delay)
 {
     sw_engine.cuda_moved_at = sw_now();
@@ -116,7 +128,7 @@ void sw_cuda_activate(sw_request_t *request)
 {
     if (!sw_list_linked(&request->cuda->in_engine))
         sw_list_append(&sw_engine.cuda_requests, &request->cuda->in_engine);
-    poll_within(request->cuda->queued ? LAZY_POLL : EAGER_POLL);
+    poll_within(needs_the_host(request->cuda) ? EAGER_POLL : LAZY_POLL);
     sw_engine.news |= sw_request_is_awaited(request);
 }
 
@@ -137,18 +149,33 @@ static void notice_forced_wait(sw_request_t *request)
                                         request->group->members[request->rank].job_rank));
 }
 
+/* Fails the request if its frames will never be read. */
+static bool frames_have_left(sw_request_t *request)
+{
+    sw_group_t *group = request->group;
+    if (sw_list_empty(&request->cuda->shipments) &&
+        sw_peer_has_written(group->members[request->rank].peer, request->cuda->frames_needed))
+        return true;
+    sw_status_t status = group->state == SW_GROUP_CLOSED
+                             ? SW_FAIL(SW_ERR_CLOSED, "the group was closed before it had left")
+                             : sw_liveness_check_member(group, request->rank);
+    if (status != SW_OK)
+        sw_request_withdraw(request, status);
+    return status != SW_OK;
+}
+
 static void finish_if_copied(sw_request_t *request)
 {
     sw_cuda_transfer_t *transfer = request->cuda;
     sw_status_t status = transfer->copying ? sw_event_test(transfer->event) : SW_OK;
     if (status == SW_PENDING)
         return;
-    transfer->copying = false;
+    transfer->copying = request->lane != NULL;
     if (status != SW_OK && request->failure == SW_OK)
         sw_cuda_fail_group(request, status);
     notice_forced_wait(request);
-    if (request->failure == SW_OK &&
-        !sw_peer_has_written(request->group->members[request->rank].peer, transfer->frames_needed))
+    if (request->lane ? !sw_nccl_may_complete(request)
+                      : request->failure == SW_OK && !frames_have_left(request))
         return;
     sw_engine.cuda_moved_at = sw_now();
     sw_request_complete(request);
@@ -157,6 +184,7 @@ static void finish_if_copied(sw_request_t *request)
 void sw_cuda_advance(sw_request_t *request)
 {
     int entered = sw_gpu_enter(request->cuda->gpu);
+    sw_cuda_ship(request->cuda);
     if (request->cuda->queued)
         finish_if_copied(request);
     else if (request->kind == SW_SEND)
@@ -193,7 +221,7 @@ static void poll_request(sw_request_t *request, void *argument)
 {
     poll_t *poll = argument;
     sw_cuda_transfer_t *transfer = request->cuda;
-    if (!transfer->queued) {
+    if (needs_the_host(transfer)) {
         poll->copies_to_queue = true;
         sw_cuda_advance(request);
         return;
@@ -205,7 +233,8 @@ static void poll_request(sw_request_t *request, void *argument)
     }
     atomic_fetch_add(&request->references, 1);
     sw_cuda_advance(request);
-    if (request->cuda && request->cuda->copying && poll->busy_count < BUSY_STREAMS_NOTED) {
+    if (request->cuda && request->cuda->copying && request->failure == SW_OK &&
+        poll->busy_count < BUSY_STREAMS_NOTED) {
         poll->busy[poll->busy_count].gpu = transfer->gpu;
         poll->busy[poll->busy_count++].stream = transfer->stream;
     }
@@ -216,7 +245,10 @@ void sw_cuda_poll(int64_t now)
 {
     poll_t poll = {.copies_to_queue = sw_outbox_poll_all()};
     visit_requests(poll_request, &poll);
-    if (!poll.copies_to_queue && sw_list_empty(&sw_engine.cuda_requests))
+    poll.copies_to_queue |= sw_inbox_poll_all();
+    bool lanes_busy = sw_nccl_poll(), waits_untimed = sw_stream_waits_poll();
+    if (!poll.copies_to_queue && !lanes_busy && !waits_untimed &&
+        sw_list_empty(&sw_engine.cuda_requests))
         return;
     int64_t backoff = SW_MIN((now - sw_engine.cuda_moved_at) / BACKOFF_DIVISOR, SLOWEST_POLL);
     int64_t delay = SW_MAX(backoff, poll.copies_to_queue ? EAGER_POLL : LAZY_POLL);
@@ -266,8 +298,8 @@ sw_status_t sw_cuda_refuse_capture(sw_request_t *request, void *stream)
 
 bool sw_cuda_queue_on(sw_request_t *request, void *stream)
 {
-    if (request->done > 0)
-        return false; /* it is going in pieces, on the side stream */
+    if (request->lane || (request->kind == SW_SEND && request->done > 0))
+        return false; /* it waits for its envelope, or is going in pieces on the side stream */
     atomic_fetch_add(&request->references, 1);
     if (request->kind == SW_SEND)
         sw_cuda_send_on(request, stream);
@@ -280,5 +312,7 @@ bool sw_cuda_queue_on(sw_request_t *request, void *stream)
 
 sw_status_t sw_cuda_order_after(sw_request_t *request, void *stream)
 {
+    if (request->lane)
+        request->cuda->nccl.relied_on = true;
     return on_gpu_of(request, sw_cuda_follow, stream);
 }

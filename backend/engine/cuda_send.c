@@ -12,6 +12,14 @@
  * messages cannot hold them up. It takes two pieces, so that both GPUs can copy at once. */
 enum { RESERVE_SHARE = 8, PIECES_IN_RESERVE = 2 };
 
+/* Over TCP: the bytes of a piece, and how many may stand ahead of other frames in the backlog. */
+enum { SHIPMENT_SIZE = 1 << 20, MOST_BACKLOG = 4 << 20 };
+
+typedef struct shipment {
+    sw_list_t node;
+    sw_slot_t slot;
+} shipment_t;
+
 /* Our arena for one peer, on one of our GPUs. */
 typedef struct sw_outbox {
     sw_list_t in_engine;
@@ -34,8 +42,9 @@ static sw_status_t create_outbox(sw_peer_t *peer, sw_gpu_t *gpu, outbox_t **outb
         return SW_FAIL_MEMORY();
     *outbox = (outbox_t){.peer = peer, .gpu = gpu, .index = peer->outboxes_made++};
     const sw_settings_t *settings = &sw_engine.settings;
-    bool on_gpu = settings->cuda_ipc == SW_CHOICE_ON ||
-                  (settings->cuda_ipc == SW_CHOICE_AUTO && sw_gpu_open_to_peers(gpu));
+    bool on_gpu = !sw_peer_is_remote(peer) &&
+                  (settings->cuda_ipc == SW_CHOICE_ON ||
+                   (settings->cuda_ipc == SW_CHOICE_AUTO && sw_gpu_open_to_peers(gpu)));
     sw_status_t status = sw_arena_create(&outbox->arena, gpu, settings->cuda_staging, !on_gpu);
     if (status != SW_OK) {
         free(outbox);
@@ -94,9 +103,22 @@ void sw_outbox_release_idle(const sw_peer_t *peer)
     }
 }
 
+const char *sw_outbox_why_not_ipc(const sw_peer_t *peer)
+{
+    if (sw_engine.settings.cuda_ipc == SW_CHOICE_OFF)
+        return "STAGEWIRE_CUDA_IPC is 0";
+    SW_LIST_EACH (node, &sw_engine.outboxes) {
+        const outbox_t *outbox = SW_CONTAINER(node, outbox_t, in_engine);
+        if (outbox->peer == peer && outbox->arena.in_host_memory)
+            return "some GPU has no peer access to the sender's";
+    }
+    return NULL;
+}
+
 static bool share(outbox_t *outbox)
 {
-    if (!outbox->shared && sw_link_send_fds(&outbox->peer->link, outbox->arena.fds) == SW_OK) {
+    if (!outbox->shared && (sw_peer_is_remote(outbox->peer) ||
+                            sw_shm_send_fds(&outbox->peer->link, outbox->arena.fds) == SW_OK)) {
         outbox->shared = true;
         sw_peer_tell(outbox->peer,
                      (sw_control_t){.type = SW_FRAME_ARENA,
@@ -115,7 +137,7 @@ static bool take_slot(outbox_t *outbox, sw_pool_t *pool, size_t size, bool thoro
     return share(outbox) && sw_pool_take(pool, size, thorough, slot_out);
 }
 
-static sw_status_t fill_slot(sw_request_t *request, sw_pool_t *pool, const sw_slot_t *slot,
+static sw_status_t copy_into(sw_request_t *request, sw_pool_t *pool, const sw_slot_t *slot,
                              void *stream)
 {
     outbox_t *outbox = request->cuda->outbox;
@@ -127,16 +149,61 @@ static sw_status_t fill_slot(sw_request_t *request, sw_pool_t *pool, const sw_sl
     return status;
 }
 
+static sw_status_t fill_shipments(sw_request_t *request, sw_pool_t *pool, sw_slot_t rest,
+                                  void *stream)
+{
+    size_t cell_size = pool->arena->cell_size,
+           most = SW_MAX(1, SHIPMENT_SIZE / cell_size) * cell_size;
+    for (bool more = true; more;) {
+        shipment_t *shipment = malloc(sizeof *shipment);
+        if (!shipment) {
+            sw_pool_undo(pool);
+            return SW_FAIL_MEMORY();
+        }
+        shipment->slot = (sw_slot_t){rest.cell, rest.sequence, SW_MIN(most, rest.size)};
+        more = rest.size > most;
+        sw_status_t status = copy_into(request, pool, &shipment->slot, stream);
+        if (status != SW_OK) {
+            free(shipment);
+            return status;
+        }
+        sw_list_append(&request->cuda->shipments, &shipment->node);
+        if (more && !sw_pool_split(pool, most, &rest))
+            return SW_FAIL_MEMORY();
+    }
+    return SW_OK;
+}
+
+static sw_status_t fill_slot(sw_request_t *request, sw_pool_t *pool, const sw_slot_t *slot,
+                             void *stream)
+{
+    return sw_peer_is_remote(request->cuda->outbox->peer)
+               ? fill_shipments(request, pool, *slot, stream)
+               : copy_into(request, pool, slot, stream);
+}
+
 static void post_piece(sw_request_t *request, const sw_slot_t *slot)
 {
     outbox_t *outbox = request->cuda->outbox;
-    sw_control_t frame = {.type = SW_FRAME_PIECE,
-                          .index = outbox->index,
-                          .subject = request->send.by_id.key[0],
-                          .slot = *slot};
-    sw_peer_post(outbox->peer, &frame, sizeof frame, NULL, false);
+    sw_control_t head = {.type = SW_FRAME_PIECE,
+                         .index = outbox->index,
+                         .subject = request->send.by_id.key[0],
+                         .slot = *slot};
+    sw_frame_t frame = {.head = &head, .head_size = sizeof head};
+    if (sw_peer_is_remote(outbox->peer))
+        frame = (sw_frame_t){&head, sizeof head, sw_arena_bytes(&outbox->arena, slot), slot->size,
+                             SW_LINK_BULK};
+    sw_peer_post(outbox->peer, &frame, NULL);
+    request->cuda->frames_needed = outbox->peer->frames_posted;
+}
+
+static void on_staged(sw_request_t *request, const sw_slot_t *slot)
+{
+    if (sw_peer_is_remote(request->cuda->outbox->peer))
+        sw_cuda_poll_soon();
+    else
+        post_piece(request, slot);
     if (request->done == request->layout.size) {
-        request->cuda->frames_needed = outbox->peer->frames_posted;
         sw_send_retract(request);
         sw_cuda_mark_queued(request);
     }
@@ -152,7 +219,7 @@ static bool stage(sw_request_t *request, sw_pool_t *pool, size_t size, bool thor
     if (status == SW_OK)
         status = fill_slot(request, pool, &slot, stream);
     if (status == SW_OK)
-        post_piece(request, &slot);
+        on_staged(request, &slot);
     else
         sw_cuda_fail_group(request, status);
     return status == SW_OK;
@@ -168,7 +235,7 @@ static sw_status_t start(sw_request_t *request)
         SW_TRY(fill_slot(request, &outbox->general, &slot, transfer->stream));
         sw_request_begin(request);
         sw_send_announce(request, 0);
-        post_piece(request, &slot);
+        on_staged(request, &slot);
         return SW_OK;
     }
     SW_TRY(SW_CU(cuEventRecord, transfer->event->handle, transfer->stream));
@@ -247,4 +314,45 @@ bool sw_outbox_poll_all(void)
         waiting |= !sw_list_empty(&outbox->waiting);
     }
     return waiting;
+}
+
+/* ---- Shipping to another host ---- */
+
+void sw_cuda_ship(sw_cuda_transfer_t *transfer)
+{
+    size_t shipped = 0;
+    while (!sw_list_empty(&transfer->shipments) && shipped < MOST_BACKLOG &&
+           transfer->outbox->peer->backlog_bytes < MOST_BACKLOG && !transfer->outbox->peer->gone) {
+        const sw_slot_t *slot = &SW_CONTAINER(transfer->shipments.next, shipment_t, node)->slot;
+        if (!sw_arena_is_filled(&transfer->outbox->arena, slot))
+            return;
+        post_piece(transfer->request, slot);
+        shipped += slot->size;
+        sw_engine.cuda_moved_at = sw_now();
+        free(SW_CONTAINER(sw_list_pop(&transfer->shipments), shipment_t, node));
+    }
+}
+
+void sw_cuda_drop_shipments(sw_cuda_transfer_t *transfer)
+{
+    for (sw_list_t *node; (node = sw_list_pop(&transfer->shipments));) {
+        shipment_t *shipment = SW_CONTAINER(node, shipment_t, node);
+        sw_arena_discard(&transfer->outbox->arena, &shipment->slot);
+        free(shipment);
+    }
+}
+
+bool sw_cuda_on_freed(const sw_peer_t *peer, const sw_control_t *frame)
+{
+    SW_LIST_EACH (node, &sw_engine.outboxes) {
+        outbox_t *outbox = SW_CONTAINER(node, outbox_t, in_engine);
+        if (outbox->peer == peer && outbox->index == frame->index &&
+            sw_arena_holds(&outbox->arena, &frame->slot)) {
+            sw_arena_discard(&outbox->arena, &frame->slot);
+            if (outbox->users > 0)
+                sw_cuda_poll_soon();
+            return true;
+        }
+    }
+    return false;
 }

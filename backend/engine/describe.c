@@ -1,41 +1,71 @@
 #include "engine/describe.h"
 
-#include "engine/barrier.h"
-#include "engine/receive.h"
-#include "engine/send.h"
+#include "engine/group.h"
 
 #include <inttypes.h>
 
-/* The heading's source stands for the other end, whichever way the message goes. */
-static void append_message(sw_text_t *text, const sw_heading_t *heading, const char *preposition)
+/* A heading's source stands for the other end, whichever way the message goes. */
+static sw_heading_t heading_of(const sw_request_t *request)
+{
+    return (sw_heading_t){.group = request->group,
+                          .source = request->rank,
+                          .channel = request->channel,
+                          .tag = request->tag,
+                          .memory = request->memory,
+                          .layout = request->layout};
+}
+
+static void append_payload(sw_text_t *text, const sw_heading_t *heading)
 {
     if (heading->channel & SW_CHANNEL_VALUE)
         sw_text_append(text, "a value");
     else
         sw_text_append(text, "%s%s", heading->memory == SW_MEMORY_CUDA ? "CUDA " : "",
                        sw_layout_text(&heading->layout).chars);
+}
+
+/* `before_tag` is " with tag" or ", tag". */
+static void append_route(sw_text_t *text, const sw_heading_t *heading, const char *preposition,
+                         const char *before_tag)
+{
     if (heading->source == SW_ANY_SOURCE)
-        sw_text_append(text, " %s any rank", preposition);
+        sw_text_append(text, "%s any rank", preposition);
     else
-        sw_text_append(text, " %s rank %d", preposition,
+        sw_text_append(text, "%s rank %d", preposition,
                        heading->group->members[heading->source].job_rank);
-    static const char *const channels[] = {
-        [SW_CHANNEL_TAGGED] = "with tag",
-        [SW_CHANNEL_FORWARD] = "going forward from stage",
-        [SW_CHANNEL_BACKWARD] = "going backward to stage",
+    const char *const channels[] = {
+        [SW_CHANNEL_TAGGED] = before_tag,
+        [SW_CHANNEL_FORWARD] = " going forward from stage",
+        [SW_CHANNEL_BACKWARD] = " going backward to stage",
     };
     if (heading->channel == SW_CHANNEL_PART)
         sw_text_append(text, " as part of a value");
     else
-        sw_text_append(text, " %s %" PRId64, channels[heading->channel % SW_CHANNEL_VALUE],
+        sw_text_append(text, "%s %" PRId64, channels[heading->channel % SW_CHANNEL_VALUE],
                        heading->tag);
 }
 
 sw_text_t sw_heading_text(const sw_heading_t *heading)
 {
     sw_text_t text = {""};
-    append_message(&text, heading, "from");
+    append_payload(&text, heading);
+    append_route(&text, heading, " from", " with tag");
     return text;
+}
+
+static sw_text_t summarise(const sw_heading_t *heading, const char *start, const char *before_tag)
+{
+    sw_text_t text = {""};
+    append_route(&text, heading, start, before_tag);
+    sw_text_append(&text, ", ");
+    append_payload(&text, heading);
+    sw_text_append(&text, "%s", sw_group_suffix(heading->group).chars);
+    return text;
+}
+
+sw_text_t sw_heading_summary(const sw_heading_t *heading)
+{
+    return summarise(heading, "from", " with tag");
 }
 
 sw_text_t sw_request_text(const sw_request_t *request)
@@ -44,33 +74,57 @@ sw_text_t sw_request_text(const sw_request_t *request)
         return (sw_text_t){"pass a barrier"};
     if (request->kind == SW_COMPOUND)
         return (sw_text_t){"place a value"}; /* otherwise a part speaks for it */
-    bool sending = request->kind == SW_SEND;
     sw_text_t text = {""};
-    sw_heading_t heading = {.group = request->group,
-                            .source = request->rank,
-                            .channel = request->channel,
-                            .tag = request->tag,
-                            .memory = request->memory,
-                            .layout = request->layout};
+    if (request->kind == SW_COLLECTIVE) {
+        sw_text_append(&text, "finish a collective (%s)", request->collective_name);
+        return text;
+    }
+    bool sending = request->kind == SW_SEND;
+    sw_heading_t heading = heading_of(request);
     sw_text_append(&text, sending ? "send " : "receive ");
-    append_message(&text, &heading, sending ? "to" : "from");
+    append_payload(&text, &heading);
+    append_route(&text, &heading, sending ? " to" : " from", " with tag");
     return text;
 }
 
-void sw_request_explain_timeout(sw_request_t *request, int64_t timeout_ms)
+sw_text_t sw_request_summary(const sw_request_t *request)
 {
-    if (request->kind == SW_COMPOUND && !sw_list_empty(&request->compound.parts))
-        request = SW_CONTAINER(request->compound.parts.next, sw_request_t, in_whole);
-    sw_text_t text = sw_group_self_text(request->group);
-    sw_text_append(&text, " timed out after %g s waiting to %s", (double)timeout_ms / 1000,
-                   sw_request_text(request).chars);
-    if (request->cuda && request->cuda->queued)
-        sw_text_append(&text, ": the copy is queued on the GPU, behind unfinished work");
-    else if (request->kind == SW_SEND)
-        sw_send_explain(request, &text);
-    else if (request->kind == SW_RECEIVE)
-        sw_receive_explain(request, &text);
+    sw_heading_t heading = heading_of(request);
+    sw_text_t text = {""};
+    if (request->kind == SW_SEND || request->kind == SW_RECEIVE)
+        return summarise(&heading, request->kind == SW_SEND ? "send to" : "recv from", ", tag");
+    if (request->kind == SW_COMPOUND)
+        sw_text_append(&text, "allocating a value's tensors");
     else if (request->kind == SW_BARRIER)
-        sw_barrier_explain(request, &text);
-    sw_error_set("%s", text.chars);
+        sw_text_append(&text, "barrier %" PRIu64, request->number);
+    else
+        sw_text_append(&text, "collective %" PRIu64 " (%s)", request->number,
+                       request->collective_name);
+    sw_text_append(&text, "%s", sw_group_suffix(request->group).chars);
+    return text;
+}
+
+sw_text_t sw_group_suffix(const sw_group_t *group)
+{
+    sw_text_t text = {""};
+    if (group->name[0])
+        sw_text_append(&text, " in group \"%s\"", group->name);
+    return text;
+}
+
+void sw_rank_list_add(sw_rank_list_t *list, int job_rank)
+{
+    if (list->count < SW_MAX_RANKS_LISTED)
+        list->first[list->count] = job_rank;
+    list->count++;
+}
+
+sw_text_t sw_rank_list_text(const sw_rank_list_t *list)
+{
+    sw_text_t text = {""};
+    for (int i = 0; i < SW_MIN(list->count, (int)SW_MAX_RANKS_LISTED); i++)
+        sw_text_append(&text, "%srank %d", i ? ", " : "", list->first[i]);
+    if (list->count > SW_MAX_RANKS_LISTED)
+        sw_text_append(&text, " and %d more", list->count - SW_MAX_RANKS_LISTED);
+    return text;
 }

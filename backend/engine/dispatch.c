@@ -2,11 +2,16 @@
 
 #include "engine/barrier.h"
 #include "engine/cuda.h"
-#include "engine/group.h"
+#include "engine/inquiry.h"
+#include "engine/join.h"
 #include "engine/liveness.h"
+#include "engine/loss.h"
+#include "engine/nccl_lane.h"
 #include "engine/peer.h"
 #include "engine/receive.h"
+#include "engine/roll_call.h"
 #include "engine/send.h"
+#include "engine/watchdog.h"
 
 #include <string.h>
 
@@ -15,6 +20,20 @@ static bool is_member(const sw_group_t *group, int rank, const sw_peer_t *peer)
 {
     return rank >= 0 && rank < group->size &&
            (group->state == SW_GROUP_JOINING || group->members[rank].peer == peer);
+}
+
+static bool dispatch_offer(const sw_heading_t *heading, uint8_t flags, const char *body,
+                           size_t size)
+{
+    sw_offer_t offer;
+    if (size != sizeof offer || heading->layout.size == 0)
+        return false;
+    memcpy(&offer, body, sizeof offer);
+    if (offer.id == 0 || sw_message_find(heading->peer, offer.id) ||
+        (flags & SW_FLAG_NCCL && heading->memory != SW_MEMORY_CUDA))
+        return false;
+    sw_receive_on_announce(heading, &offer, flags);
+    return true;
 }
 
 static bool dispatch_message(sw_peer_t *peer, const char *frame, size_t size)
@@ -39,38 +58,97 @@ static bool dispatch_message(sw_peer_t *peer, const char *frame, size_t size)
         return false;
     if (heading.group && heading.group->state > SW_GROUP_OPEN)
         heading.group = NULL;
-    if (heading.group)
+    if (SW_COUNTING && heading.group)
         heading.number = ++heading.group->members[heading.source].messages_received;
 
-    if (envelope.type == SW_FRAME_INLINE) {
-        if (size - head != heading.layout.size ||
-            (heading.memory == SW_MEMORY_CUDA && size != head))
-            return false;
-        sw_receive_on_inline(&heading, frame + head);
-        return true;
-    }
-    sw_offer_t offer;
-    if (size - head != sizeof offer || heading.layout.size == 0)
+    if (envelope.type == SW_FRAME_ANNOUNCE)
+        return dispatch_offer(&heading, envelope.flags, frame + head, size - head);
+    if (size - head != heading.layout.size || (heading.memory == SW_MEMORY_CUDA && size != head))
         return false;
-    memcpy(&offer, frame + head, sizeof offer);
-    if (offer.id == 0)
-        return false;
-    sw_receive_on_announce(&heading, &offer, envelope.flags & SW_FLAG_URGED);
+    sw_receive_on_inline(&heading, frame + head);
     return true;
 }
 
-static bool dispatch_to_group(sw_peer_t *peer, const sw_control_t *frame)
+static bool dispatch_to_group(sw_peer_t *peer, const sw_control_t *frame, const char *body,
+                              size_t size)
 {
     sw_group_t *group = sw_group_find(frame->subject);
-    if (!group)
-        return true;
-    if (!is_member(group, frame->index, peer))
+    if (group && !is_member(group, frame->index, peer))
         return false;
-    if (frame->type == SW_FRAME_LEAVE)
+    if (frame->type == SW_FRAME_ROLL_CALL)
+        sw_roll_call_on_call(peer, group, frame);
+    else if (!group)
+        return true;
+    else if (frame->type == SW_FRAME_TABLE)
+        return sw_group_on_table(group, body, size);
+    else if (frame->type == SW_FRAME_LANE)
+        return sw_nccl_on_frame(group, frame, body, size);
+    else if (frame->type == SW_FRAME_HEARSAY)
+        return sw_liveness_on_hearsay(group, frame);
+    else if (frame->type == SW_FRAME_LEAVE)
         sw_liveness_on_leave(group, frame);
+    else if (frame->type == SW_FRAME_PRESENT)
+        sw_roll_call_on_answer(group, frame);
     else
         sw_barrier_on_frame(group, frame);
     return true;
+}
+
+/* Over TCP the bytes follow the frame, so that they can be read straight to their place. */
+static bool dispatch_payload(sw_peer_t *peer, const sw_control_t *frame, const char *body,
+                             size_t size)
+{
+    bool is_data = frame->type == SW_FRAME_DATA;
+    if (!sw_peer_is_remote(peer))
+        return is_data ? sw_receive_on_data(peer, frame->subject, body, size)
+                       : sw_cuda_on_piece(peer, frame);
+    size_t bulk_size = is_data ? frame->count : frame->slot.size;
+    bool has_place = is_data ? !sw_message_find(peer, frame->subject) ||
+                                   sw_receive_place(peer, frame->subject, bulk_size)
+                             : sw_cuda_piece_place(peer, frame) != NULL;
+    if (size != 0 || bulk_size == 0 || !has_place)
+        return false;
+    peer->bulk = *frame;
+    peer->bulk_left = bulk_size;
+    return true;
+}
+
+static bool dispatch_control(sw_peer_t *peer, const sw_control_t *frame, const char *body,
+                             size_t size)
+{
+    switch (frame->type) {
+    case SW_FRAME_URGE:
+        sw_receive_on_urge(peer, frame->subject);
+        return true;
+    case SW_FRAME_DATA:
+    case SW_FRAME_PIECE:
+        return dispatch_payload(peer, frame, body, size);
+    case SW_FRAME_CLEAR:
+    case SW_FRAME_TAKEN:
+    case SW_FRAME_REFUSED:
+        sw_send_on_answer(peer, frame);
+        return true;
+    case SW_FRAME_CREDIT:
+        peer->charged -= SW_MIN(frame->count, peer->charged);
+        return true;
+    case SW_FRAME_ARENA:
+        return sw_cuda_on_arena(peer, frame);
+    case SW_FRAME_FREED:
+        return sw_cuda_on_freed(peer, frame);
+    case SW_FRAME_FIRST_LOSS:
+        return sw_loss_on_rumour(body, size);
+    case SW_FRAME_STRANDED:
+        peer->stranded = frame->count != 0;
+        return true;
+    case SW_FRAME_QUESTION:
+    case SW_FRAME_TESTIMONY:
+        return sw_inquiry_on_frame(frame, body, size);
+    case SW_FRAME_CLAIM:
+        sw_watchdog_on_claim(frame);
+        return true;
+    default:
+        return frame->type < SW_FRAME_COUNT && dispatch_to_group(peer, frame, body, size);
+    }
 }
 
 bool sw_dispatch(sw_peer_t *peer, const void *frame, size_t size)
@@ -80,38 +158,10 @@ bool sw_dispatch(sw_peer_t *peer, const void *frame, size_t size)
     uint8_t type = *(const uint8_t *)frame;
     if (type == SW_FRAME_INLINE || type == SW_FRAME_ANNOUNCE)
         return dispatch_message(peer, frame, size);
-
     sw_control_t control;
     if (size < sizeof control)
         return false;
     memcpy(&control, frame, sizeof control);
-    switch (type) {
-    case SW_FRAME_URGE:
-        sw_receive_on_urge(peer, control.subject);
-        return true;
-    case SW_FRAME_DATA:
-        return sw_receive_on_data(peer, control.subject, (const char *)frame + sizeof control,
-                                  size - sizeof control);
-    case SW_FRAME_PIECE:
-        return sw_cuda_on_piece(peer, &control);
-    case SW_FRAME_CLEAR:
-    case SW_FRAME_TAKEN:
-    case SW_FRAME_REFUSED:
-        sw_send_on_answer(peer, &control);
-        return true;
-    case SW_FRAME_CREDIT:
-        peer->charged -= SW_MIN(control.count, peer->charged);
-        return true;
-    case SW_FRAME_ARENA:
-        sw_cuda_on_arena(peer, &control);
-        return true;
-    case SW_FRAME_LEAVE:
-    case SW_FRAME_ARRIVE:
-    case SW_FRAME_RELEASE:
-    case SW_FRAME_ROLL_CALL:
-    case SW_FRAME_PRESENT:
-        return dispatch_to_group(peer, &control);
-    default:
-        return false;
-    }
+    return dispatch_control(peer, &control, (const char *)frame + sizeof control,
+                            size - sizeof control);
 }

@@ -2,9 +2,13 @@
 
 #include "base/system.h"
 #include "device/gpu.h"
+#include "engine/cuda.h"
+#include "engine/inquiry.h"
+#include "engine/nccl_lane.h"
 #include "engine/peer.h"
 #include "engine/progress.h"
-#include "engine/request.h"
+#include "engine/status.h"
+#include "engine/watchdog.h"
 
 #include <sched.h>
 #include <sys/eventfd.h>
@@ -90,7 +94,10 @@ static void reset(unsigned generation)
     sw_list_t *lists[] = {
         &sw_engine.callbacks,        &sw_engine.peers,         &sw_engine.linked_peers,
         &sw_engine.groups,           &sw_engine.patient_sends, &sw_engine.hurried_sends,
-        &sw_engine.copying_messages, &sw_engine.cuda_requests, &sw_engine.outboxes};
+        &sw_engine.copying_messages, &sw_engine.waits,         &sw_engine.inquiries,
+        &sw_engine.questions,        &sw_engine.cuda_requests, &sw_engine.outboxes,
+        &sw_engine.landed_pieces,    &sw_engine.nccl_lanes,    &sw_engine.unlaunched,
+        &sw_engine.stream_waits};
     for (size_t i = 0; i < sizeof lists / sizeof(sw_list_t *); i++)
         sw_list_init(lists[i]);
 }
@@ -112,6 +119,7 @@ static void after_fork_in_child(void)
 {
     sw_fd_close_all();
     sw_gpu_forget_all();
+    sw_watchdog_reset(true);
     reset(sw_engine.generation + 1);
     atomic_store(&contenders, 0);
     after_fork_in_parent();
@@ -142,6 +150,7 @@ static void close_descriptors(void)
 {
     sw_fd_close(&sw_engine.kick_fd);
     sw_fd_close(&sw_engine.timer_fd);
+    sw_network_close(&sw_engine.network);
     sw_endpoint_close(&sw_engine.endpoint);
 }
 
@@ -154,7 +163,14 @@ static sw_status_t start(void)
     for (int timer = 0; timer < SW_TIMER_COUNT; timer++)
         sw_engine.timers[timer] = SW_NEVER;
     sw_engine.timer_fd_expiry = SW_NEVER;
-    SW_TRY(sw_endpoint_open(&sw_engine.endpoint, sw_peer_admit));
+    sw_engine.first_loss = (sw_loss_t){0};
+    sw_engine.setback = SW_OK;
+    sw_engine.stranded = false;
+    sw_engine.posted_at = sw_now();
+    sw_engine.host = sw_host_identify();
+    SW_TRY(sw_endpoint_open(&sw_engine.endpoint, sw_peer_admit_local, sw_status_answer));
+    sw_network_init(&sw_engine.network, &sw_engine.endpoint.address, sw_engine.endpoint.epoll,
+                    sw_engine.settings.host_timeout, sw_peer_admit_remote);
     sw_status_t status = start_thread();
     if (status != SW_OK)
         close_descriptors();
@@ -176,7 +192,11 @@ static void stop(void)
         sched_yield();
         sw_engine_lock();
     }
+    sw_watchdog_reset(false);
+    sw_inquiry_drop_questions();
+    sw_stream_waits_close();
     sw_trace_close();
+    sw_nccl_free_all();
     sw_peer_destroy_all();
     sw_gpu_release_all();
     close_descriptors();

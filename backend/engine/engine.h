@@ -11,19 +11,40 @@
 #include "base/settings.h"
 #include "base/table.h"
 #include "link/endpoint.h"
+#include "link/network.h"
 
 #include <pthread.h>
+
+/* The benchmark of what the counters cost builds without them. Nothing else should. */
+#ifdef SW_WITHOUT_COUNTERS
+#define SW_COUNTING false
+#else
+#define SW_COUNTING true
+#endif
+
+enum { SW_HOST_NAME = 64 };
 
 typedef struct sw_peer sw_peer_t;
 typedef struct sw_message sw_message_t;
 
 typedef enum sw_timer {
-    SW_TIMER_URGE,   /* an announced send has waited long enough for its receive */
-    SW_TIMER_RETRY,  /* a dial or an accept failed for now */
-    SW_TIMER_PATROL, /* something waits on a whole group */
-    SW_TIMER_CUDA,   /* something waits on a GPU */
+    SW_TIMER_URGE,     /* an announced send has waited long enough for its receive */
+    SW_TIMER_RETRY,    /* a dial or an accept failed for now */
+    SW_TIMER_PATROL,   /* something waits on a whole group */
+    SW_TIMER_CUDA,     /* something waits on a GPU */
+    SW_TIMER_INQUIRY,  /* a question waits for a roll call */
+    SW_TIMER_WATCHDOG, /* an inquiry or an election is under way */
+    SW_TIMER_STRANDED, /* a death has failed a request */
     SW_TIMER_COUNT
 } sw_timer_t;
+
+/* A death or an abort, as it is told from rank to rank. */
+typedef struct sw_loss {
+    uint64_t process; /* 0 if there has been none */
+    int64_t realtime; /* when it was first noticed */
+    uint64_t died;
+    char cause[232];
+} sw_loss_t;
 
 typedef struct sw_engine {
     /* Read without the lock. It changes only in a forked child, which makes older handles inert. */
@@ -33,7 +54,9 @@ typedef struct sw_engine {
     size_t open_requests;
     int users; /* groups that have not been closed */
     sw_settings_t settings;
+    sw_host_t host;
     sw_endpoint_t endpoint;
+    sw_network_t network;
     struct sw_trace *trace; /* NULL unless a trace is being written */
 
     /* Who makes progress: progress.c */
@@ -58,7 +81,20 @@ typedef struct sw_engine {
     sw_list_t patient_sends, hurried_sends; /* each in order of the time to urge it */
     sw_list_t copying_messages;
 
-    sw_list_t cuda_requests, outboxes;
+    /* What this process is doing, and what has gone wrong: wait.c, inquiry.c and loss.c */
+    sw_list_t waits;              /* requests that have been blocked on or polled, oldest first */
+    int64_t posted_at, waited_at; /* the last times, roughly */
+    sw_list_t inquiries, questions;
+    sw_loss_t first_loss;
+    int64_t first_loss_learnt_at;
+    sw_status_t setback; /* a request's failure since the last post */
+    int64_t setback_at;
+    char setback_text[320];
+    bool stranded;
+
+    sw_list_t cuda_requests, outboxes, landed_pieces, nccl_lanes, unlaunched, stream_waits;
+    uint64_t nccl_batches;
+    const char *why_no_nccl; /* static; set when the first TCP listener opens */
     int64_t cuda_moved_at;
     uint64_t cuda_forced_seen;
 } sw_engine_t;

@@ -4,13 +4,15 @@
 #include "device/arena.h"
 #include "link/link.h"
 
-/* Rises with any change to frames, rings, arenas or the hello. Members must agree on it. */
-#define SW_PROTOCOL 1
-
 enum {
     SW_INLINE_MAX = 128 << 10, /* larger payloads are announced */
-    SW_DATA_MAX = 64 << 10,    /* payload bytes in one DATA frame */
+    SW_DATA_MAX = 64 << 10,    /* payload bytes of one DATA frame in a ring */
+    SW_BULK_MAX = 512 << 10,   /* and over TCP */
 };
+
+/* Bytes of the largest value without its tensors. */
+#define SW_MAX_STRUCTURE                                                                           \
+    (SW_MAX_VALUE_BYTES + (SW_MAX_DIMS + 8) * sizeof(int64_t) * SW_MAX_VALUE_ITEMS)
 
 typedef enum sw_frame_type {
     /* These two start with sw_envelope_t and the shape. */
@@ -19,21 +21,32 @@ typedef enum sw_frame_type {
 
     /* The rest are sw_control_t. From a sender, about the message `subject`: */
     SW_FRAME_URGE,  /* buffer it if the budget allows */
-    SW_FRAME_DATA,  /* its next bytes follow */
-    SW_FRAME_PIECE, /* its next bytes are in `slot` of arena `index`, or queued to be */
+    SW_FRAME_DATA,  /* its next bytes follow; over TCP `count` of them, as bulk */
+    SW_FRAME_PIECE, /* its next bytes are in `slot` of arena `index`; over TCP they follow */
     /* From a receiver, about the message `subject`: */
     SW_FRAME_CLEAR,   /* send its bytes from offset `count` on */
     SW_FRAME_TAKEN,   /* nothing more is needed */
     SW_FRAME_REFUSED, /* it will never be received */
     /* About the link: */
     SW_FRAME_CREDIT, /* `count` bytes of the budget are free again */
-    SW_FRAME_ARENA,  /* the descriptors just sent are arena `index`, of `count` bytes */
+    SW_FRAME_ARENA,  /* arena `index` has `count` bytes; its descriptors were just sent */
+    SW_FRAME_FREED,  /* TCP: my copy of `slot` in arena `index` may be filled again */
+    /* About the job: */
+    SW_FRAME_FIRST_LOSS, /* an sw_loss_t follows */
+    SW_FRAME_STRANDED,   /* I am, if `count` is 1 */
+    SW_FRAME_QUESTION,   /* of inquiry `subject`, which has passed `count` processes */
+    SW_FRAME_TESTIMONY,  /* on its way back, now at place `index` */
+    SW_FRAME_CLAIM,      /* see watchdog.c */
     /* From member `index` of the group `subject`: */
-    SW_FRAME_LEAVE,     /* after `count` barriers, abandoning `unsent` messages to you */
+    SW_FRAME_TABLE,     /* more of the members' cards follow */
+    SW_FRAME_LEAVE,     /* after `count` barriers, abandoning `detail` messages to you */
+    SW_FRAME_HEARSAY,   /* member `detail` has gone, as `flags` says, after `count` barriers */
     SW_FRAME_ARRIVE,    /* my subtree has entered `count` barriers */
     SW_FRAME_RELEASE,   /* everyone has entered `count` barriers */
-    SW_FRAME_ROLL_CALL, /* how many have you entered? */
-    SW_FRAME_PRESENT,   /* `count` */
+    SW_FRAME_ROLL_CALL, /* member `detail`, answer to my group id `count` */
+    SW_FRAME_PRESENT,   /* I have entered `count` barriers and `detail` collectives */
+    SW_FRAME_LANE,      /* see nccl_lane.c */
+    SW_FRAME_COUNT
 } sw_frame_type_t;
 
 enum {
@@ -41,6 +54,7 @@ enum {
     SW_FLAG_URGED = 2,       /* envelope: as if URGE followed */
     SW_FLAG_HOST_MEMORY = 4, /* ARENA */
     SW_FLAG_ABORTED = 8,     /* LEAVE */
+    SW_FLAG_NCCL = 16,       /* envelope: the payload is on an NCCL lane */
 };
 
 /* Messages match only within a channel. */
@@ -73,7 +87,7 @@ typedef struct sw_offer {
 typedef struct sw_control {
     uint8_t type, flags;
     int32_t index;
-    uint64_t subject, count, unsent;
+    uint64_t subject, count, detail;
     sw_slot_t slot;
     uint64_t padding;
 } sw_control_t;

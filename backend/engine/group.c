@@ -1,20 +1,16 @@
 #include "engine/group.h"
 
-#include "base/system.h"
 #include "engine/cuda.h"
 #include "engine/describe.h"
-#include "engine/liveness.h"
+#include "engine/nccl_lane.h"
 #include "engine/peer.h"
 #include "engine/progress.h"
-#include "engine/rendezvous.h"
 
 #include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 
-/* How long a close waits for its last frames to fit in the rings. */
+/* The least that a close waits for its last frames to leave. */
 #define FAREWELL_TIME SW_SECOND
-enum { MAX_RANKS_LISTED = 16 };
 
 sw_group_t *sw_group_find(uint64_t id)
 {
@@ -34,9 +30,10 @@ sw_status_t sw_group_usable(sw_group_t *group)
 
 void sw_group_track(sw_group_t *group, sw_request_t *request)
 {
-    sw_list_t *list = request->kind == SW_BARRIER    ? &group->barriers
-                      : request->kind == SW_COMPOUND ? &group->compounds
-                                                     : &group->transfers;
+    sw_list_t *list = request->kind == SW_BARRIER      ? &group->barriers
+                      : request->kind == SW_COLLECTIVE ? &group->collectives
+                      : request->kind == SW_COMPOUND   ? &group->compounds
+                                                       : &group->transfers;
     sw_list_append(list, &request->in_group);
 }
 
@@ -65,11 +62,31 @@ void sw_group_note_failed_send(const sw_request_t *request)
         group->first_failed_send = sw_error_save();
 }
 
-void sw_group_tell(sw_group_t *group, int rank, sw_control_t frame)
+bool sw_group_is_near(const sw_group_t *group, int rank)
+{
+    for (int i = 0; i < group->near_count; i++) {
+        if (group->near[i] == rank)
+            return true;
+    }
+    return false;
+}
+
+static sw_control_t addressed(const sw_group_t *group, int rank, sw_control_t frame)
 {
     frame.subject = group->members[rank].group_id;
     frame.index = group->rank;
-    sw_peer_tell(group->members[rank].peer, frame);
+    return frame;
+}
+
+void sw_group_tell(sw_group_t *group, int rank, sw_control_t frame)
+{
+    sw_peer_tell(group->members[rank].peer, addressed(group, rank, frame));
+}
+
+void sw_group_tell_more(sw_group_t *group, int rank, sw_control_t frame, const void *body,
+                        size_t size)
+{
+    sw_peer_tell_more(group->members[rank].peer, addressed(group, rank, frame), body, size);
 }
 
 sw_text_t sw_group_self_text(const sw_group_t *group)
@@ -78,22 +95,6 @@ sw_text_t sw_group_self_text(const sw_group_t *group)
     sw_text_append(&text, "rank %d", group->members[group->rank].job_rank);
     if (group->name[0])
         sw_text_append(&text, " (in group \"%s\")", group->name);
-    return text;
-}
-
-sw_text_t sw_group_list_ranks(const sw_group_t *group,
-                              bool (*chosen)(const sw_member_t *member, uint64_t argument),
-                              uint64_t argument)
-{
-    sw_text_t text = {""};
-    int count = 0;
-    for (int rank = 0; rank < group->size; rank++) {
-        if (chosen(&group->members[rank], argument) && count++ < MAX_RANKS_LISTED)
-            sw_text_append(&text, "%srank %d", count > 1 ? ", " : "",
-                           group->members[rank].job_rank);
-    }
-    if (count > MAX_RANKS_LISTED)
-        sw_text_append(&text, " and %d more", count - MAX_RANKS_LISTED);
     return text;
 }
 
@@ -116,6 +117,7 @@ static void stop_receiving(sw_group_t *group, sw_status_t status, const char *ca
 {
     group->state = SW_GROUP_CLOSING;
     fail_requests(&group->barriers, false, status, cause);
+    fail_requests(&group->collectives, false, status, cause);
     fail_requests(&group->transfers, false, status, cause);
     size_t count = 0;
     sw_text_t first = {""};
@@ -130,23 +132,25 @@ static void stop_receiving(sw_group_t *group, sw_status_t status, const char *ca
                        first.chars);
 }
 
-/* Every member is told, since one that hears nothing takes our exit for a death. */
+/* A member that is in touch and hears nothing takes our exit for a death. */
 static void stop_sending(sw_group_t *group, sw_status_t status, const char *cause, uint8_t flags)
 {
     fail_requests(&group->transfers, true, status, cause);
     for (int rank = 0; rank < group->size; rank++) {
         const sw_member_t *member = &group->members[rank];
-        if (member->peer && rank != group->rank && member->presence == SW_MEMBER_PRESENT)
+        if (member->peer && member->in_touch && rank != group->rank &&
+            member->presence == SW_MEMBER_PRESENT)
             sw_group_tell(group, rank,
                           (sw_control_t){.type = SW_FRAME_LEAVE,
                                          .flags = flags,
                                          .count = group->barriers_passed,
-                                         .unsent = member->abandoned_by_us});
+                                         .detail = member->abandoned_by_us});
     }
     group->state = SW_GROUP_CLOSED;
     sw_table_remove(&sw_engine.groups_by_id, &group->by_id);
     sw_list_remove(&group->in_groups);
     sw_table_clear(&group->lanes);
+    sw_nccl_close_group(group);
     sw_engine.news = true;
 }
 
@@ -173,25 +177,45 @@ static bool is_flushed(void *argument)
     return sw_list_empty(&group->transfers) || group->state == SW_GROUP_CLOSED;
 }
 
+/* Bytes that only our kernel holds outlive this process, but not its container or its host. */
 static bool has_said_farewell(void *argument)
 {
     const sw_group_t *group = argument;
     for (int rank = 0; rank < group->size; rank++) {
         const sw_peer_t *peer = group->members[rank].peer;
-        if (peer && !sw_peer_has_written(peer, peer->frames_posted))
+        if (peer && sw_list_linked(&peer->in_linked) &&
+            (!sw_peer_has_written(peer, peer->frames_posted) ||
+             (sw_engine.users == 1 && sw_peer_is_remote(peer) &&
+              !sw_tcp_is_acknowledged(&peer->link))))
             return false;
     }
     return true;
 }
 
-static sw_status_t close_group(sw_group_t *group)
+/* Nothing wakes us for an acknowledgement, so we look every millisecond. */
+static void say_farewell(sw_group_t *group, int64_t deadline)
+{
+    for (int64_t now = sw_now(), asked_at = now; now < deadline; now = sw_now()) {
+        if (sw_progress_until(has_said_farewell, group, now + SW_MS) != SW_ERR_TIMEOUT)
+            return;
+        if (now - asked_at < FAREWELL_TIME / 10)
+            continue;
+        asked_at = now;
+        sw_engine_leave(SW_OK);
+        sw_status_t status = sw_check_interrupt();
+        sw_engine_lock();
+        if (status != SW_OK)
+            return;
+    }
+}
+
+static sw_status_t close_group(sw_group_t *group, int64_t deadline)
 {
     sw_progress_step(); /* so that the report sees messages that were left in the rings */
     SW_TRY(sw_group_usable(group));
     sw_text_t report = {""};
     stop_receiving(group, SW_ERR_CLOSED, "the group was closed", &report);
-    sw_status_t status =
-        sw_progress_until(is_flushed, group, sw_now() + sw_engine.settings.flush_timeout);
+    sw_status_t status = sw_progress_until(is_flushed, group, deadline);
     if (status == SW_ERR_TIMEOUT && !sw_list_empty(&group->transfers))
         sw_text_append(&report, " Transfers were unfinished after STAGEWIRE_FLUSH_TIMEOUT.");
     if (group->state != SW_GROUP_CLOSED)
@@ -220,15 +244,17 @@ sw_status_t sw_group_leave(sw_group_t *group, bool flush)
     bool first = group->holds_engine;
     group->holds_engine = false;
     sw_status_t status = SW_OK;
+    int64_t deadline = sw_now() + (flush ? sw_engine.settings.flush_timeout : 0);
     if (!flush)
         abort_group(group, SW_ERR_CLOSED, "the group was aborted");
     else if (first)
-        status = close_group(group);
+        status = close_group(group, deadline);
     if (!first)
         return sw_engine_leave(SW_OK);
 
     sw_text_t error = sw_error_save();
-    sw_progress_until(has_said_farewell, group, sw_now() + FAREWELL_TIME);
+    bool patient = status == SW_OK || status == SW_ERR_UNDELIVERED;
+    say_farewell(group, SW_MAX(patient ? deadline : 0, sw_now() + FAREWELL_TIME));
     sw_engine_leave(SW_OK);
     sw_engine_release();
     return status == SW_OK ? SW_OK : SW_FAIL(status, "%s", error.chars);
@@ -240,84 +266,4 @@ void sw_group_delete(sw_group_t *group)
     group->destroyed = true;
     free_if_unused(group);
     sw_engine_leave(SW_OK);
-}
-
-/* ---- Joining ---- */
-
-static sw_group_t *new_group(const sw_group_config_t *config)
-{
-    sw_group_t *group = calloc(1, sizeof *group + (size_t)config->size * sizeof *group->members);
-    if (!group)
-        return NULL;
-    group->generation = sw_engine.generation;
-    group->rank = config->rank;
-    group->size = config->size;
-    snprintf(group->name, sizeof group->name, "%s", config->name ? config->name : "");
-    sw_list_init(&group->transfers);
-    sw_list_init(&group->barriers);
-    sw_list_init(&group->compounds);
-    sw_list_init(&group->messages);
-    for (int rank = 0; rank < config->size; rank++)
-        group->members[rank].job_rank = config->job_ranks ? config->job_ranks[rank] : rank;
-    return group;
-}
-
-static sw_status_t seat_members(sw_group_t *group, const sw_card_t *cards)
-{
-    if (group->state != SW_GROUP_JOINING)
-        return sw_group_usable(group);
-    for (int rank = 0; rank < group->size; rank++) {
-        sw_member_t *member = &group->members[rank];
-        if (!(member->peer = sw_peer_get(&cards[rank].address)))
-            return SW_FAIL_MEMORY();
-        member->peer->budget = cards[rank].send_budget;
-        member->group_id = cards[rank].group_id;
-    }
-    group->id = cards[0].group_id;
-    group->state = SW_GROUP_OPEN;
-    sw_liveness_review(group);
-    return SW_OK;
-}
-
-static sw_status_t meet_members(sw_group_t *group, const sw_group_config_t *config, uint64_t id)
-{
-    sw_engine_lock();
-    group->holds_engine = true;
-    sw_table_insert(&sw_engine.groups_by_id, &group->by_id, id, 0);
-    sw_list_append(&sw_engine.groups, &group->in_groups);
-    int64_t started_at = sw_now();
-    sw_card_t mine = {.group_id = id,
-                      .address = sw_engine.endpoint.address,
-                      .send_budget = sw_engine.settings.send_budget};
-    SW_TRY(sw_engine_leave(sw_trace_open(group->members[group->rank].job_rank)));
-
-    sw_card_t *cards;
-    SW_TRY(sw_rendezvous(config, mine, &cards));
-    sw_engine_lock();
-    sw_status_t status = seat_members(group, cards);
-    free(cards);
-    if (status == SW_OK && sw_tracing())
-        sw_trace_group(group, started_at);
-    return sw_engine_leave(status);
-}
-
-sw_status_t sw_group_join(const sw_group_config_t *config, sw_group_t **group_out)
-{
-    uint64_t id;
-    SW_TRY(sw_random(&id, sizeof id));
-    sw_group_t *group = new_group(config);
-    if (!group)
-        return SW_FAIL_MEMORY();
-    sw_status_t status = sw_engine_acquire();
-    if (status == SW_OK)
-        status = meet_members(group, config, id);
-    if (status == SW_OK) {
-        *group_out = group;
-        return SW_OK;
-    }
-    sw_text_t error = sw_error_save();
-    if (group->holds_engine)
-        sw_group_leave(group, false);
-    free(group);
-    return SW_FAIL(status, "%s", error.chars);
 }

@@ -4,12 +4,17 @@
 #include "engine/frames.h"
 #include "engine/message.h"
 
-enum { SW_PATH_COUNT = SW_PATH_CUDA_HOST + 1 };
+enum { SW_PATH_COUNT = SW_PATH_CUDA_TCP + 1 };
+
+/* The near members are those this close in rank order, and the neighbours in the barrier's tree. */
+enum { SW_NEAR_DISTANCE = 8, SW_MAX_NEAR = 2 * SW_NEAR_DISTANCE + 3 };
+enum { SW_COLLECTIVE_NAME = sizeof(((sw_request_t *)0)->collective_name) };
 
 /* From best to worst. */
 typedef enum sw_presence {
     SW_MEMBER_PRESENT,
     SW_MEMBER_LEFT,
+    SW_MEMBER_MISSING, /* its process is gone, and it would not have told us of leaving */
     SW_MEMBER_ABORTED,
     SW_MEMBER_DIED
 } sw_presence_t;
@@ -19,13 +24,21 @@ typedef struct sw_member {
     uint64_t group_id; /* its own id for this group, to which our frames are addressed */
     int job_rank;
     sw_presence_t presence;
-    bool answered;                              /* in the latest roll call */
-    uint64_t barriers_entered, barriers_passed; /* as of that roll call; as of its leaving */
-    uint64_t subtree_arrived;                   /* for our children in the barrier's tree */
-    uint64_t abandoned_by_it, abandoned_by_us;  /* sends that failed */
-    uint64_t messages_sent, messages_received;
+    bool in_touch, will_tell; /* whether we tell it of leaving, and it us */
+    bool answered;            /* in the latest roll call */
+    int64_t departed_at;
+    uint64_t barriers_entered, collectives_entered; /* as of that roll call */
+    uint64_t subtree_arrived;                       /* for our children in the barrier's tree */
+    uint64_t abandoned_by_it, abandoned_by_us;      /* sends that failed */
+    uint64_t messages_sent, bytes_sent, messages_received;
     uint64_t bytes_received[SW_PATH_COUNT];
 } sw_member_t;
+
+typedef struct sw_departure {
+    int rank;
+    sw_presence_t how; /* SW_MEMBER_PRESENT if there has been none */
+    uint64_t barriers_passed;
+} sw_departure_t;
 
 /* Frames are taken from the moment that a group's id is published, so none has to be parked. */
 typedef enum sw_group_state {
@@ -41,6 +54,13 @@ struct sw_group {
     int rank, size;
     uint64_t id;
     char name[SW_MAX_NAME + 1];
+    int64_t timeout_ms;
+    sw_inet_t inet;              /* ours, if the group crosses hosts */
+    bool leaves_host, uses_nccl; /* some member is reached over TCP; and has NCCL, as we do */
+    int near[SW_MAX_NEAR], near_count;
+
+    struct sw_card *table; /* while it is being joined */
+    size_t table_received;
 
     sw_entry_t by_id;
     sw_list_t in_groups;
@@ -49,21 +69,28 @@ struct sw_group {
     sw_status_t failure; /* why it closed itself */
     sw_text_t failure_text, first_failed_send;
 
-    sw_list_t transfers, barriers, compounds, messages;
-    sw_table_t lanes;
+    sw_list_t transfers, barriers, collectives, compounds, messages;
+    sw_table_t lanes, nccl_lanes;
     uint64_t receives_posted;
     _Atomic int64_t parts_sent; /* needs no lock */
     uint64_t barriers_entered, barriers_reported, barriers_passed;
+    uint64_t collectives_entered;
+    int64_t collective_entered_at; /* of the last one */
+    char collective_name[SW_COLLECTIVE_NAME];
+    int64_t roll_called_at;
+    uint64_t roll_called_for;
 
-    int departed, lost; /* members that are not present; those of them that died or aborted */
+    int departed; /* members that we know are not present */
+    /* These two may be hearsay. */
+    sw_departure_t first_lost, first_leaver;
     int64_t first_lost_at;
+    int watched;           /* in a large group, the next member present */
     int64_t watched_since; /* when something last began to wait on all members; 0 if nothing does */
 
     sw_member_t members[];
 };
 
-/* These three are called without the lock, and are described in stagewire.h. */
-sw_status_t sw_group_join(const sw_group_config_t *config, sw_group_t **group_out);
+/* These two are called without the lock, and are described in stagewire.h. */
 sw_status_t sw_group_leave(sw_group_t *group, bool flush);
 void sw_group_delete(sw_group_t *group);
 
@@ -80,15 +107,27 @@ void sw_group_note_failed_send(const sw_request_t *request);
 
 static inline void sw_group_count_bytes(const sw_heading_t *heading, sw_path_t path, size_t size)
 {
-    heading->group->members[heading->source].bytes_received[path] += size;
+    if (SW_COUNTING)
+        heading->group->members[heading->source].bytes_received[path] += size;
 }
+
+/* In the barrier's tree. Rank 0 is its own parent, and the children may be past the last rank. */
+static inline int sw_group_parent(const sw_group_t *group)
+{
+    return (group->rank - 1) / 2;
+}
+
+static inline int sw_group_first_child(const sw_group_t *group)
+{
+    return 2 * group->rank + 1;
+}
+
+bool sw_group_is_near(const sw_group_t *group, int rank);
 
 /* Addresses the frame to member `rank`, from us. */
 void sw_group_tell(sw_group_t *group, int rank, sw_control_t frame);
+void sw_group_tell_more(sw_group_t *group, int rank, sw_control_t frame, const void *body,
+                        size_t size);
 
 /* "rank 2", with the group's name if it has one. */
 sw_text_t sw_group_self_text(const sw_group_t *group);
-/* "rank 1, rank 5", for the members that `chosen` picks; empty if it picks none. */
-sw_text_t sw_group_list_ranks(const sw_group_t *group,
-                              bool (*chosen)(const sw_member_t *member, uint64_t argument),
-                              uint64_t argument);

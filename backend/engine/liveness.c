@@ -1,35 +1,123 @@
 #include "engine/liveness.h"
 
 #include "engine/compound.h"
+#include "engine/cuda.h"
+#include "engine/describe.h"
+#include "engine/loss.h"
 #include "engine/peer.h"
 #include "engine/progress.h"
+#include "engine/roll_call.h"
+#include "link/interface.h"
 
 #include <inttypes.h>
+#include <string.h>
 
-/* Members that have no link to us are probed, so that watching a group holds no descriptors. */
+/* Near members that have no link to us are probed, so that watching a group holds no descriptors.
+ */
 #define PATROL_PERIOD (250 * SW_MS)
 #define PROBE_PERIOD (400 * SW_MS)
 /* A member may die just after passing a barrier or collective that is still finishing here. */
 #define GRACE (200 * SW_MS)
 
+/* `ranks` is "rank 2", or a list that starts with this member. */
+static sw_status_t blame(const char *ranks, const sw_member_t *member, sw_presence_t how)
+{
+    const sw_link_t *link = member->peer ? &member->peer->link : NULL;
+    sw_text_t text = {""};
+    sw_text_append(&text, "%s ", ranks);
+    if (how == SW_MEMBER_LEFT || how == SW_MEMBER_ABORTED)
+        sw_text_append(&text, "%s the group", how == SW_MEMBER_LEFT ? "closed" : "aborted");
+    else if (link && link->end && strcmp(link->end, SW_LINK_DIED) != 0)
+        sw_text_append(&text, "%s", link->end);
+    else
+        sw_text_append(&text, how == SW_MEMBER_DIED ? SW_LINK_DIED : "died, or exited");
+    if (member->abandoned_by_it)
+        sw_text_append(&text, " with %" PRIu64 " send(s) to this rank undelivered",
+                       member->abandoned_by_it);
+    if (link && sw_link_is_tcp(link) && how != SW_MEMBER_LEFT) {
+        char buffer[128];
+        sw_text_append(&text, " (on %s, %s", member->peer->host_name,
+                       sw_inet_text(&link->tcp.inet).chars);
+        if (link->end && link->tcp.error)
+            sw_text_append(&text, ": %s", strerror_r(link->tcp.error, buffer, sizeof buffer));
+        sw_text_append(&text, ")");
+    }
+    return SW_FAIL(how == SW_MEMBER_LEFT ? SW_ERR_PEER_LEFT : SW_ERR_PEER_DIED, "%s", text.chars);
+}
+
+static sw_status_t blame_one(const sw_member_t *member, sw_presence_t how)
+{
+    return blame(sw_rank_list_text(&(sw_rank_list_t){1, {member->job_rank}}).chars, member, how);
+}
+
 sw_status_t sw_liveness_check_member(const sw_group_t *group, int rank)
 {
     const sw_member_t *member = &group->members[rank];
-    switch (member->presence) {
-    case SW_MEMBER_PRESENT:
+    if (member->presence == SW_MEMBER_PRESENT)
         return SW_OK;
-    case SW_MEMBER_DIED:
-        return SW_FAIL(SW_ERR_PEER_DIED, "rank %d %s", member->job_rank, member->peer->link.end);
-    case SW_MEMBER_ABORTED:
-        return SW_FAIL(SW_ERR_PEER_DIED, "rank %d aborted the group", member->job_rank);
-    case SW_MEMBER_LEFT:
-        break;
+    sw_status_t status = blame_one(member, member->presence);
+    sw_loss_add_context(member);
+    return status;
+}
+
+/* ---- Large groups ---- */
+
+static bool is_large(const sw_group_t *group)
+{
+    return group->size > 2 * SW_NEAR_DISTANCE + 1;
+}
+
+static void watch_next_member(sw_group_t *group)
+{
+    if (!is_large(group) || group->state != SW_GROUP_OPEN)
+        return;
+    do
+        group->watched = (group->watched + 1) % group->size;
+    while (group->watched != group->rank &&
+           group->members[group->watched].presence != SW_MEMBER_PRESENT);
+    if (!group->members[group->watched].in_touch)
+        sw_roll_call_member(group, group->watched);
+    else if (group->watched != group->rank)
+        sw_peer_dial(group->members[group->watched].peer);
+}
+
+static void spread(sw_group_t *group, const sw_departure_t *departure)
+{
+    if (!is_large(group) || group->state == SW_GROUP_JOINING || departure->how == SW_MEMBER_PRESENT)
+        return;
+    for (int i = 0; i < group->near_count; i++) {
+        if (group->members[group->near[i]].presence == SW_MEMBER_PRESENT)
+            sw_group_tell(group, group->near[i],
+                          (sw_control_t){.type = SW_FRAME_HEARSAY,
+                                         .flags = (uint8_t)departure->how,
+                                         .count = departure->barriers_passed,
+                                         .detail = (uint64_t)departure->rank});
     }
-    if (member->abandoned_by_it == 0)
-        return SW_FAIL(SW_ERR_PEER_LEFT, "rank %d closed the group", member->job_rank);
-    return SW_FAIL(SW_ERR_PEER_LEFT,
-                   "rank %d closed the group with %" PRIu64 " send(s) to this rank undelivered",
-                   member->job_rank, member->abandoned_by_it);
+}
+
+/* Keeps what dooms waits on the whole group, and passes on only what changes that. It leaves the
+ * member's presence alone: its last messages may still be in its link. */
+static void note_departure(sw_group_t *group, sw_departure_t departure)
+{
+    if (departure.how == SW_MEMBER_LEFT &&
+        departure.barriers_passed < group->first_leaver.barriers_passed) {
+        group->first_leaver = departure;
+        spread(group, &departure);
+    } else if (departure.how >= SW_MEMBER_ABORTED && departure.how > group->first_lost.how) {
+        if (group->first_lost.how == SW_MEMBER_PRESENT)
+            group->first_lost_at = sw_now();
+        group->first_lost = departure;
+        spread(group, &departure);
+    }
+}
+
+bool sw_liveness_on_hearsay(sw_group_t *group, const sw_control_t *frame)
+{
+    if (frame->detail >= (uint64_t)group->size || frame->flags > SW_MEMBER_DIED)
+        return false;
+    note_departure(group,
+                   (sw_departure_t){(int)frame->detail, (sw_presence_t)frame->flags, frame->count});
+    return true;
 }
 
 /* ---- One member goes ---- */
@@ -51,62 +139,79 @@ static void fail_transfers_with(sw_group_t *group, int rank)
     }
 }
 
-static void depart(sw_group_t *group, int rank, sw_presence_t how)
+static void depart(sw_group_t *group, sw_departure_t departure)
 {
-    group->members[rank].presence = how;
+    sw_member_t *member = &group->members[departure.rank];
+    member->presence = departure.how;
+    if (departure.how >= SW_MEMBER_ABORTED && member->peer) {
+        blame_one(member, departure.how);
+        sw_loss_note(member->peer, departure.how == SW_MEMBER_DIED, sw_error_save().chars);
+    }
+    member->departed_at = sw_now();
     group->departed++;
-    if (how != SW_MEMBER_LEFT && group->lost++ == 0)
-        group->first_lost_at = sw_now();
-    fail_transfers_with(group, rank);
+    note_departure(group, departure);
+    fail_transfers_with(group, departure.rank);
+    if (departure.rank == group->watched)
+        watch_next_member(group);
+    if (!sw_list_empty(&sw_engine.nccl_lanes))
+        sw_cuda_poll_soon();
+    sw_engine.news = true;
 }
 
 void sw_liveness_on_leave(sw_group_t *group, const sw_control_t *frame)
 {
     sw_member_t *member = &group->members[frame->index];
-    if (member->presence != SW_MEMBER_PRESENT)
+    if (member->presence != SW_MEMBER_PRESENT || frame->index == group->rank)
         return;
-    member->barriers_passed = frame->count;
-    member->abandoned_by_it = frame->unsent;
-    depart(group, frame->index,
-           frame->flags & SW_FLAG_ABORTED ? SW_MEMBER_ABORTED : SW_MEMBER_LEFT);
+    member->abandoned_by_it = frame->detail;
+    sw_presence_t how = frame->flags & SW_FLAG_ABORTED ? SW_MEMBER_ABORTED : SW_MEMBER_LEFT;
+    depart(group, (sw_departure_t){frame->index, how, frame->count});
 }
 
-void sw_liveness_review(sw_group_t *group)
+static void review(sw_group_t *group)
 {
     for (int rank = 0; rank < group->size; rank++) {
         const sw_member_t *member = &group->members[rank];
         if (member->presence == SW_MEMBER_PRESENT && member->peer && member->peer->gone)
-            depart(group, rank, SW_MEMBER_DIED);
+            depart(group, (sw_departure_t){
+                              rank, member->will_tell ? SW_MEMBER_DIED : SW_MEMBER_MISSING, 0});
     }
 }
 
 void sw_liveness_review_all(void)
 {
     SW_LIST_EACH (node, &sw_engine.groups)
-        sw_liveness_review(SW_CONTAINER(node, sw_group_t, in_groups));
+        review(SW_CONTAINER(node, sw_group_t, in_groups));
+}
+
+void sw_liveness_start(sw_group_t *group)
+{
+    spread(group, &group->first_leaver);
+    spread(group, &group->first_lost);
+    watch_next_member(group);
+    review(group);
 }
 
 /* ---- Waits on a whole group ---- */
 
-static bool has_presence(const sw_member_t *member, uint64_t presence)
+static bool has_lost_a_member(const sw_group_t *group)
 {
-    return member->presence == presence;
-}
-
-static bool left_before_barrier(const sw_member_t *member, uint64_t number)
-{
-    return member->presence == SW_MEMBER_LEFT && member->barriers_passed < number;
+    return group->first_lost.how != SW_MEMBER_PRESENT;
 }
 
 /* The dead come first: whoever aborted probably did so because of them. */
 static sw_status_t blame_the_lost(const sw_group_t *group)
 {
-    sw_text_t dead = sw_group_list_ranks(group, has_presence, SW_MEMBER_DIED);
-    if (dead.chars[0])
-        return SW_FAIL(SW_ERR_PEER_DIED, "%s died, or exited without closing the group",
-                       dead.chars);
-    return SW_FAIL(SW_ERR_PEER_DIED, "%s aborted the group",
-                   sw_group_list_ranks(group, has_presence, SW_MEMBER_ABORTED).chars);
+    const sw_member_t *first = &group->members[group->first_lost.rank];
+    sw_rank_list_t lost = {1, {first->job_rank}};
+    for (int rank = 0; rank < group->size; rank++) {
+        if (group->members[rank].presence == group->first_lost.how &&
+            rank != group->first_lost.rank)
+            sw_rank_list_add(&lost, group->members[rank].job_rank);
+    }
+    sw_status_t status = blame(sw_rank_list_text(&lost).chars, first, group->first_lost.how);
+    sw_loss_add_context(first);
+    return status;
 }
 
 /* Skips a member that any group has probed since `fresh_since`. */
@@ -118,10 +223,10 @@ static void probe_member(sw_group_t *group, int rank, int64_t now, int64_t fresh
         sw_peer_probe(member->peer, now);
 }
 
-static void probe_members(sw_group_t *group, int64_t now, int64_t fresh_since)
+static void probe_near_members(sw_group_t *group, int64_t now, int64_t fresh_since)
 {
-    for (int rank = 0; rank < group->size; rank++)
-        probe_member(group, rank, now, fresh_since);
+    for (int i = 0; i < group->near_count; i++)
+        probe_member(group, group->near[i], now, fresh_since);
 }
 
 static int64_t fresh_probe_time(const sw_group_t *group, int64_t now)
@@ -135,12 +240,14 @@ sw_status_t sw_liveness_probe_members(sw_group_t *group, const int *ranks, int c
     if (group->state != SW_GROUP_OPEN)
         return SW_OK;
     int64_t now = sw_now();
-    for (int i = 0; i < count; i++)
+    for (int i = 0; i < count && count <= SW_MAX_NEAR; i++)
         probe_member(group, ranks ? ranks[i] : i, now, fresh_probe_time(group, now));
     sw_progress_step();
     int worst = group->rank;
     for (int i = 0; i < count; i++) {
         int rank = ranks ? ranks[i] : i;
+        if (has_lost_a_member(group) && rank == group->first_lost.rank)
+            return blame_the_lost(group);
         if (group->members[rank].presence > group->members[worst].presence)
             worst = rank;
     }
@@ -149,14 +256,15 @@ sw_status_t sw_liveness_probe_members(sw_group_t *group, const int *ranks, int c
 
 static sw_status_t check_after_grace(const sw_group_t *group, int64_t now)
 {
-    return group->lost && now - group->first_lost_at >= GRACE ? blame_the_lost(group) : SW_OK;
+    return has_lost_a_member(group) && now - group->first_lost_at >= GRACE ? blame_the_lost(group)
+                                                                           : SW_OK;
 }
 
 sw_status_t sw_liveness_check_group(sw_group_t *group)
 {
     SW_TRY(sw_group_usable(group));
     int64_t now = sw_now();
-    probe_members(group, now, now - PROBE_PERIOD);
+    probe_near_members(group, now, now - PROBE_PERIOD);
     return check_after_grace(group, now);
 }
 
@@ -170,16 +278,18 @@ sw_status_t sw_liveness_watch_group(sw_group_t *group)
 
 static sw_status_t check_barrier(const sw_group_t *group, const sw_request_t *barrier, int64_t now)
 {
-    if (group->lost || !group->departed)
+    if (has_lost_a_member(group) || group->first_leaver.barriers_passed >= barrier->number)
         return check_after_grace(group, now);
-    sw_text_t left = sw_group_list_ranks(group, left_before_barrier, barrier->number);
-    return left.chars[0] ? SW_FAIL(SW_ERR_PEER_LEFT, "%s closed the group", left.chars) : SW_OK;
+    const sw_member_t *leaver = &group->members[group->first_leaver.rank];
+    sw_status_t status = blame_one(leaver, SW_MEMBER_LEFT);
+    sw_loss_add_context(leaver);
+    return status;
 }
 
 static sw_status_t check_any_source(const sw_group_t *group, int64_t now)
 {
     /* The grace leaves time for a send to ourselves. */
-    if (!group->lost && group->departed > 0 && group->departed == group->size - 1 &&
+    if (!has_lost_a_member(group) && group->departed > 0 && group->departed == group->size - 1 &&
         now - group->watched_since >= GRACE)
         return SW_FAIL(SW_ERR_PEER_LEFT, "every other rank has closed the group");
     return check_after_grace(group, now);
@@ -218,7 +328,7 @@ void sw_liveness_patrol(int64_t now)
     SW_LIST_EACH (node, &sw_engine.groups) {
         sw_group_t *group = SW_CONTAINER(node, sw_group_t, in_groups);
         if (waits_on_all(group))
-            probe_members(group, now, fresh_probe_time(group, now));
+            probe_near_members(group, now, fresh_probe_time(group, now));
         else
             group->watched_since = 0;
     }

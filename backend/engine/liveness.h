@@ -1,7 +1,14 @@
-/* Who has left or died, and which requests can therefore never complete. */
+/* Who has left or died, and which requests can therefore never complete.
+ *
+ * A member that leaves tells the members near it and those that it has had dealings with, so to
+ * them an exit without a word is a death. In a group too large for all to be near, each member
+ * keeps a link to the next, and news of a departure spreads from neighbour to neighbour. */
 #pragma once
 
 #include "engine/group.h"
+
+/* For a group that has just been joined. */
+void sw_liveness_start(sw_group_t *group);
 
 /* SW_OK while the member is present. */
 sw_status_t sw_liveness_check_member(const sw_group_t *group, int rank);
@@ -15,7 +22,8 @@ sw_status_t sw_liveness_watch_group(sw_group_t *group);
 sw_status_t sw_liveness_check_group(sw_group_t *group);
 
 void sw_liveness_on_leave(sw_group_t *group, const sw_control_t *frame);
-/* Count as dead the members whose process is gone without having left. */
-void sw_liveness_review(sw_group_t *group);
+/* False if the frame is malformed. */
+bool sw_liveness_on_hearsay(sw_group_t *group, const sw_control_t *frame);
+/* Take note of the members whose process is gone without having left. */
 void sw_liveness_review_all(void);
 void sw_liveness_patrol(int64_t now);

@@ -37,20 +37,25 @@ sw_message_t *sw_message_new_inline(const sw_heading_t *heading, const void *pay
     return message;
 }
 
-sw_message_t *sw_message_new_announced(const sw_heading_t *heading, const sw_offer_t *offer)
+sw_message_t *sw_message_new_announced(const sw_heading_t *heading, const sw_offer_t *offer,
+                                       bool on_nccl)
 {
     sw_message_t *message = new_message(heading, 0);
     if (!message)
         return NULL;
     message->offer = *offer;
-    sw_table_insert(&sw_engine.messages_by_id, &message->by_id, offer->id,
-                    heading->peer->link.address.id);
+    message->on_nccl = on_nccl;
+    if (on_nccl)
+        message->arrived = heading->layout.size;
+    else
+        sw_table_insert(&sw_engine.messages_by_id, &message->by_id, offer->id,
+                        sw_peer_id(heading->peer));
     return message;
 }
 
 sw_message_t *sw_message_find(const sw_peer_t *peer, uint64_t id)
 {
-    sw_entry_t *entry = sw_table_find(&sw_engine.messages_by_id, id, peer->link.address.id);
+    sw_entry_t *entry = sw_table_find(&sw_engine.messages_by_id, id, sw_peer_id(peer));
     return entry ? SW_CONTAINER(entry, sw_message_t, by_id) : NULL;
 }
 
@@ -79,9 +84,9 @@ bool sw_message_should_pull(const sw_message_t *message)
 {
     sw_choice_t setting = sw_engine.settings.single_copy;
     const sw_link_t *link = &message->heading.peer->link;
-    if (setting == SW_CHOICE_OFF || !message->offer.loan.address || link->pid <= 0)
+    if (setting == SW_CHOICE_OFF || !message->offer.loan.address || !sw_shm_may_read(link))
         return false;
-    return setting == SW_CHOICE_ON || !sw_link_peer_is_waiting(link) ||
+    return setting == SW_CHOICE_ON || !sw_shm_peer_is_waiting(link) ||
            link->address.id == sw_engine.endpoint.address.id;
 }
 
@@ -127,7 +132,7 @@ void sw_budget_refund(const sw_heading_t *heading)
     if (peer->owed > sw_engine.settings.send_budget / 4) {
         sw_control_t credit = {.type = SW_FRAME_CREDIT, .count = peer->owed};
         peer->owed = 0;
-        sw_peer_post(peer, &credit, sizeof credit, NULL, false);
+        sw_peer_post(peer, &(sw_frame_t){.head = &credit, .head_size = sizeof credit}, NULL);
     }
 }
 

@@ -32,6 +32,7 @@ struct sw_message {
     size_t arrived; /* bytes that no longer depend on the sender's host */
     /* Its sender is gone. It keeps its place in line, or the next message would be taken for it. */
     bool lost;
+    bool on_nccl; /* then only its envelope is ours to handle */
 
     /* Bytes that came before the receive. Later ones go straight to the receive's tensor. */
     char *held;
@@ -43,7 +44,8 @@ struct sw_message {
 
 /* Release either with sw_message_free(). NULL without memory. */
 sw_message_t *sw_message_new_inline(const sw_heading_t *heading, const void *payload);
-sw_message_t *sw_message_new_announced(const sw_heading_t *heading, const sw_offer_t *offer);
+sw_message_t *sw_message_new_announced(const sw_heading_t *heading, const sw_offer_t *offer,
+                                       bool on_nccl);
 /* If the sender still waits to send it, it is told `answer`: TAKEN or REFUSED. */
 void sw_message_free(sw_message_t *message, sw_frame_type_t answer);
 

@@ -5,17 +5,32 @@
 #include "engine/engine.h"
 #include "engine/frames.h"
 
+typedef struct sw_card sw_card_t;
+
 struct sw_peer {
     sw_entry_t by_id;
     sw_list_t in_peers, in_linked;
     sw_link_t link;
-    bool gone; /* the link has ended, and its last frames have been read */
+    bool gone;     /* the link has ended, and its last frames have been read */
+    bool stranded; /* a death has failed it, and it has not carried on; see loss.h */
     int64_t probed_at;
 
+    /* From its card. */
+    char host_name[SW_HOST_NAME];
+    const char *why_tcp; /* static; NULL if we share memory */
+    bool has_nccl;
+
     sw_list_t backlog; /* frames that found the link full, in order */
-    sw_list_t streams; /* sends that are cleared to go through the ring, taking turns */
+    size_t backlog_bytes;
+    sw_list_t streams; /* sends that are cleared to go through the link, taking turns */
     bool blocked;      /* the last frame found no room */
     uint64_t frames_posted;
+    /* While the link has part of a frame unwritten: */
+    sw_request_t *lender; /* whose payload that is */
+    bool posted_frame_unwritten;
+
+    sw_control_t bulk; /* the frame whose payload is coming in */
+    size_t bulk_left;
 
     /* Our sends. A payload is charged from its post until the peer has let go of it. */
     uint64_t budget, charged;
@@ -28,26 +43,51 @@ struct sw_peer {
     int32_t outboxes_made;
 };
 
-/* Finds the peer or makes it; NULL without memory. */
-sw_peer_t *sw_peer_get(const sw_address_t *address);
+static inline uint64_t sw_peer_id(const sw_peer_t *peer)
+{
+    return peer->link.address.id;
+}
+
+static inline bool sw_peer_is_remote(const sw_peer_t *peer)
+{
+    return sw_link_is_tcp(&peer->link);
+}
+
+/* ---- Finding and connecting: peer.c ---- */
+
+sw_peer_t *sw_peer_find(uint64_t id);
+/* Finds the peer or makes it, and chooses its link. NULL without memory. */
+sw_peer_t *sw_peer_meet(const sw_card_t *card, const sw_card_t *mine);
 void sw_peer_destroy_all(void);
 
 /* Open the link now, so that a lack of descriptors or memory is reported to the caller. */
 sw_status_t sw_peer_dial(sw_peer_t *peer);
 void sw_peer_accept(void);
-void sw_peer_admit(const sw_address_t *sender, int socket, const int fds[SW_PACKET_FDS]);
+void sw_peer_admit_local(const sw_address_t *sender, int socket, const int fds[SW_PACKET_FDS]);
+bool sw_peer_admit_remote(uint64_t sender_id, int socket);
 void sw_peer_retry(int64_t now);
-/* Find out whether a peer that has no link is gone. The next step acts on it. */
+/* Find out whether a peer that has no link is gone. A later step acts on it. */
 void sw_peer_probe(sw_peer_t *peer, int64_t now);
+/* For a peer whose link has ended and been read to its end. */
+void sw_peer_retire(sw_peer_t *peer);
 
-/* Send a copy of `head`, now or after the frames before it. If `inline_send` is given, its payload
- * follows, and it completes once that is in the ring. Frames to a peer that is gone are dropped. */
-void sw_peer_post(sw_peer_t *peer, const void *head, size_t size, sw_request_t *inline_send,
-                  bool urgent);
+/* ---- Frames: traffic.c ---- */
+
+/* Write a frame now, if there is room. If its payload is part of `send`, that is told once the link
+ * has no more need of it. */
+bool sw_peer_write(sw_peer_t *peer, const sw_frame_t *frame, sw_request_t *send);
+/* The same, now or after the frames before it. The head is copied, and the payload borrowed. Frames
+ * to a peer that is gone are dropped. */
+void sw_peer_post(sw_peer_t *peer, const sw_frame_t *frame, sw_request_t *send);
 void sw_peer_tell(sw_peer_t *peer, sw_control_t frame);
+/* With a copy of `body` after it. */
+void sw_peer_tell_more(sw_peer_t *peer, sw_control_t frame, const void *body, size_t size);
+/* To every other process that we have a link with. */
+void sw_peer_tell_all(sw_control_t frame, const void *body, size_t size);
 /* Take an inline send's frame out of the backlog. */
-void sw_peer_unpost(sw_request_t *inline_send);
-/* Whether the first `frames` frames posted have all reached the ring. */
+void sw_peer_unpost(sw_peer_t *peer, sw_request_t *inline_send);
+void sw_peer_drop_backlog(sw_peer_t *peer);
+/* Whether the first `frames` frames posted have all left this process's care. */
 bool sw_peer_has_written(const sw_peer_t *peer, uint64_t frames);
 
 bool sw_peer_step(sw_peer_t *peer);

@@ -2,10 +2,13 @@
 
 #include "base/system.h"
 #include "engine/cuda.h"
+#include "engine/inquiry.h"
 #include "engine/liveness.h"
+#include "engine/loss.h"
 #include "engine/peer.h"
 #include "engine/receive.h"
 #include "engine/send.h"
+#include "engine/watchdog.h"
 
 #include <sched.h>
 #include <sys/epoll.h>
@@ -43,10 +46,10 @@ static int64_t next_timer(void)
 static void run_timers(int64_t now)
 {
     static void (*const handlers[SW_TIMER_COUNT])(int64_t now) = {
-        [SW_TIMER_URGE] = sw_send_urge_overdue,
-        [SW_TIMER_RETRY] = sw_peer_retry,
-        [SW_TIMER_PATROL] = sw_liveness_patrol,
-        [SW_TIMER_CUDA] = sw_cuda_poll,
+        [SW_TIMER_URGE] = sw_send_urge_overdue,   [SW_TIMER_RETRY] = sw_peer_retry,
+        [SW_TIMER_PATROL] = sw_liveness_patrol,   [SW_TIMER_CUDA] = sw_cuda_poll,
+        [SW_TIMER_INQUIRY] = sw_inquiry_on_timer, [SW_TIMER_WATCHDOG] = sw_watchdog_on_timer,
+        [SW_TIMER_STRANDED] = sw_loss_on_timer,
     };
     for (int timer = 0; timer < SW_TIMER_COUNT; timer++) {
         if (sw_engine.timers[timer] <= now) {
@@ -66,6 +69,8 @@ static bool step_links(void)
 
 bool sw_progress_step(void)
 {
+    if (sw_engine.network.epoll >= 0 && sw_network_poll(&sw_engine.network))
+        sw_peer_retry(0);
     bool moved = step_links();
     return sw_receive_copy_slice() || moved;
 }
@@ -94,6 +99,7 @@ static bool stand_down(void)
                                : sw_engine.open_receives  ? SW_WAKE_FOR_ANY
                                                           : SW_WAKE_FOR_URGENT;
     sw_doorbell_set(sw_engine.endpoint.doorbell, attention);
+    sw_network_arm(&sw_engine.network, true);
     return has_work(attention);
 }
 
@@ -159,6 +165,7 @@ static void start_polling(void)
 {
     sw_engine.polling_callers++;
     sw_doorbell_set(sw_engine.endpoint.doorbell, SW_POLLING);
+    sw_network_arm(&sw_engine.network, false);
 }
 
 static void sleep_until(int64_t time)
@@ -178,6 +185,7 @@ static void sleep_until(int64_t time)
 /* The hook may block, so someone else polls meanwhile. */
 static sw_status_t pause_for_interrupt(void)
 {
+    sw_watchdog_look(sw_now());
     sw_engine.polling_callers--;
     sw_engine_leave(SW_OK);
     sw_status_t status = sw_check_interrupt();
@@ -190,6 +198,7 @@ static sw_status_t poll_until(sw_condition_fn done, void *argument, int64_t now,
                               int64_t *moved_at)
 {
     for (;; now = sw_now()) {
+        sw_engine.waited_at = now;
         run_timers(now);
         bool moved = sw_progress_step();
         if (done(argument))
@@ -233,13 +242,15 @@ static void handle_event(void *owner)
         sw_engine.timer_fd_expiry = SW_NEVER;
     else if (owner == &sw_engine.endpoint)
         sw_peer_accept();
-    else if (owner != &sw_engine.kick_fd) /* edge-triggered, so neither needs reading */
-        sw_link_service(owner);
+    else if (owner != &sw_engine.kick_fd && owner != &sw_engine.network) /* the next step looks */
+        sw_shm_on_event(owner);
 }
 
 /* Spins only inside a long transfer: the application is computing on these cores. */
 static void poll_for_callers(void)
 {
+    if (sw_engine.polling_callers)
+        return;
     sw_engine.thread_polling = true;
     sw_doorbell_set(sw_engine.endpoint.doorbell, SW_POLLING);
     int64_t spin_until = 0;

@@ -1,11 +1,11 @@
 #include "engine/queue.h"
 
 #include "base/system.h"
-#include "engine/describe.h"
 #include "engine/progress.h"
 #include "engine/wait.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <sys/eventfd.h>
 
 sw_queue_t *sw_queue_new(void)
@@ -73,19 +73,39 @@ static bool need_not_wait(void *argument)
     return !sw_list_empty(&queue->completed) || sw_list_empty(&queue->pending);
 }
 
+/* The oldest request stands for the queue, in reports and in the trace. */
+static sw_status_t await_any(sw_queue_t *queue, int64_t deadline, int64_t timeout_ms)
+{
+    sw_request_t *oldest = SW_CONTAINER(queue->pending.next, sw_request_t, in_queue);
+    atomic_fetch_add(&oldest->references, 1); /* another thread may take it */
+    int64_t began_at = sw_tracing() ? sw_now() : 0;
+    sw_wait_begin(oldest);
+    sw_status_t status = sw_progress_until(need_not_wait, queue, deadline);
+    if (status == SW_ERR_TIMEOUT)
+        status = sw_wait_explain_timeout(oldest, timeout_ms);
+    if (status == SW_ERR_TIMEOUT) {
+        const char *error = sw_last_error(), *report = strchrnul(error, '\n');
+        status = need_not_wait(queue)
+                     ? SW_OK
+                     : SW_FAIL(status, "%.*s (the oldest request in a wait queue)%s",
+                               (int)(report - error), error, report);
+    }
+    sw_wait_end(oldest);
+    if (began_at && sw_tracing())
+        sw_trace_wait(sw_list_empty(&queue->completed)
+                          ? oldest
+                          : SW_CONTAINER(queue->completed.next, sw_request_t, in_queue),
+                      began_at);
+    sw_request_release(oldest);
+    return status;
+}
+
 /* Gives NULL if the queue is empty. */
 static sw_status_t take_next(sw_queue_t *queue, int64_t deadline, int64_t timeout_ms,
                              sw_request_t **request_out)
 {
-    sw_status_t status = sw_progress_until(need_not_wait, queue, deadline);
-    if (status == SW_ERR_TIMEOUT) {
-        sw_request_t *oldest = SW_CONTAINER(queue->pending.next, sw_request_t, in_queue);
-        atomic_fetch_add(&oldest->references, 1); /* explaining may drop the lock */
-        sw_request_explain_timeout(oldest, timeout_ms);
-        sw_request_release(oldest);
-        return SW_FAIL(status, "%s (the oldest request in a wait queue)", sw_last_error());
-    }
-    SW_TRY(status);
+    if (!need_not_wait(queue))
+        SW_TRY(await_any(queue, deadline, timeout_ms));
     *request_out = sw_list_empty(&queue->completed) ? NULL : pop_request(&queue->completed);
     if (queue->event_fd >= 0 && sw_list_empty(&queue->completed))
         eventfd_read(queue->event_fd, &(eventfd_t){0});

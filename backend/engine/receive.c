@@ -5,6 +5,7 @@
 #include "engine/group.h"
 #include "engine/liveness.h"
 #include "engine/match.h"
+#include "engine/nccl_lane.h"
 #include "engine/peer.h"
 
 #include <stdlib.h>
@@ -54,8 +55,8 @@ static void pull_slice(sw_message_t *message)
     size_t slice = SW_MIN(SLICE, FIRST_PULL + message->arrived);
     size_t size = SW_MIN(slice, message->heading.layout.size - message->arrived);
     if (!sw_message_should_pull(message) ||
-        !sw_link_read(&peer->link, &message->offer.loan, message->offer.id, message->arrived,
-                      next_destination(message), size))
+        !sw_shm_read(&peer->link, &message->offer.loan, message->offer.id, message->arrived,
+                     next_destination(message), size))
         sw_message_stream(message); /* if the sender has gone, we are about to hear */
     else if (add_arrived(message, size, SW_PATH_SINGLE_COPY))
         sw_peer_tell(peer, (sw_control_t){.type = SW_FRAME_TAKEN, .subject = message->offer.id});
@@ -82,17 +83,31 @@ bool sw_receive_copy_slice(void)
     return true;
 }
 
-bool sw_receive_on_data(sw_peer_t *peer, uint64_t id, const void *bytes, size_t size)
+char *sw_receive_place(const sw_peer_t *peer, uint64_t id, size_t size)
+{
+    const sw_message_t *message = sw_message_find(peer, id);
+    if (!message || message->flow != SW_FLOW_STREAMING ||
+        message->heading.memory != SW_MEMORY_CPU ||
+        size > message->heading.layout.size - message->arrived)
+        return NULL;
+    return next_destination(message);
+}
+
+void sw_receive_on_placed(const sw_peer_t *peer, uint64_t id, size_t size)
 {
     sw_message_t *message = sw_message_find(peer, id);
-    if (!message)
-        return true; /* sent before our refusal got there */
-    if (message->flow != SW_FLOW_STREAMING || message->heading.memory != SW_MEMORY_CPU ||
-        size > message->heading.layout.size - message->arrived)
-        return false;
-    sw_ring_copy(next_destination(message), bytes, size);
-    sw_engine.moved_bulk = !add_arrived(message, size, SW_PATH_RING);
+    sw_engine.moved_bulk =
+        !add_arrived(message, size, sw_peer_is_remote(peer) ? SW_PATH_TCP : SW_PATH_RING);
     settle(message);
+}
+
+bool sw_receive_on_data(sw_peer_t *peer, uint64_t id, const void *bytes, size_t size)
+{
+    char *place = sw_receive_place(peer, id, size);
+    if (!place)
+        return !sw_message_find(peer, id); /* sent before our refusal got there */
+    sw_ring_copy(place, bytes, size);
+    sw_receive_on_placed(peer, id, size);
     return true;
 }
 
@@ -105,6 +120,8 @@ static sw_status_t check_fit(sw_request_t *request, const sw_heading_t *heading)
     request->number = heading->number;
     atomic_store_explicit(&request->source, heading->source, memory_order_relaxed);
     if (request->channel & SW_CHANNEL_VALUE) { /* takes whatever size comes */
+        if (heading->layout.size > SW_MAX_STRUCTURE)
+            return SW_FAIL(SW_ERR_MISMATCH, "its structure is larger than any value's");
         request->layout.size = heading->layout.size;
         return (request->data = malloc(heading->layout.size + 1)) ? SW_OK : SW_FAIL_MEMORY();
     }
@@ -120,8 +137,17 @@ static void pair(sw_request_t *request, sw_message_t *message)
     sw_status_t status = check_fit(request, &message->heading);
     if (status == SW_OK && message->lost)
         status = sw_liveness_check_member(request->group, request->rank);
+    if (status == SW_OK && message->on_nccl != (request->lane != NULL))
+        status = SW_FAIL(SW_ERR_MISMATCH, "only one of the two ranks uses NCCL for it");
     if (status != SW_OK) {
         sw_request_fail(request, status);
+        if (message->on_nccl)
+            sw_nccl_refuse(&message->heading);
+        sw_message_free(message, SW_FRAME_TAKEN);
+        return;
+    }
+    if (request->lane) {
+        sw_nccl_on_envelope(request, message->offer.id);
         sw_message_free(message, SW_FRAME_TAKEN);
         return;
     }
@@ -175,7 +201,8 @@ void sw_receive_on_inline(const sw_heading_t *heading, const void *payload)
         sw_budget_refund(heading);
         return;
     }
-    sw_group_count_bytes(heading, SW_PATH_INLINE, heading->layout.size);
+    sw_group_count_bytes(heading, sw_peer_is_remote(heading->peer) ? SW_PATH_TCP : SW_PATH_INLINE,
+                         heading->layout.size);
     sw_request_t *request = sw_match_take_receive(heading);
     if (!request) {
         sw_message_t *message = sw_message_new_inline(heading, payload);
@@ -193,20 +220,20 @@ void sw_receive_on_inline(const sw_heading_t *heading, const void *payload)
     sw_budget_refund(heading);
 }
 
-void sw_receive_on_announce(const sw_heading_t *heading, const sw_offer_t *offer, bool urged)
+void sw_receive_on_announce(const sw_heading_t *heading, const sw_offer_t *offer, uint8_t flags)
 {
     if (!heading->group) {
         sw_peer_tell(heading->peer, (sw_control_t){.type = SW_FRAME_REFUSED, .subject = offer->id});
         sw_budget_refund(heading);
         return;
     }
-    sw_message_t *message = sw_message_new_announced(heading, offer);
+    sw_message_t *message = sw_message_new_announced(heading, offer, flags & SW_FLAG_NCCL);
     sw_request_t *request = message ? sw_match_take_receive(heading) : NULL;
     if (request)
         pair(request, message);
     else if (!message || !sw_match_add_message(message))
         halt_for_memory(heading->group);
-    else if (urged)
+    else if (flags & SW_FLAG_URGED)
         sw_receive_on_urge(heading->peer, offer->id);
 }
 
@@ -219,7 +246,7 @@ void sw_receive_on_urge(sw_peer_t *peer, uint64_t id)
 
 void sw_receive_explain(const sw_request_t *request, sw_text_t *text)
 {
-    if (request->receive.message) {
+    if (sw_request_is_moving(request)) {
         sw_text_append(text, ": the message is announced, but its data has not all come");
         return;
     }

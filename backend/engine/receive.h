@@ -10,10 +10,14 @@ void sw_receive_explain(const sw_request_t *request, sw_text_t *text);
 
 /* Arguments are borrowed only for the call. */
 void sw_receive_on_inline(const sw_heading_t *heading, const void *payload);
-void sw_receive_on_announce(const sw_heading_t *heading, const sw_offer_t *offer, bool urged);
+void sw_receive_on_announce(const sw_heading_t *heading, const sw_offer_t *offer, uint8_t flags);
 void sw_receive_on_urge(sw_peer_t *peer, uint64_t id);
 /* False if the bytes were not asked for. */
 bool sw_receive_on_data(sw_peer_t *peer, uint64_t id, const void *bytes, size_t size);
+/* The same in two steps. The place is NULL if the message is gone or these bytes are not wanted,
+ * and is good only until something else happens. */
+char *sw_receive_place(const sw_peer_t *peer, uint64_t id, size_t size);
+void sw_receive_on_placed(const sw_peer_t *peer, uint64_t id, size_t size);
 
 /* Copy one slice of the message whose turn it is. False if there is none. */
 bool sw_receive_copy_slice(void);

@@ -3,23 +3,35 @@
  *
  *   1. Rank 0 publishes its card. Its group id names the round.
  *   2. Each other rank publishes its card, marked with the round that it last saw.
- *   3. Once all cards bear its round, rank 0 publishes the table of them.
- *   4. A rank accepts the table that holds its own group id. */
+ *   3. Once all cards bear its round, rank 0 writes each rank a reply, marked with that rank's id.
+ *
+ * A reply accepts the card, refuses the group, or asks for a card with a TCP address. So nobody
+ * listens until the cards show that it is needed. */
 #include "engine/rendezvous.h"
 
-#include "engine/frames.h"
+#include "engine/describe.h"
 #include "engine/liveness.h"
 #include "engine/progress.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #define SHORTEST_NAP (100 * SW_US)
 #define LONGEST_NAP (100 * SW_MS)
+/* Keeps the whole group to 10,000 looks a second, or rank 0 would queue behind them for each card.
+ */
+#define NAP_PER_MEMBER (100 * SW_US)
 #define WATCH_AFTER (250 * SW_MS)
-enum { TABLE = -1, MAX_RANKS_LISTED = 16 };
+enum { MOST_CARDS_READ = 4096 };
+
+typedef struct reply {
+    /* These lead in every version. */
+    uint64_t group_id;
+    int32_t status; /* SW_PENDING with an order */
+    char refusal[468];
+
+    sw_listen_order_t order;
+} reply_t;
 
 typedef struct meeting {
     const sw_group_config_t *config;
@@ -28,20 +40,36 @@ typedef struct meeting {
     bool doomed; /* a member was gone before the last look at the store */
 } meeting_t;
 
+int sw_rendezvous_readers(int group_size)
+{
+    return SW_MIN(group_size, SW_MAX(1, MOST_CARDS_READ / group_size));
+}
+
 static int job_rank(const meeting_t *meeting, int rank)
 {
     return meeting->config->job_ranks ? meeting->config->job_ranks[rank] : rank;
 }
 
-/* `slot` is a rank, or TABLE. */
-static sw_text_t key_for(const meeting_t *meeting, int slot)
+/* ---- The store ---- */
+
+typedef struct slot {
+    const char *kind;
+    int rank;
+} slot_t;
+
+#define CARD(rank) ((slot_t){"", rank})
+#define REPLY(rank) ((slot_t){"reply-", rank})
+#define TABLE ((slot_t){"table-", 0})
+
+typedef struct key {
+    char chars[2 * SW_MAX_NAME];
+} store_key_t;
+
+static store_key_t key_for(const meeting_t *meeting, slot_t slot)
 {
-    sw_text_t key = {""};
-    sw_text_append(&key, "stagewire/%s/", meeting->config->name ? meeting->config->name : "");
-    if (slot == TABLE)
-        sw_text_append(&key, "table");
-    else
-        sw_text_append(&key, "%d", slot);
+    store_key_t key;
+    snprintf(key.chars, sizeof key.chars, "stagewire/%s/%s%d",
+             meeting->config->name ? meeting->config->name : "", slot.kind, slot.rank);
     return key;
 }
 
@@ -51,40 +79,61 @@ static sw_status_t store_status(const char *error)
                  : SW_OK;
 }
 
-static sw_status_t publish(const meeting_t *meeting, int slot, const sw_card_t *cards, int count)
+static sw_status_t publish(const meeting_t *meeting, slot_t slot, const void *value, size_t size)
 {
     const sw_store_t *store = meeting->config->store;
-    return store_status(store->set(store->context, key_for(meeting, slot).chars, cards,
-                                   (size_t)count * sizeof *cards));
+    return store_status(store->set(store->context, key_for(meeting, slot).chars, value, size));
 }
 
 /* What the store does not have reads as zeros. */
-static sw_status_t fetch(const meeting_t *meeting, int slot, sw_card_t *cards, int count)
+static sw_status_t fetch(const meeting_t *meeting, slot_t slot, void *value, size_t capacity)
 {
     const sw_store_t *store = meeting->config->store;
-    size_t capacity = (size_t)count * sizeof *cards, size;
-    memset(cards, 0, capacity);
+    size_t size;
+    memset(value, 0, capacity);
     return store_status(
-        store->get(store->context, key_for(meeting, slot).chars, cards, capacity, &size));
+        store->get(store->context, key_for(meeting, slot).chars, value, capacity, &size));
 }
 
+static size_t table_size(const meeting_t *meeting)
+{
+    return (size_t)meeting->config->size * sizeof(sw_card_t);
+}
+
+/* ---- Waiting ---- */
+
+static sw_status_t check_version(const meeting_t *meeting, int rank, const sw_card_t *card)
+{
+    if (card->protocol == SW_PROTOCOL)
+        return SW_OK;
+    return SW_FAIL(
+        SW_ERR_UNSUPPORTED,
+        "rank %d runs Stagewire " SW_VERSION ", which cannot talk to the %.20s of rank %d",
+        job_rank(meeting, meeting->config->rank), card->version, job_rank(meeting, rank));
+}
+
+/* Only the readers look through the cards, so that a large group's timeouts do not swamp the store.
+ */
 static sw_status_t name_the_missing(const meeting_t *meeting)
 {
-    sw_text_t missing = {""};
+    const sw_group_config_t *config = meeting->config;
+    sw_rank_list_t missing = {0};
     sw_card_t card;
-    int count = 0;
-    for (int rank = 1; rank < meeting->config->size && count < MAX_RANKS_LISTED; rank++) {
-        SW_TRY(fetch(meeting, rank, &card, 1));
+    SW_TRY(fetch(meeting, CARD(0), &card, sizeof card));
+    if (card.round != 0)
+        SW_TRY(check_version(meeting, 0, &card));
+    bool looks = meeting->mine.round != 0 && config->rank < sw_rendezvous_readers(config->size);
+    for (int rank = 1; looks && rank < config->size; rank++) {
+        SW_TRY(fetch(meeting, CARD(rank), &card, sizeof card));
         if (card.round != meeting->mine.round)
-            sw_text_append(&missing, "%srank %d", count++ ? ", " : "", job_rank(meeting, rank));
+            sw_rank_list_add(&missing, job_rank(meeting, rank));
     }
-    if (count == 0 || meeting->mine.round == 0) {
-        missing.chars[0] = 0;
-        sw_text_append(&missing, "rank %d", job_rank(meeting, 0));
-    }
-    return SW_FAIL(SW_ERR_TIMEOUT, "rank %d timed out after %g s waiting for %s to join a group",
-                   job_rank(meeting, meeting->config->rank),
-                   (double)meeting->config->timeout_ms / 1000, missing.chars);
+    if (missing.count == 0)
+        sw_rank_list_add(&missing, job_rank(meeting, 0));
+    return SW_FAIL(SW_ERR_TIMEOUT, "rank %d timed out after %g s waiting for %s%s to join a group",
+                   job_rank(meeting, config->rank), (double)config->timeout_ms / 1000,
+                   sw_rank_list_text(&missing).chars,
+                   looks || !meeting->mine.round ? "" : ", or a rank that its error names,");
 }
 
 /* A member may have gone after it had played its part, so the store gets one more look. */
@@ -104,100 +153,167 @@ static sw_status_t check_members(meeting_t *meeting)
 /* The longer the wait has been, the less often the store is asked. */
 static sw_status_t nap(meeting_t *meeting)
 {
+    const sw_group_config_t *config = meeting->config;
     int64_t now = sw_now();
     if (now >= meeting->deadline)
         return name_the_missing(meeting);
-    if (meeting->config->job && now - meeting->started_at > WATCH_AFTER)
+    if (config->job && now - meeting->started_at > WATCH_AFTER)
         SW_TRY(check_members(meeting));
-    int64_t length = SW_MAX(SHORTEST_NAP, SW_MIN((now - meeting->started_at) / 8, LONGEST_NAP));
-    struct timespec time = sw_timespec(length);
-    nanosleep(&time, NULL);
-    return sw_check_interrupt();
+    int64_t shortest = config->rank == 0 ? SHORTEST_NAP : (config->size - 1) * NAP_PER_MEMBER;
+    int64_t left = SW_MAX(shortest, SW_MIN((now - meeting->started_at) / 8, LONGEST_NAP));
+    for (; left > 0; left -= LONGEST_NAP) {
+        struct timespec time = sw_timespec(SW_MIN(left, LONGEST_NAP));
+        nanosleep(&time, NULL);
+        SW_TRY(sw_check_interrupt());
+    }
+    return SW_OK;
+}
+
+static sw_status_t listen_as_ordered(meeting_t *meeting, const sw_listen_order_t *order)
+{
+    sw_status_t status = sw_card_listen(&meeting->mine, order, meeting->config->rendezvous_host);
+    if (status == SW_OK)
+        return SW_OK;
+    return SW_FAIL(status, "rank %d (on %s) needs TCP to reach its group: %s",
+                   job_rank(meeting, meeting->config->rank), meeting->mine.host_name,
+                   sw_last_error());
+}
+
+/* ---- Rank 0 ---- */
+
+static sw_status_t await_card(meeting_t *meeting, int rank, sw_listen_step_t step)
+{
+    sw_card_t *card = &meeting->cards[rank];
+    for (;;) {
+        SW_TRY(fetch(meeting, CARD(rank), card, sizeof *card));
+        if (card->round == meeting->mine.round && card->step >= step)
+            return SW_OK;
+        SW_TRY(nap(meeting));
+    }
+}
+
+static sw_status_t send_reply(const meeting_t *meeting, int rank, reply_t reply)
+{
+    reply.group_id = meeting->cards[rank].group_id;
+    return publish(meeting, REPLY(rank), &reply, sizeof reply);
+}
+
+static sw_status_t check_card(const meeting_t *meeting, int rank)
+{
+    const sw_card_t *card = &meeting->cards[rank];
+    int other = job_rank(meeting, rank);
+    SW_TRY(check_version(meeting, rank, card));
+    if (card->group_size != meeting->mine.group_size)
+        return SW_FAIL(SW_ERR_INVALID, "rank %d gives the group's size as %d, but rank %d as %d",
+                       job_rank(meeting, 0), meeting->mine.group_size, other, card->group_size);
+    if (card->step == SW_LISTEN_FAILED)
+        return SW_FAIL(SW_ERR_SYSTEM,
+                       "rank %d (on %.63s) cannot listen for TCP; its error says why", other,
+                       card->host_name);
+    return SW_OK;
+}
+
+static sw_status_t have_members_listen(meeting_t *meeting, sw_listen_order_t order)
+{
+    sw_card_t *cards = meeting->cards;
+    int size = meeting->config->size;
+    for (int rank = 0; rank < size; rank++) {
+        if (cards[rank].reach == SW_REACH_NETWORK)
+            order.member = cards[rank].inet;
+    }
+    for (int rank = 1; rank < size; rank++) {
+        if (cards[rank].reach < order.reach)
+            SW_TRY(send_reply(meeting, rank, (reply_t){.status = SW_PENDING, .order = order}));
+    }
+    if (cards[0].reach < order.reach)
+        SW_TRY(listen_as_ordered(meeting, &order));
+    cards[0] = meeting->mine;
+    for (int rank = 1; rank < size; rank++) {
+        if (cards[rank].reach < order.reach)
+            SW_TRY(await_card(meeting, rank, (sw_listen_step_t)order.step));
+        SW_TRY(check_card(meeting, rank));
+    }
+    return SW_OK;
+}
+
+static sw_status_t complete_table(meeting_t *meeting)
+{
+    int size = meeting->config->size;
+    sw_listen_order_t order = {0};
+    for (int rank = 1; rank < size; rank++) {
+        SW_TRY(check_card(meeting, rank));
+        sw_reach_t reach = sw_card_reach_between(&meeting->mine, &meeting->cards[rank]);
+        order.reach = SW_MAX(order.reach, (uint8_t)reach);
+    }
+    for (order.step = SW_LISTEN_TOWARD_RENDEZVOUS; order.step < SW_LISTEN_FAILED; order.step++)
+        SW_TRY(have_members_listen(meeting, order));
+    if (sw_rendezvous_readers(size) == 1)
+        return SW_OK;
+    return publish(meeting, TABLE, meeting->cards, table_size(meeting));
 }
 
 static sw_status_t lead(meeting_t *meeting)
 {
     meeting->mine.round = meeting->mine.group_id;
     meeting->cards[0] = meeting->mine;
-    SW_TRY(publish(meeting, 0, &meeting->mine, 1));
-    for (int rank = 1; rank < meeting->config->size;) {
-        SW_TRY(fetch(meeting, rank, &meeting->cards[rank], 1));
-        if (meeting->cards[rank].round == meeting->mine.round)
-            rank++;
-        else
-            SW_TRY(nap(meeting));
-    }
-    return publish(meeting, TABLE, meeting->cards, meeting->config->size);
+    SW_TRY(publish(meeting, CARD(0), &meeting->mine, sizeof meeting->mine));
+    for (int rank = 1; rank < meeting->config->size; rank++)
+        SW_TRY(await_card(meeting, rank, SW_LISTEN_NOT_ASKED));
+    reply_t reply = {.status = (int32_t)complete_table(meeting)};
+    if (reply.status != SW_OK)
+        memccpy(reply.refusal, sw_last_error(), 0, sizeof reply.refusal - 1);
+    for (int rank = 1; rank < meeting->config->size; rank++)
+        SW_TRY(send_reply(meeting, rank, reply));
+    return (sw_status_t)reply.status;
+}
+
+/* ---- The other ranks ---- */
+
+static sw_status_t publish_card(const meeting_t *meeting)
+{
+    return publish(meeting, CARD(meeting->config->rank), &meeting->mine, sizeof meeting->mine);
+}
+
+/* SW_PENDING until the last word has come. */
+static sw_status_t heed_reply(meeting_t *meeting)
+{
+    reply_t reply;
+    SW_TRY(fetch(meeting, REPLY(meeting->config->rank), &reply, sizeof reply));
+    if (reply.group_id != meeting->mine.group_id)
+        return SW_PENDING;
+    if (reply.status != SW_PENDING)
+        return SW_FAIL(reply.status, "%.*s", (int)sizeof reply.refusal, reply.refusal);
+    if (reply.order.step <= meeting->mine.step)
+        return SW_PENDING;
+    sw_status_t status = listen_as_ordered(meeting, &reply.order);
+    SW_TRY(publish_card(meeting));
+    return status == SW_OK ? SW_PENDING : status;
 }
 
 static sw_status_t follow(meeting_t *meeting)
 {
     const sw_group_config_t *config = meeting->config;
     for (;;) {
-        /* In this order: rank 0 may publish our table and go straight on to its next round. */
+        /* In this order: rank 0 may reply and go straight on to its next round. */
         sw_card_t leader;
-        SW_TRY(fetch(meeting, 0, &leader, 1));
-        if (meeting->mine.round != 0) {
-            SW_TRY(fetch(meeting, TABLE, meeting->cards, config->size));
-            if (meeting->cards[config->rank].group_id == meeting->mine.group_id)
-                return SW_OK;
-        }
+        SW_TRY(fetch(meeting, CARD(0), &leader, sizeof leader));
+        sw_status_t status = meeting->mine.round ? heed_reply(meeting) : SW_PENDING;
+        if (status == SW_OK && config->rank < sw_rendezvous_readers(config->size))
+            return fetch(meeting, TABLE, meeting->cards, table_size(meeting));
+        if (status != SW_PENDING)
+            return status;
         if (leader.round != meeting->mine.round) {
             meeting->mine.round = leader.round;
-            SW_TRY(publish(meeting, config->rank, &meeting->mine, 1));
+            SW_TRY(publish_card(meeting));
         }
         SW_TRY(nap(meeting));
     }
 }
 
-static sw_status_t check_card(const meeting_t *meeting, int rank)
+sw_status_t sw_rendezvous(const sw_group_config_t *config, uint64_t group_id, int64_t deadline,
+                          sw_card_t *cards)
 {
-    const sw_card_t *mine = &meeting->mine, *card = &meeting->cards[rank];
-    int me = job_rank(meeting, meeting->config->rank), other = job_rank(meeting, rank);
-    if (card->protocol != mine->protocol)
-        return SW_FAIL(SW_ERR_UNSUPPORTED,
-                       "rank %d runs Stagewire %s, which cannot talk to the "
-                       "%.20s of rank %d",
-                       me, mine->version, card->version, other);
-    if (card->group_size != mine->group_size)
-        return SW_FAIL(SW_ERR_INVALID, "rank %d gives the group's size as %d, but rank %d as %d",
-                       me, (int)mine->group_size, other, (int)card->group_size);
-    if (memcmp(&card->host, &mine->host, sizeof mine->host) != 0)
-        return SW_FAIL(
-            SW_ERR_UNSUPPORTED,
-            "rank %d (on %s) and rank %d (on %.64s) are on different hosts, or in different "
-            "network namespaces; all members of a Stagewire group must share one",
-            me, mine->host_name, other, card->host_name);
-    return SW_OK;
-}
-
-static sw_status_t exchange(meeting_t *meeting)
-{
-    SW_TRY(meeting->config->rank == 0 ? lead(meeting) : follow(meeting));
-    for (int rank = 0; rank < meeting->config->size; rank++)
-        SW_TRY(check_card(meeting, rank));
-    return SW_OK;
-}
-
-sw_status_t sw_rendezvous(const sw_group_config_t *config, sw_card_t mine, sw_card_t **cards_out)
-{
-    mine.protocol = SW_PROTOCOL;
-    snprintf(mine.version, sizeof mine.version, "%s", SW_VERSION);
-    mine.group_size = config->size;
-    mine.host = sw_host_identify();
-    gethostname(mine.host_name, sizeof mine.host_name - 1);
-    meeting_t meeting = {config,
-                         mine,
-                         calloc((size_t)config->size, sizeof mine),
-                         sw_now(),
-                         sw_deadline(config->timeout_ms),
+    meeting_t meeting = {config, sw_card_make(group_id, config->size), cards, sw_now(), deadline,
                          false};
-    if (!meeting.cards)
-        return SW_FAIL_MEMORY();
-    sw_status_t status = exchange(&meeting);
-    if (status == SW_OK)
-        *cards_out = meeting.cards;
-    else
-        free(meeting.cards);
-    return status;
+    return config->rank == 0 ? lead(&meeting) : follow(&meeting);
 }

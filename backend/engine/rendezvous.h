@@ -1,22 +1,13 @@
 /* How the members of a new group exchange their cards through a store. Called without the lock. */
 #pragma once
 
-#include "link/endpoint.h"
+#include "engine/card.h"
 
-typedef struct sw_card {
-    /* These lead in every version, so that a difference can be named. */
-    uint64_t round; /* the group id of the rank 0 that this card answers */
-    uint32_t protocol;
-    char version[20];
+/* How many members, from rank 0 on, get the table of cards from the store. The rest get it from
+ * each other, so that the store's traffic grows no faster than the group. */
+int sw_rendezvous_readers(int group_size);
 
-    uint64_t group_id;
-    int64_t group_size;
-    sw_address_t address;
-    uint64_t send_budget;
-    sw_host_t host;
-    char host_name[64];
-} sw_card_t;
-
-/* `mine` needs its group_id, address and send_budget. Gives every member's card, in rank order;
- * release them with free(). */
-sw_status_t sw_rendezvous(const sw_group_config_t *config, sw_card_t mine, sw_card_t **cards_out);
+/* Returns once rank 0 has accepted every card. If this rank is one of the readers, `cards` then
+ * holds them all, in rank order. */
+sw_status_t sw_rendezvous(const sw_group_config_t *config, uint64_t group_id, int64_t deadline,
+                          sw_card_t *cards);

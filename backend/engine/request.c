@@ -5,10 +5,14 @@
 #include "engine/cuda.h"
 #include "engine/describe.h"
 #include "engine/group.h"
+#include "engine/loss.h"
+#include "engine/nccl_lane.h"
 #include "engine/peer.h"
 #include "engine/queue.h"
 #include "engine/receive.h"
+#include "engine/roll_call.h"
 #include "engine/send.h"
+#include "engine/wait.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -55,11 +59,20 @@ void sw_request_release(sw_request_t *request)
     }
 }
 
+/* A receive needs the link too, since that is what shows the sender's death. */
+sw_status_t sw_request_reach_peer(const sw_request_t *request)
+{
+    const sw_member_t *member = &request->group->members[request->rank];
+    SW_TRY(sw_peer_dial(member->peer));
+    if (!member->in_touch)
+        sw_roll_call_member(request->group, request->rank);
+    return SW_OK;
+}
+
 sw_status_t sw_request_prepare(sw_request_t *request)
 {
-    /* A receive needs the link too, since that is what shows the sender's death. */
     if (request->rank != SW_ANY_SOURCE)
-        SW_TRY(sw_peer_dial(request->group->members[request->rank].peer));
+        SW_TRY(sw_request_reach_peer(request));
     return request->memory == SW_MEMORY_CUDA ? sw_cuda_attach(request) : SW_OK;
 }
 
@@ -69,31 +82,55 @@ void sw_request_unprepare(sw_request_t *request)
         sw_cuda_detach(request);
 }
 
+/* It is run elsewhere, and ended by its caller. */
+static void start_collective(sw_request_t *request)
+{
+    sw_group_t *group = request->group;
+    sw_request_begin(request);
+    request->number = ++group->collectives_entered;
+    group->collective_entered_at = sw_engine.posted_at = sw_now();
+    memcpy(group->collective_name, request->collective_name, sizeof group->collective_name);
+}
+
 sw_status_t sw_request_start(sw_request_t *request)
 {
+    sw_status_t status = SW_OK;
+    if (request->lane)
+        sw_nccl_enlist(request);
+    if (request->kind == SW_COLLECTIVE) {
+        start_collective(request);
+        return SW_OK;
+    }
     if (request->kind == SW_SEND)
-        return sw_send_start(request);
-    if (request->kind == SW_RECEIVE)
+        status = sw_send_start(request);
+    else if (request->kind == SW_RECEIVE)
         sw_receive_start(request);
     else
         sw_barrier_start(request);
-    return SW_OK;
+    if (SW_COUNTING) /* last, when a message is already on its way */
+        sw_engine.posted_at = sw_roughly_now();
+    return status;
 }
 
 void sw_request_begin(sw_request_t *request)
 {
-    atomic_store_explicit(&request->references, 2, memory_order_relaxed); /* not shared yet */
+    /* The caller does not have it yet, so the lock covers the count. */
+    int references = atomic_load_explicit(&request->references, memory_order_relaxed);
+    atomic_store_explicit(&request->references, references + 1, memory_order_relaxed);
     sw_group_track(request->group, request);
     sw_engine.open_requests++;
     sw_engine.open_receives += request->kind == SW_RECEIVE;
     if (sw_tracing())
         request->trace.posted_at = sw_now();
+    if (sw_engine.setback != SW_OK)
+        sw_loss_carry_on();
 }
 
 void sw_request_complete(sw_request_t *request)
 {
     if (sw_tracing())
         sw_trace_request(request);
+    sw_wait_forget(request);
     sw_list_remove(&request->in_line);
     sw_request_unprepare(request);
     sw_engine.open_requests--;
@@ -126,12 +163,16 @@ void sw_request_withdraw(sw_request_t *request, sw_status_t status)
     sw_error_set("%s could not %s: %s", sw_group_self_text(request->group).chars,
                  sw_request_text(request).chars, sw_last_error());
     sw_request_record_failure(request, status);
+    if (status != SW_ERR_CLOSED)
+        sw_loss_note_setback(status);
     if (request->whole)
         sw_compound_on_part_failure(request);
     if (request->kind == SW_SEND)
         sw_send_withdraw(request);
     else if (request->kind == SW_RECEIVE)
         sw_receive_withdraw(request);
+    if (request->lane)
+        sw_nccl_on_failure(request);
 }
 
 void sw_request_fail(sw_request_t *request, sw_status_t status)
@@ -141,6 +182,20 @@ void sw_request_fail(sw_request_t *request, sw_status_t status)
         sw_cuda_mark_queued(request);
     else
         sw_request_complete(request);
+}
+
+bool sw_request_is_moving(const sw_request_t *request)
+{
+    if (request->kind == SW_RECEIVE)
+        return request->receive.message ||
+               (request->lane && request->cuda && request->cuda->queued);
+    return request->kind == SW_SEND && !request->lane && !request->opening_lane &&
+           !sw_send_lacks_budget(request);
+}
+
+bool sw_request_is_up_to_gpu(const sw_request_t *request)
+{
+    return request->cuda && request->cuda->queued && request->cuda->copying && !request->lane;
 }
 
 sw_status_t sw_request_failure(const sw_request_t *request)

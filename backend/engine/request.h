@@ -1,4 +1,4 @@
-/* One send, receive, barrier or compound of transfers, from its post to its outcome. */
+/* One send, receive, barrier, collective or compound of transfers, from its post to its outcome. */
 #pragma once
 
 #include "base/layout.h"
@@ -7,7 +7,13 @@
 #include "engine/frames.h"
 #include "engine/trace.h"
 
-typedef enum sw_request_kind { SW_SEND, SW_RECEIVE, SW_BARRIER, SW_COMPOUND } sw_request_kind_t;
+typedef enum sw_request_kind {
+    SW_SEND,
+    SW_RECEIVE,
+    SW_BARRIER,
+    SW_COLLECTIVE,
+    SW_COMPOUND
+} sw_request_kind_t;
 
 typedef struct sw_route {
     int rank; /* the other end, or SW_ANY_SOURCE */
@@ -32,9 +38,17 @@ typedef struct sw_cuda_transfer {
     bool copying; /* a queued copy may still touch the tensor */
     bool queued;  /* the last copy is queued */
     struct sw_outbox *outbox;
-    uint64_t frames_needed; /* a send's frames must reach the ring before it completes */
+    sw_list_t shipments;    /* over TCP: staged pieces that are yet to be posted */
+    uint64_t frames_needed; /* a send's frames must have left before it completes */
     struct sw_inbox *inbox;
     sw_watch_t watch;
+    struct {
+        sw_list_t in_lane, in_launch;
+        enum { SW_UNLAUNCHED, SW_LAUNCHING, SW_LAUNCHED, SW_LAUNCH_CUT_SHORT } launch;
+        uint64_t batch;      /* NCCL runs a batch's transfers on one lane as one kernel */
+        uint64_t message_id; /* of a receive, once its envelope has been checked */
+        bool relied_on;      /* a stream has been told that it may use the tensor */
+    } nccl;
 } sw_cuda_transfer_t;
 
 struct sw_request {
@@ -88,13 +102,18 @@ struct sw_request {
             int holds;           /* value receives whose tensors are yet to be posted */
             int64_t stranded_at; /* when to stop waiting for the other parts; 0 for never */
         } compound;
+        char collective_name[40];
     };
     sw_request_t *whole; /* the compound that this is a part of */
     sw_list_t in_whole;
-    sw_cuda_transfer_t *cuda; /* NULL for CPU memory and for empty tensors */
+    sw_cuda_transfer_t *cuda;  /* NULL for CPU memory and for empty tensors */
+    struct sw_nccl_lane *lane; /* if NCCL carries it */
+    bool opening_lane;
 
     int waiters; /* callers blocked on it */
     bool polled;
+    sw_list_t in_waits;
+    int64_t waited_since, polled_at, inquire_after; /* 0 until it has been waited for */
     sw_callback_t callback;
     void *callback_context;
     sw_queue_t *queue;
@@ -116,6 +135,8 @@ void sw_request_release(sw_request_t *request);
  * error, having sent nothing and unprepared the request. */
 sw_status_t sw_request_prepare(sw_request_t *request);
 void sw_request_unprepare(sw_request_t *request);
+/* The part of preparing that opens the link. */
+sw_status_t sw_request_reach_peer(const sw_request_t *request);
 sw_status_t sw_request_start(sw_request_t *request);
 
 /* Put the request in flight. The engine holds a reference until it completes. */
@@ -137,6 +158,11 @@ sw_status_t sw_request_outcome(const sw_request_t *request);
 void sw_request_run_callback(sw_request_t *request);
 
 sw_status_t sw_request_set_callback(sw_request_t *request, sw_callback_t callback, void *context);
+
+/* A transfer that needs nothing more of either application. */
+bool sw_request_is_moving(const sw_request_t *request);
+/* A transfer that needs only its queued copy to run. */
+bool sw_request_is_up_to_gpu(const sw_request_t *request);
 
 static inline bool sw_request_is_awaited(const sw_request_t *request)
 {

@@ -33,13 +33,18 @@ static void post_envelope(sw_request_t *request, const sw_offer_t *offer, uint8_
         .group = request->group->members[request->rank].group_id,
         .tag = request->tag,
     };
-    request->number = ++request->group->members[request->rank].messages_sent;
+    if (SW_COUNTING) {
+        sw_member_t *member = &request->group->members[request->rank];
+        request->number = ++member->messages_sent;
+        member->bytes_sent += layout->size;
+    }
     char *end = mempcpy(head, &envelope, sizeof envelope);
     end = mempcpy(end, layout->shape, (size_t)layout->ndim * sizeof(int64_t));
     if (offer)
         end = mempcpy(end, offer, sizeof *offer);
-    sw_peer_post(peer_of(request), head, (size_t)(end - head), offer ? NULL : request,
-                 flags & SW_FLAG_URGED);
+    sw_frame_t frame = {head, (size_t)(end - head), request->data, offer ? 0 : layout->size,
+                        flags & SW_FLAG_URGED ? SW_LINK_URGENT : 0};
+    sw_peer_post(peer_of(request), &frame, offer ? NULL : request);
 }
 
 void sw_send_announce(sw_request_t *request, uint8_t flags)
@@ -48,18 +53,24 @@ void sw_send_announce(sw_request_t *request, uint8_t flags)
     request->send.stage = SW_SEND_URGED;
     atomic_store(&request->send.guard, offer.id);
     sw_table_insert(&sw_engine.sends_by_id, &request->send.by_id, offer.id,
-                    peer_of(request)->link.address.id);
-    if (request->memory == SW_MEMORY_CPU && sw_engine.settings.single_copy != SW_CHOICE_OFF)
+                    sw_peer_id(peer_of(request)));
+    if (request->memory == SW_MEMORY_CPU && sw_engine.settings.single_copy != SW_CHOICE_OFF &&
+        !sw_peer_is_remote(peer_of(request)))
         offer.loan = (sw_loan_t){(uintptr_t)request->data, (uintptr_t)&request->send.guard};
     post_envelope(request, &offer, flags);
 }
 
 void sw_send_retract(sw_request_t *request)
 {
-    /* Pairs with sw_link_read(): a read that overlaps the buffer's reuse finds the guard gone. */
+    /* Pairs with sw_shm_read(): a read that overlaps the buffer's reuse finds the guard gone. */
     atomic_store(&request->send.guard, 0);
     sw_table_remove(&sw_engine.sends_by_id, &request->send.by_id);
     sw_list_remove(&request->in_line);
+    sw_peer_t *peer = peer_of(request);
+    if (peer->lender == request) {
+        peer->lender = NULL;
+        sw_tcp_give_back(&peer->link);
+    }
 }
 
 static void urge_after(sw_request_t *request, sw_list_t *line, int64_t grace)
@@ -87,13 +98,15 @@ static void post_from_cpu(sw_request_t *request, sw_peer_t *peer)
 sw_status_t sw_send_start(sw_request_t *request)
 {
     sw_status_t status = sw_liveness_check_member(request->group, request->rank);
-    if (status == SW_OK && request->cuda)
+    if (status == SW_OK && request->cuda && !request->lane)
         return sw_cuda_start_send(request);
     sw_request_begin(request);
-    if (status == SW_OK)
-        post_from_cpu(request, peer_of(request));
-    else
+    if (status != SW_OK)
         sw_request_fail(request, status);
+    else if (request->lane)
+        sw_send_announce(request, SW_FLAG_NCCL);
+    else
+        post_from_cpu(request, peer_of(request));
     return SW_OK;
 }
 
@@ -103,18 +116,30 @@ void sw_send_withdraw(sw_request_t *request)
     sw_send_retract(request);
     if (request->send.frame) {
         peer_of(request)->charged -= request->layout.size;
-        sw_peer_unpost(request);
+        sw_peer_unpost(peer_of(request), request);
     }
+    if (request->cuda)
+        sw_cuda_drop_shipments(request->cuda);
+}
+
+bool sw_send_lacks_budget(const sw_request_t *request)
+{
+    if (request->cuda)
+        return !request->lane && request->done == 0 && !sw_list_linked(&request->cuda->in_engine);
+    return request->send.stage != SW_SEND_UNANNOUNCED && request->send.stage != SW_SEND_STREAMING &&
+           peer_of(request)->charged > peer_of(request)->budget;
 }
 
 void sw_send_explain(const sw_request_t *request, sw_text_t *text)
 {
-    if (request->send.frame || request->send.stage == SW_SEND_STREAMING)
+    if (request->lane)
+        sw_text_append(text, ": over NCCL a send needs its receive");
+    else if (!sw_send_lacks_budget(request))
         sw_text_append(text, ": that rank is not reading its messages. Is it stopped?");
     else if (request->cuda)
         sw_text_append(text, ": that rank has not taken it, and it does not fit in what is free of "
                              "STAGEWIRE_CUDA_STAGING");
-    else if (peer_of(request)->charged > peer_of(request)->budget)
+    else
         sw_text_append(text,
                        ": that rank has posted no receive for it, and buffers at most %" PRIu64
                        " bytes (STAGEWIRE_SEND_BUDGET)",
@@ -163,8 +188,7 @@ static void drop_needless_timer(void)
 
 void sw_send_on_answer(sw_peer_t *peer, const sw_control_t *frame)
 {
-    sw_entry_t *entry =
-        sw_table_find(&sw_engine.sends_by_id, frame->subject, peer->link.address.id);
+    sw_entry_t *entry = sw_table_find(&sw_engine.sends_by_id, frame->subject, sw_peer_id(peer));
     if (!entry)
         return;
     sw_request_t *request = SW_CONTAINER(entry, sw_request_t, send.by_id);
@@ -179,33 +203,39 @@ void sw_send_on_answer(sw_peer_t *peer, const sw_control_t *frame)
         else
             sw_request_complete(request);
     } else if (request->cuda) {
-        sw_cuda_on_clear(request);
-    } else {
-        request->done = SW_MIN(frame->count, request->layout.size);
+        if (!request->lane)
+            sw_cuda_on_clear(request);
+    } else if (request->send.stage != SW_SEND_STREAMING) {
+        request->done = SW_MIN(frame->count, request->layout.size - 1);
         request->send.stage = SW_SEND_STREAMING;
         sw_list_move_to_end(&peer->streams, &request->in_line);
     }
     drop_needless_timer();
 }
 
+void sw_send_on_written(sw_request_t *request)
+{
+    if (request->done < request->layout.size)
+        return;
+    if (request->send.stage != SW_SEND_UNANNOUNCED)
+        sw_send_retract(request);
+    sw_request_complete(request);
+}
+
 size_t sw_send_stream(sw_peer_t *peer)
 {
     sw_request_t *request = SW_CONTAINER(peer->streams.next, sw_request_t, in_line);
-    size_t size = SW_MIN(SW_DATA_MAX, request->layout.size - request->done);
-    sw_control_t *frame = sw_link_reserve(&peer->link, sizeof *frame + size);
-    peer->blocked = !frame;
-    if (!frame)
+    bool bulk = sw_peer_is_remote(peer);
+    size_t left = request->layout.size - request->done;
+    size_t size = SW_MIN(bulk ? SW_BULK_MAX : SW_DATA_MAX, left);
+    sw_control_t head = {
+        .type = SW_FRAME_DATA, .subject = request->send.by_id.key[0], .count = size};
+    sw_frame_t frame = {&head, sizeof head, request->data + request->done, size,
+                        SW_LINK_URGENT | (bulk ? SW_LINK_BULK : 0)};
+    if (!sw_peer_write(peer, &frame, request))
         return 0;
-    *frame = (sw_control_t){.type = SW_FRAME_DATA, .subject = request->send.by_id.key[0]};
-    sw_ring_copy(frame + 1, request->data + request->done, size);
-    sw_link_commit(&peer->link, sizeof *frame + size, true);
-    request->done += size;
-    sw_engine.moved_bulk = request->done < request->layout.size;
-    if (sw_engine.moved_bulk) {
+    sw_engine.moved_bulk = size < left;
+    if (size < left)
         sw_list_move_to_end(&peer->streams, &request->in_line);
-    } else {
-        sw_send_retract(request);
-        sw_request_complete(request);
-    }
     return size;
 }

@@ -11,6 +11,8 @@ void sw_send_announce(sw_request_t *request, uint8_t flags);
 void sw_send_retract(sw_request_t *request);
 /* Take a failing send out of every line, so that nothing reads its data any more. */
 void sw_send_withdraw(sw_request_t *request);
+/* Whether it waits because the receiver has neither a receive nor room for it. */
+bool sw_send_lacks_budget(const sw_request_t *request);
 void sw_send_explain(const sw_request_t *request, sw_text_t *text);
 
 /* Someone waits for this request. If it is an unmatched send, have the receiver buffer it soon. */
@@ -18,5 +20,7 @@ void sw_send_hurry(sw_request_t *request);
 void sw_send_urge_overdue(int64_t now);
 
 void sw_send_on_answer(sw_peer_t *peer, const sw_control_t *frame);
+/* The link has no more need of the bytes that it was given. The send may complete. */
+void sw_send_on_written(sw_request_t *request);
 /* Write the next DATA frame to the peer. Returns its size, or 0 if there was no room. */
 size_t sw_send_stream(sw_peer_t *peer);

@@ -170,7 +170,8 @@ static sw_trace_note_t take_note(const sw_request_t *request)
 {
     static const sw_trace_kind_t kinds[] = {[SW_SEND] = SW_TRACE_SEND,
                                             [SW_RECEIVE] = SW_TRACE_RECEIVE,
-                                            [SW_BARRIER] = SW_TRACE_BARRIER};
+                                            [SW_BARRIER] = SW_TRACE_BARRIER,
+                                            [SW_COLLECTIVE] = SW_TRACE_COLLECTIVE};
     const sw_group_t *group = request->group;
     int peer = request->rank == SW_ANY_SOURCE ? -1 : group->members[request->rank].job_rank;
     return (sw_trace_note_t){request->trace.posted_at, group->id, peer, kinds[request->kind]};

@@ -1,4 +1,4 @@
-/* Testing and waiting for one request. */
+/* Testing and waiting for one request, and knowing what this process waits for. */
 #pragma once
 
 #include "engine/request.h"
@@ -11,3 +11,19 @@ void sw_request_hurry(sw_request_t *request);
 sw_status_t sw_request_poll(sw_request_t *request);
 /* With `stream`, returns once that stream is ordered after the request's CUDA copies. */
 sw_status_t sw_request_await(sw_request_t *request, void *const *stream, int64_t timeout_ms);
+
+/* A caller is about to block on a request in flight. Release with sw_wait_end(). */
+void sw_wait_begin(sw_request_t *request);
+void sw_wait_end(sw_request_t *request);
+/* For a request that can be waited for no longer. */
+void sw_wait_forget(sw_request_t *request);
+/* Sets the message of a timeout: who waits for whom. Drops the lock, and the request may complete
+ * meanwhile. Gives SW_ERR_TIMEOUT, or SW_ERR_INTERRUPTED. */
+sw_status_t sw_wait_explain_timeout(sw_request_t *request, int64_t timeout_ms);
+
+/* Blocked on, or polled a moment ago. */
+bool sw_wait_is_active(const sw_request_t *request, int64_t now);
+/* The wait that best stands for this process, or NULL if no thread waits. */
+sw_request_t *sw_wait_current(int64_t now);
+/* The part that speaks for a compound, or the request itself. */
+const sw_request_t *sw_wait_first_part(const sw_request_t *request);

@@ -38,9 +38,10 @@ static sw_status_t open_parts(sw_endpoint_t *endpoint)
     return sw_endpoint_watch(endpoint, endpoint->listener, endpoint);
 }
 
-sw_status_t sw_endpoint_open(sw_endpoint_t *endpoint, sw_admit_fn admit)
+sw_status_t sw_endpoint_open(sw_endpoint_t *endpoint, sw_admit_fn admit, sw_inspect_fn inspect)
 {
-    *endpoint = (sw_endpoint_t){.doorbell_fd = -1, .listener = -1, .epoll = -1, .admit = admit};
+    *endpoint = (sw_endpoint_t){
+        .doorbell_fd = -1, .listener = -1, .epoll = -1, .admit = admit, .inspect = inspect};
     sw_status_t status = open_parts(endpoint);
     if (status != SW_OK)
         sw_endpoint_close(endpoint);
@@ -91,6 +92,8 @@ static sw_status_t hear(sw_endpoint_t *endpoint, int visitor)
     if (size < 0 && errno == EAGAIN)
         return SW_OK;
     int socket = dismiss(endpoint, visitor);
+    if (size == sizeof SW_STATUS_QUERY - 1 && memcmp(&hello, SW_STATUS_QUERY, (size_t)size) == 0)
+        endpoint->inspect(socket);
     const uint64_t *key = endpoint->address.key;
     if (size == sizeof hello && ((hello.key[0] ^ key[0]) | (hello.key[1] ^ key[1])) == 0)
         endpoint->admit(&hello.sender, socket, fds);

@@ -2,16 +2,11 @@
  * who know its key. Not thread-safe; the engine's lock covers it. */
 #pragma once
 
+#include "link/address.h"
 #include "link/doorbell.h"
 #include "link/host.h"
 #include "link/socket.h"
 #include "stagewire.h"
-
-/* Published through a group's store. */
-typedef struct sw_address {
-    uint64_t id;
-    uint64_t key[2];
-} sw_address_t;
 
 /* The first packet on a connection. The sender's ring and doorbell come with it. */
 typedef struct sw_hello {
@@ -21,6 +16,11 @@ typedef struct sw_hello {
 
 /* Takes over `socket`; only borrows `fds`. */
 typedef void (*sw_admit_fn)(const sw_address_t *sender, int socket, const int fds[SW_PACKET_FDS]);
+
+/* `stagewire status` says this instead, and needs no key. */
+#define SW_STATUS_QUERY "status"
+/* Borrows `socket`, whose other end runs as our user. */
+typedef void (*sw_inspect_fn)(int socket);
 
 /* A member says hello microseconds after it connects. Past this many the oldest is dropped. */
 enum { SW_MAX_VISITORS = 128 };
@@ -32,12 +32,13 @@ typedef struct sw_endpoint {
     int listener;
     int epoll; /* an event's data is the endpoint itself, a link, or what the owner registered */
     sw_admit_fn admit;
+    sw_inspect_fn inspect;
     int visitors[SW_MAX_VISITORS]; /* connections that have not said hello, oldest first */
     int visitor_count;
 } sw_endpoint_t;
 
 /* Release with sw_endpoint_close(). */
-sw_status_t sw_endpoint_open(sw_endpoint_t *endpoint, sw_admit_fn admit);
+sw_status_t sw_endpoint_open(sw_endpoint_t *endpoint, sw_admit_fn admit, sw_inspect_fn inspect);
 void sw_endpoint_close(sw_endpoint_t *endpoint);
 
 /* Report `fd` through the epoll set, edge-triggered, until sw_endpoint_unwatch() closes it. */

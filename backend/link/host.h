@@ -16,9 +16,3 @@ static inline bool sw_host_shares_loopback(const sw_host_t *a, const sw_host_t *
 {
     return a->boot == b->boot && a->network_namespace == b->network_namespace;
 }
-
-/* Memory is passed over an abstract socket, which admits only its own user. */
-static inline bool sw_host_shares_memory(const sw_host_t *a, const sw_host_t *b)
-{
-    return sw_host_shares_loopback(a, b) && a->user == b->user;
-}

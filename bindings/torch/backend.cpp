@@ -31,6 +31,7 @@ Registry &registry()
 struct OpenBatch {
     const Backend *backend = nullptr;
     std::vector<Backend::WorkPtr> works;
+    std::vector<Transfer::Draft> drafts;
 };
 
 thread_local OpenBatch openBatch;
@@ -126,12 +127,14 @@ void Backend::closeAll(bool flush)
 
 void Backend::startCoalescing()
 {
-    openBatch = {this, {}};
+    openBatch = {this, {}, {}};
 }
 
 Backend::WorkPtr Backend::endCoalescing()
 {
-    return c10::make_intrusive<Batch>(c10d::OpType::COALESCED, std::exchange(openBatch, {}).works);
+    OpenBatch batch = std::exchange(openBatch, {});
+    Transfer::post(group(), batch.drafts);
+    return c10::make_intrusive<Batch>(c10d::OpType::COALESCED, std::move(batch.works));
 }
 
 template <class Post>
@@ -151,34 +154,39 @@ Backend::WorkPtr Backend::posted(Post post)
 
 // ---- Transfers ----
 
-const at::Tensor &Backend::only(const Tensors &tensors)
+Backend::WorkPtr Backend::transfer(bool sending, const Tensors &tensors, int rank, int tag)
 {
-    if (tensors.size() != 1)
-        fail(c10::str("a send or receive takes one tensor, not ", tensors.size()));
-    if (tensors[0].is_cuda())
-        lastGpu_ = tensors[0].device().index();
-    return tensors[0];
+    return posted([&]() -> WorkPtr {
+        if (tensors.size() != 1)
+            fail(c10::str("a send or receive takes one tensor, not ", tensors.size()));
+        if (tensors[0].is_cuda())
+            lastGpu_ = tensors[0].device().index();
+        Transfer::Draft draft =
+            (sending ? Transfer::send : Transfer::receive)(tensors[0], rank, tag, timeout());
+        if (openBatch.backend == this && supportsCoalescing())
+            return openBatch.drafts.emplace_back(std::move(draft)).work;
+        Transfer::post(group(), draft);
+        return std::move(draft.work);
+    });
 }
 
 Backend::WorkPtr Backend::send(Tensors &tensors, int destination, int tag)
 {
-    return posted(
-        [&] { return Transfer::send(group(), only(tensors), destination, tag, timeout()); });
+    return transfer(true, tensors, destination, tag);
 }
 
 Backend::WorkPtr Backend::recv(Tensors &tensors, int source, int tag)
 {
-    return posted([&] {
-        if (source == SW_ANY_SOURCE)
-            fail(c10::str("the source is -1, but the group's ranks are 0 to ", getSize() - 1));
-        return Transfer::receive(group(), only(tensors), source, tag, timeout());
-    });
+    if (source == SW_ANY_SOURCE) {
+        openBatch = {};
+        fail(c10::str("the source is -1, but the group's ranks are 0 to ", getSize() - 1));
+    }
+    return transfer(false, tensors, source, tag);
 }
 
 Backend::WorkPtr Backend::recvAnysource(Tensors &tensors, int tag)
 {
-    return posted(
-        [&] { return Transfer::receive(group(), only(tensors), SW_ANY_SOURCE, tag, timeout()); });
+    return transfer(false, tensors, SW_ANY_SOURCE, tag);
 }
 
 // Programs count on a barrier to cover earlier collectives, as Gloo's does, and the work on the
@@ -205,7 +213,7 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions &options, bool)
 
 // ---- Collectives ----
 
-Backend::WorkPtr Backend::delegate(const Tensors &placed, Tensors outputs,
+Backend::WorkPtr Backend::delegate(const char *name, const Tensors &placed, Tensors outputs,
                                    const std::function<WorkPtr(c10d::Backend &)> &collective)
 {
     return posted([&] {
@@ -214,7 +222,7 @@ Backend::WorkPtr Backend::delegate(const Tensors &placed, Tensors outputs,
         if (placed[0].is_cuda())
             lastGpu_ = placed[0].device().index();
         collectivesRun_++;
-        return delegates_->run(placed[0].device(), std::move(outputs), collective);
+        return delegates_->run(name, placed[0].device(), std::move(outputs), collective);
     });
 }
 

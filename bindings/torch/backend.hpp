@@ -43,8 +43,9 @@ public:
     split(const c10::intrusive_ptr<c10d::Store> &store, const std::vector<int> &ranks,
           const c10::intrusive_ptr<c10d::Backend::Options> &options) override;
 
-    // Nothing is gained by batching, so batch_isend_irecv is left to make plain calls. These serve
-    // the callers that ask for a batch regardless.
+    // Only NCCL gains by a batch. Without it, batch_isend_irecv is left to make plain calls, each
+    // with a Work of its own.
+    bool supportsCoalescing() const override { return sw_group_uses_nccl(group()); }
     void startCoalescing() override;
     WorkPtr endCoalescing() override;
 
@@ -92,9 +93,9 @@ public:
 private:
     template <class Post>
     WorkPtr posted(Post post);
-    const at::Tensor &only(const Tensors &tensors);
+    WorkPtr transfer(bool sending, const Tensors &tensors, int rank, int tag);
     // `placed` says where the collective runs, for a rank that has no outputs.
-    WorkPtr delegate(const Tensors &placed, Tensors outputs,
+    WorkPtr delegate(const char *name, const Tensors &placed, Tensors outputs,
                      const std::function<WorkPtr(c10d::Backend &)> &collective);
     void close(bool flush);
 

@@ -16,57 +16,60 @@ Backend::Tensors flatten(const std::vector<Backend::Tensors> &lists)
 
 Backend::WorkPtr Backend::broadcast(Tensors &tensors, const c10d::BroadcastOptions &options)
 {
-    return delegate(tensors, tensors, [&](auto &to) { return to.broadcast(tensors, options); });
+    return delegate("broadcast", tensors, tensors,
+                    [&](auto &to) { return to.broadcast(tensors, options); });
 }
 
 Backend::WorkPtr Backend::allreduce(Tensors &tensors, const c10d::AllreduceOptions &options)
 {
-    return delegate(tensors, tensors, [&](auto &to) { return to.allreduce(tensors, options); });
+    return delegate("all_reduce", tensors, tensors,
+                    [&](auto &to) { return to.allreduce(tensors, options); });
 }
 
 Backend::WorkPtr Backend::allreduce_sparse(Tensors &tensors, const c10d::AllreduceOptions &options)
 {
-    return delegate(tensors, tensors,
+    return delegate("all_reduce", tensors, tensors,
                     [&](auto &to) { return to.allreduce_sparse(tensors, options); });
 }
 
 Backend::WorkPtr Backend::allreduce_coalesced(Tensors &tensors,
                                               const c10d::AllreduceCoalescedOptions &options)
 {
-    return delegate(tensors, tensors,
+    return delegate("all_reduce", tensors, tensors,
                     [&](auto &to) { return to.allreduce_coalesced(tensors, options); });
 }
 
 Backend::WorkPtr Backend::reduce(Tensors &tensors, const c10d::ReduceOptions &options)
 {
-    return delegate(tensors, tensors, [&](auto &to) { return to.reduce(tensors, options); });
+    return delegate("reduce", tensors, tensors,
+                    [&](auto &to) { return to.reduce(tensors, options); });
 }
 
 Backend::WorkPtr Backend::allgather(std::vector<Tensors> &outputs, Tensors &inputs,
                                     const c10d::AllgatherOptions &options)
 {
-    return delegate(inputs, flatten(outputs),
+    return delegate("all_gather", inputs, flatten(outputs),
                     [&](auto &to) { return to.allgather(outputs, inputs, options); });
 }
 
 Backend::WorkPtr Backend::_allgather_base(at::Tensor &output, at::Tensor &input,
                                           const c10d::AllgatherOptions &options)
 {
-    return delegate({input}, {output},
+    return delegate("all_gather", {input}, {output},
                     [&](auto &to) { return to._allgather_base(output, input, options); });
 }
 
 Backend::WorkPtr Backend::allgather_coalesced(std::vector<Tensors> &outputs, Tensors &inputs,
                                               const c10d::AllgatherOptions &options)
 {
-    return delegate(inputs, flatten(outputs),
+    return delegate("all_gather", inputs, flatten(outputs),
                     [&](auto &to) { return to.allgather_coalesced(outputs, inputs, options); });
 }
 
 Backend::WorkPtr Backend::allgather_into_tensor_coalesced(Tensors &outputs, Tensors &inputs,
                                                           const c10d::AllgatherOptions &options)
 {
-    return delegate(inputs, outputs, [&](auto &to) {
+    return delegate("all_gather", inputs, outputs, [&](auto &to) {
         return to.allgather_into_tensor_coalesced(outputs, inputs, options);
     });
 }
@@ -74,7 +77,7 @@ Backend::WorkPtr Backend::allgather_into_tensor_coalesced(Tensors &outputs, Tens
 Backend::WorkPtr Backend::gather(std::vector<Tensors> &outputs, Tensors &inputs,
                                  const c10d::GatherOptions &options)
 {
-    return delegate(inputs, flatten(outputs),
+    return delegate("gather", inputs, flatten(outputs),
                     [&](auto &to) { return to.gather(outputs, inputs, options); });
 }
 
@@ -82,7 +85,7 @@ Backend::WorkPtr Backend::gather(std::vector<Tensors> &outputs, Tensors &inputs,
 Backend::WorkPtr Backend::gather_single(at::Tensor &output, at::Tensor &input,
                                         const c10d::GatherOptions &options)
 {
-    return delegate({input}, {output},
+    return delegate("gather", {input}, {output},
                     [&](auto &to) { return to.gather_single(output, input, options); });
 }
 #endif
@@ -90,28 +93,28 @@ Backend::WorkPtr Backend::gather_single(at::Tensor &output, at::Tensor &input,
 Backend::WorkPtr Backend::scatter(Tensors &outputs, std::vector<Tensors> &inputs,
                                   const c10d::ScatterOptions &options)
 {
-    return delegate(outputs, outputs,
+    return delegate("scatter", outputs, outputs,
                     [&](auto &to) { return to.scatter(outputs, inputs, options); });
 }
 
 Backend::WorkPtr Backend::reduce_scatter(Tensors &outputs, std::vector<Tensors> &inputs,
                                          const c10d::ReduceScatterOptions &options)
 {
-    return delegate(outputs, outputs,
+    return delegate("reduce_scatter", outputs, outputs,
                     [&](auto &to) { return to.reduce_scatter(outputs, inputs, options); });
 }
 
 Backend::WorkPtr Backend::_reduce_scatter_base(at::Tensor &output, at::Tensor &input,
                                                const c10d::ReduceScatterOptions &options)
 {
-    return delegate({input}, {output},
+    return delegate("reduce_scatter", {input}, {output},
                     [&](auto &to) { return to._reduce_scatter_base(output, input, options); });
 }
 
 Backend::WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors &outputs, Tensors &inputs,
                                                           const c10d::ReduceScatterOptions &options)
 {
-    return delegate(inputs, outputs, [&](auto &to) {
+    return delegate("reduce_scatter", inputs, outputs, [&](auto &to) {
         return to.reduce_scatter_tensor_coalesced(outputs, inputs, options);
     });
 }
@@ -121,7 +124,7 @@ Backend::WorkPtr Backend::alltoall_base(at::Tensor &output, at::Tensor &input,
                                         std::vector<int64_t> &inputSplits,
                                         const c10d::AllToAllOptions &options)
 {
-    return delegate({input}, {output}, [&](auto &to) {
+    return delegate("all_to_all", {input}, {output}, [&](auto &to) {
         return to.alltoall_base(output, input, outputSplits, inputSplits, options);
     });
 }
@@ -129,7 +132,7 @@ Backend::WorkPtr Backend::alltoall_base(at::Tensor &output, at::Tensor &input,
 Backend::WorkPtr Backend::alltoall(Tensors &outputs, Tensors &inputs,
                                    const c10d::AllToAllOptions &options)
 {
-    return delegate(inputs, outputs,
+    return delegate("all_to_all", inputs, outputs,
                     [&](auto &to) { return to.alltoall(outputs, inputs, options); });
 }
 

@@ -32,13 +32,15 @@ Delegates::BackendPtr Delegates::build(c10::Device device)
     Transfer::barrier(group_.get(), timeout_)->wait();
     c10::intrusive_ptr<c10d::Store> store = c10::make_intrusive<c10d::PrefixStore>(
         c10::str("stagewire-", sw_group_id(group_.get()), "-", device.type()), membership_.store);
+    std::string address = addressOf(group_.get());
     py::gil_scoped_acquire gil;
     py::object module = py::module_::import("stagewire._delegates");
-    py::object built =
-        device.is_cpu()
-            ? module.attr("make_gloo")(store, membership_.rank, membership_.size(), timeout())
-            : module.attr("make_nccl")(store, membership_.rank, membership_.jobRanks, timeout(),
-                                       static_cast<int>(device.index()), sw_group_id(group_.get()));
+    py::object built = device.is_cpu()
+                           ? module.attr("make_gloo")(store, membership_.rank, membership_.size(),
+                                                      timeout(), address)
+                           : module.attr("make_nccl")(store, membership_.rank, membership_.jobRanks,
+                                                      timeout(), static_cast<int>(device.index()),
+                                                      sw_group_id(group_.get()), address);
     return built.is_none() ? BackendPtr() : built.cast<BackendPtr>();
 }
 
@@ -64,15 +66,18 @@ Delegates::BackendPtr Delegates::backendFor(c10::Device device)
 
 // ---- Running ----
 
-Delegates::WorkPtr Delegates::run(c10::Device device, std::vector<at::Tensor> outputs,
+Delegates::WorkPtr Delegates::run(const char *name, c10::Device device,
+                                  std::vector<at::Tensor> outputs,
                                   const std::function<WorkPtr(c10d::Backend &)> &collective)
 {
     check(sw_group_check(group_.get()));
     BackendPtr backend = backendFor(device);
+    Collective noted(group_.get(), name);
     WorkPtr inner = collective(*backend);
+    // Its end on a GPU is not followed: asking about an event would break a graph capture.
     if (backend->getBackendName() != "gloo")
         return inner;
-    auto work = GlooWork::follow(inner, device, std::move(outputs), group_);
+    auto work = GlooWork::follow(inner, device, std::move(outputs), group_, std::move(noted));
     std::lock_guard lock(mutex_);
     running_.emplace_back(work);
     startPatrol();
@@ -124,6 +129,8 @@ void Delegates::startPatrol()
 bool Delegates::patrol()
 {
     auto works = runningInGloo();
+    for (auto &work : works)
+        work->countAsAwaited();
     sw_status_t status = sw_group_check(group_.get());
     std::string cause = sw_last_error();
     BackendPtr doomed;

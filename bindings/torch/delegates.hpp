@@ -21,7 +21,7 @@ public:
     Delegates(Membership membership, std::shared_ptr<sw_group_t> group, Timeout timeout);
 
     // `outputs` become the value of the Work's future.
-    WorkPtr run(c10::Device device, std::vector<at::Tensor> outputs,
+    WorkPtr run(const char *name, c10::Device device, std::vector<at::Tensor> outputs,
                 const std::function<WorkPtr(c10d::Backend &)> &collective);
 
     std::vector<WorkPtr> unfinished();

@@ -49,7 +49,8 @@ void check(sw_status_t status)
 
 void check(sw_status_t status, const std::string &cause)
 {
-    if (status == SW_ERR_INTERRUPTED && raisedBySignal)
+    // A signal during an NCCL launch fails the transfers, and so surfaces with their error.
+    if (status != SW_OK && raisedBySignal)
         std::rethrow_exception(std::exchange(raisedBySignal, nullptr));
     if (status != SW_OK)
         fail(cause);

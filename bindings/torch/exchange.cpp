@@ -1,5 +1,7 @@
 #include "exchange.hpp"
 
+#include <ATen/record_function.h>
+
 #include "errors.hpp"
 #include "finisher.hpp"
 #include "tensors.hpp"
@@ -44,6 +46,7 @@ void Exchange::useGpu(c10::Device gpu)
 
 void Exchange::post(const std::function<sw_status_t(sw_request_t **)> &call)
 {
+    RECORD_USER_SCOPE("stagewire:post");
     py::gil_scoped_release noGil;
     check(call(&request_));
     if (sw_request_status(request_) != SW_PENDING) {
@@ -84,6 +87,7 @@ void Exchange::settle()
 
 py::list Exchange::wait(std::optional<Timeout> timeout)
 {
+    RECORD_USER_SCOPE("stagewire:wait");
     {
         py::gil_scoped_release noGil;
         int64_t milliseconds = std::max<int64_t>(timeout.value_or(timeout_).count(), 0);

@@ -19,18 +19,18 @@ constexpr int kSlicesToNameTheDead = 8;
 } // namespace
 
 GlooWork::GlooWork(c10d::OpType type, c10::Device device, std::vector<at::Tensor> outputs,
-                   std::shared_ptr<sw_group_t> group)
+                   std::shared_ptr<sw_group_t> group, Collective noted)
     : Work(-1, type), outputs_(std::move(outputs)), future_(makeFuture(device)),
-      group_(std::move(group))
+      group_(std::move(group)), noted_(std::move(noted))
 {
 }
 
 c10::intrusive_ptr<GlooWork> GlooWork::follow(const c10::intrusive_ptr<Work> &inner,
                                               c10::Device device, std::vector<at::Tensor> outputs,
-                                              std::shared_ptr<sw_group_t> group)
+                                              std::shared_ptr<sw_group_t> group, Collective noted)
 {
     auto self = c10::make_intrusive<GlooWork>(inner->retrieveOpType(), device, std::move(outputs),
-                                              std::move(group));
+                                              std::move(group), std::move(noted));
     c10::intrusive_ptr<c10::ivalue::Future> future;
     try {
         future = inner->getFuture();
@@ -60,16 +60,30 @@ void GlooWork::waitOnThisThread(Work &inner, c10::Device device)
     onGlooEnded(error);
 }
 
-void GlooWork::onGlooEnded(std::exception_ptr error)
+// Gloo names a socket, where we can name the rank.
+std::exception_ptr GlooWork::explain(const std::exception_ptr &error)
 {
-    // Gloo names a socket, where we can name the rank.
-    for (int slice = 0; error && !ended_ && slice < kSlicesToNameTheDead; slice++) {
-        if (sw_group_check(group_.get()) == SW_ERR_PEER_DIED) {
-            error = makeError(std::string("a collective failed: ") + sw_last_error());
-            break;
-        }
+    char report[4096] = "";
+    sw_request_explain(noted_.request(), report, sizeof report);
+    for (int slice = 0; !ended_ && slice < kSlicesToNameTheDead; slice++) {
+        if (sw_group_check(group_.get()) == SW_ERR_PEER_DIED)
+            return makeError(std::string("a collective failed: ") + sw_last_error());
         std::this_thread::sleep_for(kSlice);
     }
+    try {
+        std::rethrow_exception(error);
+    } catch (...) {
+        std::string text = currentErrorText();
+        return text.find("Timed out") == std::string::npos
+                   ? error
+                   : makeError(c10::str("a collective timed out: ", text, "\n", report));
+    }
+}
+
+void GlooWork::onGlooEnded(std::exception_ptr error)
+{
+    if (error)
+        error = explain(error);
     runningInGloo_ = false;
     end(error);
 }
@@ -78,6 +92,7 @@ void GlooWork::end(const std::exception_ptr &error)
 {
     if (ended_.exchange(true))
         return;
+    noted_.end();
     if (error)
         future_->setError(error);
     else
@@ -88,15 +103,14 @@ void GlooWork::end(const std::exception_ptr &error)
 bool GlooWork::wait(std::chrono::milliseconds timeout)
 {
     // Gloo enforces the group's timeout itself.
-    auto start = std::chrono::steady_clock::now();
-    bool timed = timeout != kNoTimeout;
-    for (std::unique_lock lock(mutex_); !cv_.wait_for(
-             lock, timed ? std::min(timeout, kSlice) : kSlice, [&] { return completed_; });
+    sw_status_t status =
+        sw_request_wait(noted_.request(), timeout == kNoTimeout ? SW_FOREVER : timeout.count());
+    if (status != SW_ERR_CLOSED && status != SW_ERR_PEER_DIED) // then the patrol is about to end it
+        check(status);
+    for (std::unique_lock lock(mutex_); !cv_.wait_for(lock, kSlice, [&] { return completed_; });
          lock.lock()) {
         lock.unlock();
         throwIfInterrupted();
-        if (timed && std::chrono::steady_clock::now() - start >= timeout)
-            fail(c10::str("timed out after ", timeout.count(), " ms waiting for a collective"));
     }
     if (c10d::allow_inflight_collective_as_graph_input())
         c10d::unregister_work(c10::intrusive_ptr<Work>::unsafe_reclaim_from_nonowning(this));

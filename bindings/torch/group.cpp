@@ -1,6 +1,10 @@
 #include "group.hpp"
 
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
 #include <algorithm>
+#include <cstdlib>
 #include <mutex>
 
 #include "errors.hpp"
@@ -48,7 +52,24 @@ struct StoreAdapter {
     }
 };
 
+std::string rendezvousHost(c10::intrusive_ptr<c10d::Store> store)
+{
+    if (auto *prefixed = dynamic_cast<c10d::PrefixStore *>(store.get()))
+        store = prefixed->getUnderlyingNonPrefixStore();
+    if (const auto *tcp = dynamic_cast<const c10d::TCPStore *>(store.get()))
+        return tcp->getHost();
+    const char *master = std::getenv("MASTER_ADDR");
+    return master ? master : "";
+}
+
 } // namespace
+
+std::string addressOf(const sw_group_t *group)
+{
+    char address[64];
+    check(sw_group_address(group, address, sizeof address));
+    return address;
+}
 
 std::shared_ptr<sw_group_t> joinGroup(const Membership &membership,
                                       std::chrono::milliseconds timeout)
@@ -63,6 +84,7 @@ std::shared_ptr<sw_group_t> joinGroup(const Membership &membership,
     if (sw_status_t state = sw_group_check(world.get());
         state != SW_OK && state != SW_ERR_PEER_DIED)
         world.reset();
+    std::string host = rendezvousHost(membership.store);
     sw_group_config_t config{.struct_size = sizeof config,
                              .store = &store,
                              .name = name.c_str(),
@@ -70,7 +92,8 @@ std::shared_ptr<sw_group_t> joinGroup(const Membership &membership,
                              .size = membership.size(),
                              .job_ranks = membership.jobRanks.data(),
                              .timeout_ms = timeout.count(),
-                             .job = world.get()};
+                             .job = world.get(),
+                             .rendezvous_host = host.empty() ? nullptr : host.c_str()};
     sw_group_t *group = nullptr;
     check(sw_group_create(&config, &group));
     std::shared_ptr<sw_group_t> joined(group, sw_group_destroy);

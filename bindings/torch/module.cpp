@@ -25,6 +25,28 @@ std::map<std::string, uint64_t> bytesReceived(const Backend &backend, int source
     return byPath;
 }
 
+std::map<std::string, uint64_t> counters(const Backend &backend, int rank)
+{
+    sw_counters_t c{};
+    check(sw_group_counters(backend.group(), rank, &c, sizeof c));
+    return {{"messages_sent", c.messages_sent},
+            {"bytes_sent", c.bytes_sent},
+            {"messages_received", c.messages_received},
+            {"bytes_received", c.bytes_received},
+            {"pending_sends", c.pending_sends},
+            {"pending_receives", c.pending_receives},
+            {"unreceived_messages", c.unreceived_messages},
+            {"unreceived_bytes", c.unreceived_bytes}};
+}
+
+std::string describePath(const Backend &backend, int rank, bool cuda)
+{
+    char text[1024];
+    check(sw_group_describe_path(backend.group(), rank, cuda ? SW_MEMORY_CUDA : SW_MEMORY_CPU, text,
+                                 sizeof text));
+    return text;
+}
+
 c10::intrusive_ptr<Backend::Options> optionsWith(Backend::Timeout timeout)
 {
     return c10::make_intrusive<Backend::Options>(timeout);
@@ -46,7 +68,12 @@ void define(py::module_ &module)
                                [](const Backend &self) { return optionsWith(self.timeout()); })
         // torch asks this of ranks outside a new group, on any backend that can split.
         .def("perform_nocolor_split", [](const Backend &, const py::object &) {})
-        .def("bytes_received", bytesReceived, NoGil());
+        .def("bytes_received", bytesReceived, NoGil())
+        .def("counters", counters, NoGil())
+        .def("describe_path", describePath, NoGil())
+        .def_property_readonly("address",
+                               [](const Backend &self) { return addressOf(self.group()); })
+        .def_property_readonly("uses_nccl", &Backend::supportsCoalescing);
 
     module.def(
         "create",

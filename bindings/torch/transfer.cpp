@@ -32,22 +32,17 @@ void Transfer::remember(const at::Tensor &tensor)
     result_.emplace(tensor.getIntrusivePtr());
 }
 
-c10::intrusive_ptr<c10d::Work> Transfer::send(sw_group_t *group, const at::Tensor &tensor,
-                                              int destination, int tag, Timeout timeout)
+Transfer::Draft Transfer::send(const at::Tensor &tensor, int destination, int tag, Timeout timeout)
 {
     auto self = c10::make_intrusive<Transfer>(c10d::OpType::SEND, "stagewire:send", timeout);
     self->remember(tensor);
-    at::Tensor packed = isDense(tensor) ? at::Tensor() : pack(tensor);
-    const at::Tensor &dense = packed.defined() ? packed : tensor;
-    sw_tensor_t payload = describe(dense, false);
+    at::Tensor dense = isDense(tensor) ? tensor : pack(tensor);
+    sw_operation_t operation{1, destination, tag, describe(dense, false)};
     self->holdings_.borrowed = dense.storage();
-    check(sw_isend(group, &payload, destination, tag, &self->request_));
-    self->follow();
-    return self;
+    return {std::move(self), operation, std::move(dense)};
 }
 
-c10::intrusive_ptr<c10d::Work> Transfer::receive(sw_group_t *group, const at::Tensor &tensor,
-                                                 int source, int tag, Timeout timeout)
+Transfer::Draft Transfer::receive(const at::Tensor &tensor, int source, int tag, Timeout timeout)
 {
     auto self = c10::make_intrusive<Transfer>(source == SW_ANY_SOURCE ? c10d::OpType::RECVANYSOURCE
                                                                       : c10d::OpType::RECV,
@@ -60,12 +55,31 @@ c10::intrusive_ptr<c10d::Work> Transfer::receive(sw_group_t *group, const at::Te
         holdings.packed = at::empty(tensor.sizes(), tensor.options());
         holdings.target = tensor.tensor_data();
     }
-    const at::Tensor &dense = self->isStrided_ ? holdings.packed : tensor;
-    sw_tensor_t payload = describe(dense, true);
+    at::Tensor dense = self->isStrided_ ? holdings.packed : tensor;
+    sw_operation_t operation{0, source, tag, describe(dense, true)};
     holdings.borrowed = dense.storage();
-    check(sw_irecv(group, &payload, source, tag, &self->request_));
-    self->follow();
-    return self;
+    return {std::move(self), operation, std::move(dense)};
+}
+
+void Transfer::post(sw_group_t *group, const Draft &draft)
+{
+    const sw_operation_t &operation = draft.operation;
+    check((operation.sending ? sw_isend : sw_irecv)(group, &operation.tensor, operation.rank,
+                                                    operation.tag, &draft.work->request_));
+    draft.work->follow();
+}
+
+void Transfer::post(sw_group_t *group, const std::vector<Draft> &batch)
+{
+    std::vector<sw_operation_t> operations(batch.size());
+    std::vector<sw_request_t *> requests(batch.size());
+    for (size_t i = 0; i < batch.size(); i++)
+        operations[i] = batch[i].operation;
+    check(sw_post_batch(group, operations.data(), batch.size(), requests.data()));
+    for (size_t i = 0; i < batch.size(); i++) {
+        batch[i].work->request_ = requests[i];
+        batch[i].work->follow();
+    }
 }
 
 c10::intrusive_ptr<c10d::Work> Transfer::barrier(sw_group_t *group, Timeout timeout)

@@ -15,11 +15,18 @@ class Transfer final : public c10d::Work {
 public:
     using Timeout = std::chrono::milliseconds;
 
+    // A transfer that is ready to be posted.
+    struct Draft {
+        c10::intrusive_ptr<Transfer> work;
+        sw_operation_t operation;
+        at::Tensor dense; // owns the operation's shape
+    };
+
     // `timeout` serves the waits that give none of their own.
-    static c10::intrusive_ptr<Work> send(sw_group_t *group, const at::Tensor &tensor,
-                                         int destination, int tag, Timeout timeout);
-    static c10::intrusive_ptr<Work> receive(sw_group_t *group, const at::Tensor &tensor, int source,
-                                            int tag, Timeout timeout);
+    static Draft send(const at::Tensor &tensor, int destination, int tag, Timeout timeout);
+    static Draft receive(const at::Tensor &tensor, int source, int tag, Timeout timeout);
+    static void post(sw_group_t *group, const Draft &draft);
+    static void post(sw_group_t *group, const std::vector<Draft> &batch);
     static c10::intrusive_ptr<Work> barrier(sw_group_t *group, Timeout timeout);
 
     Transfer(c10d::OpType type, const char *title, Timeout timeout);

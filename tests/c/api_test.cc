@@ -80,7 +80,8 @@ TEST(Arguments, OfAGroupAreNamedWhenWrong)
             nullptr, [](void *, const char *, const void *, size_t) { return "disk on fire"; },
             [](void *, const char *, void *, size_t, size_t *) { return "disk on fire"; }};
         auto create = [&](const auto &change) {
-            sw_group_config_t config{sizeof config, &failing, nullptr, 0, 2, nullptr, 0, nullptr};
+            sw_group_config_t config{sizeof config, &failing, nullptr, 0,      2,
+                                     nullptr,       0,        nullptr, nullptr};
             change(config);
             sw_group_t *group = nullptr;
             return sw_group_create(&config, &group);
@@ -175,8 +176,8 @@ sw_status_t joinPublishing(Rank &me, const std::function<void(std::string &)> &e
             const sw_store_t *files = static_cast<Editor *>(context)->files;
             return files->get(files->context, key, value, capacity, size);
         }};
-    sw_group_config_t config{sizeof config, &store,  nullptr,   me.rank,
-                             me.size,       nullptr, kPatience, nullptr};
+    sw_group_config_t config{sizeof config, &store,    nullptr, me.rank, me.size,
+                             nullptr,       kPatience, nullptr, nullptr};
     sw_group_t *group = nullptr;
     sw_status_t status = sw_group_create(&config, &group);
     sw_file_store_close(editor.files);

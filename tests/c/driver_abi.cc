@@ -20,15 +20,15 @@ constexpr bool passedAlike()
         return sizeof(OurTarget) == sizeof(std::remove_pointer_t<Theirs>);
 }
 
-template <class... Ours, class... Theirs>
-constexpr bool calledAlike(std::type_identity<int (*)(Ours...)>,
-                           std::type_identity<CUresult (*)(Theirs...)>)
+template <class OurResult, class... Ours, class TheirResult, class... Theirs>
+constexpr bool calledAlike(std::type_identity<OurResult (*)(Ours...)>,
+                           std::type_identity<TheirResult (*)(Theirs...)>)
 {
-    return (passedAlike<Ours, Theirs>() && ...);
+    return passedAlike<OurResult, TheirResult>() && (passedAlike<Ours, Theirs>() && ...);
 }
 
 #define CHECK_FUNCTION(symbol, parameters)                                                         \
-    static_assert(calledAlike(std::type_identity<decltype(sw_driver_t::symbol)>(),                 \
+    static_assert(calledAlike(std::type_identity<int(*) parameters>(),                             \
                               std::type_identity<decltype(&symbol)>()),                            \
                   #symbol);
 SW_DRIVER_FUNCTIONS(CHECK_FUNCTION)
@@ -53,4 +53,22 @@ CHECK_VALUE(offsetof(sw_cu_allocation_t, location), offsetof(CUmemAllocationProp
 CHECK_VALUE(offsetof(sw_cu_allocation_t, flags), offsetof(CUmemAllocationProp, allocFlags));
 CHECK_VALUE(offsetof(sw_cu_access_t, flags), offsetof(CUmemAccessDesc, flags));
 CHECK_VALUE(offsetof(sw_cu_location_t, id), offsetof(CUmemLocation, id));
+
+#if __has_include(<nccl.h>)
+#include <nccl.h>
+
+#include "device/nccl.h"
+
+#define CHECK_NCCL_FUNCTION(result, symbol, parameters)                                            \
+    static_assert(calledAlike(std::type_identity<decltype(sw_nccl_t::symbol)>(),                   \
+                              std::type_identity<decltype(&symbol)>()),                            \
+                  #symbol);
+SW_NCCL_FUNCTIONS(CHECK_NCCL_FUNCTION)
+
+CHECK_VALUE(SW_NCCL_SUCCESS, ncclSuccess);
+CHECK_VALUE(SW_NCCL_IN_PROGRESS, ncclInProgress);
+CHECK_VALUE(SW_NCCL_UINT8, ncclUint8);
+CHECK_VALUE(offsetof(sw_nccl_config_t, version), offsetof(ncclConfig_t, version));
+CHECK_VALUE(offsetof(sw_nccl_config_t, blocking), offsetof(ncclConfig_t, blocking));
+#endif
 #endif

@@ -27,7 +27,7 @@ using Clock = std::chrono::steady_clock;
 
 struct Shared {
     pthread_barrier_t barrier;
-    std::atomic<pid_t> pids[64];
+    std::atomic<pid_t> pids[256];
     std::atomic<Clock::time_point> diedAt;
 };
 
@@ -83,6 +83,10 @@ const std::vector<Link> &allLinks()
         {.name = "ReadsForbidden",
          .environment = {{"STAGEWIRE_SINGLE_COPY", "1"}},
          .readsForbidden = true},
+        {.name = "Tcp", .environment = {{"STAGEWIRE_LINK", "tcp"}}},
+        {.name = "CudaTcp",
+         .environment = {{"STAGEWIRE_LINK", "tcp"}, {"STAGEWIRE_NCCL", "0"}},
+         .cuda = true},
         {.name = "Cuda", .environment = {}, .cuda = true},
         {.name = "CudaOneQueue",
          .environment = {{"CUDA_DEVICE_MAX_CONNECTIONS", "1"}},
@@ -197,7 +201,8 @@ sw_status_t Rank::tryJoin(Group &joined, int64_t timeoutMs, const char *name)
 {
     sw_store_t *store = nullptr;
     EXPECT_OK(sw_file_store_open(storeDirectory.c_str(), &store));
-    sw_group_config_t config{sizeof config, store, name, rank, size, nullptr, timeoutMs, nullptr};
+    sw_group_config_t config{sizeof config, store,     name,    rank,   size,
+                             nullptr,       timeoutMs, nullptr, nullptr};
     sw_group_t *made = nullptr;
     sw_status_t status = sw_group_create(&config, &made);
     sw_file_store_close(store);

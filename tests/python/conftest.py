@@ -13,6 +13,7 @@ from stagewire import _shim  # noqa: E402
 CPU_LINKS = {
     "single-copy": Link(environment={"STAGEWIRE_SINGLE_COPY": "1"}),
     "ring": Link(environment={"STAGEWIRE_SINGLE_COPY": "0"}),
+    "tcp": Link(environment={"STAGEWIRE_LINK": "tcp"}),
 }
 CUDA_LINKS = {
     "cuda": Link("cuda"),
@@ -20,6 +21,7 @@ CUDA_LINKS = {
     "cuda-expandable": Link("cuda", {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}),
     "cuda-empty-cache": Link("cuda", empties_cache=True),
     "cuda-host": Link("cuda", {"STAGEWIRE_CUDA_IPC": "0"}),
+    "cuda-tcp": Link("cuda", {"STAGEWIRE_LINK": "tcp", "STAGEWIRE_NCCL": "0"}),
 }
 
 

@@ -8,17 +8,20 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from stagewire._counters import Counters, counters
     from stagewire._handles import Handle, WaitQueue
     from stagewire._pipeline import Pipeline, Placement, Stage
     from stagewire._ring_exchange import enable_ring_exchange
     from stagewire._values import irecv, isend, recv, send
 
 __all__ = [
+    "Counters",
     "Handle",
     "Pipeline",
     "Placement",
     "Stage",
     "WaitQueue",
+    "counters",
     "enable_ring_exchange",
     "irecv",
     "isend",
@@ -29,7 +32,7 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     if name in __all__:
-        for module in ("_handles", "_values", "_pipeline", "_ring_exchange"):
+        for module in ("_handles", "_values", "_pipeline", "_ring_exchange", "_counters"):
             defined = vars(importlib.import_module(f"{__name__}.{module}"))
             globals().update({key: defined[key] for key in __all__ if key in defined})
         return globals()[name]

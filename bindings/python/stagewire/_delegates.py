@@ -12,16 +12,22 @@ from torch._C import _distributed_c10d
 _c10d: Any = _distributed_c10d
 
 
-def make_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+def make_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta, address: str) -> Any:
+    """`address` is empty if every member is on this host."""
     options = _c10d.ProcessGroupGloo._Options()
-    # Every member is on this host. By default Gloo listens on the host name's address.
-    options._devices = [_c10d.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    # Gloo's default is the host name's address, which may be needlessly public or unreachable.
+    options._devices = [_c10d.ProcessGroupGloo.create_device(hostname=address or "127.0.0.1")]
     options._timeout = timeout
     return _c10d.ProcessGroupGloo(store, rank, size, options)
 
 
-def _job_is_on_this_host(group_size: int) -> bool:
-    return dist.get_world_size() in (group_size, int(os.environ.get("LOCAL_WORLD_SIZE", 0)))
+def choose_nccl_interface(address: str, group_size: int, job_size: int) -> None:
+    """NCCL reads the variable once for the whole process, whose other groups may cross hosts."""
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 0))
+    if not address and job_size in (group_size, local_size):
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "=lo")
+    elif interface := os.environ.get("STAGEWIRE_SOCKET_IFNAME", "").strip():
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
 
 
 def make_nccl(
@@ -31,6 +37,7 @@ def make_nccl(
     timeout: timedelta,
     device: int,
     group_id: int,
+    address: str,
 ) -> Any:
     """Return None where NCCL cannot serve: it refuses two ranks on one GPU."""
     size = len(job_ranks)
@@ -38,9 +45,7 @@ def make_nccl(
     gpus = {store.get(f"gpu/{member}") for member in range(size)}
     if len(gpus) < size or not dist.is_nccl_available():
         return None
-    # NCCL reads this once for the whole process, whose other groups may cross hosts.
-    if _job_is_on_this_host(size):
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "=lo")
+    choose_nccl_interface(address, size, dist.get_world_size())
     options = _c10d.ProcessGroupNCCL.Options()
     options._timeout = timeout
     options.global_ranks_in_group = job_ranks

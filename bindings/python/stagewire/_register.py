@@ -54,13 +54,19 @@ def _close_groups() -> None:
 
 
 def _create(options: Any, _foreign_options: object) -> Any:
-    from stagewire import _shim
+    import torch.distributed as dist
+
+    from stagewire import _delegates, _shim
 
     subgroup_ranks = options.global_ranks_in_group  # empty for the world
-    return _shim.load().create(
+    backend = _shim.load().create(
         options.store,
         options.group_id if subgroup_ranks else "",
         options.group_rank,
         subgroup_ranks or list(range(options.group_size)),
         options.timeout,
     )
+    if backend.uses_nccl:
+        job_size = dist.get_world_size() if dist.is_initialized() else options.group_size
+        _delegates.choose_nccl_interface(backend.address, options.group_size, job_size)
+    return backend

@@ -70,6 +70,10 @@ struct Stream {
 using Mark = std::shared_ptr<std::atomic<bool>>;
 
 struct Event {
+    using Time = std::chrono::steady_clock::time_point;
+
+    bool timed = false;
+    std::shared_ptr<Time> passedAt{}; // readable once `latest` is set
     Mark latest = std::make_shared<std::atomic<bool>>(true);
 };
 
@@ -171,10 +175,10 @@ int cuStreamIsCapturing(void *stream, int *status)
     return kSuccess;
 }
 
-int cuEventCreate(void **event, unsigned)
+int cuEventCreate(void **event, unsigned flags)
 {
     SIM_ENTER();
-    *event = new Event;
+    *event = new Event{.timed = !(flags & SW_CU_EVENT_DISABLE_TIMING)};
     return kSuccess;
 }
 
@@ -184,10 +188,28 @@ int cuEventDestroy_v2(void *event)
     return kSuccess;
 }
 
-int cuEventRecord(void *event, void *stream)
+int cuEventRecord(void *handle, void *stream)
 {
     SIM_ENTER();
-    static_cast<Event *>(event)->latest = mark(stream);
+    auto &event = *static_cast<Event *>(handle);
+    if (event.timed)
+        launch(stream, [time = event.passedAt = std::make_shared<Event::Time>()] {
+            *time = std::chrono::steady_clock::now();
+        });
+    event.latest = mark(stream);
+    return kSuccess;
+}
+
+int cuEventElapsedTime(float *milliseconds, void *from, void *to)
+{
+    SIM_ENTER();
+    const auto &start = *static_cast<Event *>(from), &end = *static_cast<Event *>(to);
+    if (!start.passedAt || !end.passedAt)
+        return kInvalidValue;
+    if (!*start.latest || !*end.latest)
+        return kNotReady;
+    *milliseconds =
+        std::chrono::duration<float, std::milli>(*end.passedAt - *start.passedAt).count();
     return kSuccess;
 }
 

@@ -1,0 +1,85 @@
+#include "device/nccl.h"
+
+#include "base/system.h"
+
+#include <dlfcn.h>
+#include <limits.h>
+
+sw_nccl_t sw_nccl;
+
+#define SYMBOL_ROW(result, symbol, parameters) {#symbol, &sw_nccl.symbol},
+static const sw_symbol_t symbols[] = {SW_NCCL_FUNCTIONS(SYMBOL_ROW){NULL, NULL}};
+
+const char *sw_nccl_load(void)
+{
+    if (!dlopen("libcuda.so.1", RTLD_LAZY))
+        return "there is no CUDA driver";
+    /* By this name the loader finds torch's copy, wherever that came from. */
+    void *library = dlopen("libnccl.so.2", RTLD_LAZY);
+    if (!library)
+        return "libnccl.so.2 cannot be loaded";
+    return sw_symbols_find(library, symbols) ? "its NCCL is older than 2.14" : NULL;
+}
+
+sw_status_t sw_nccl_check(int result, const char *function)
+{
+    if (result == SW_NCCL_SUCCESS || result == SW_NCCL_IN_PROGRESS)
+        return result == SW_NCCL_SUCCESS ? SW_OK : SW_PENDING;
+    return SW_FAIL(SW_ERR_CUDA, "%s: %s (%.200s)", function, sw_nccl.ncclGetErrorString(result),
+                   sw_nccl.ncclGetLastError(NULL));
+}
+
+sw_status_t sw_comm_open(sw_comm_t *comm, const sw_nccl_id_t *id, int role)
+{
+    sw_nccl_config_t config = {sizeof config, 0xcafebeef, 21400, .next_field = INT_MIN};
+    int entered = sw_gpu_enter(comm->gpu);
+    sw_status_t status = SW_CU(cuStreamCreate, &comm->stream, SW_CU_STREAM_NON_BLOCKING);
+    if (status == SW_OK)
+        status = SW_NCCL(ncclCommInitRankConfig, &comm->handle, 2, *id, role, &config);
+    sw_gpu_leave(entered);
+    return status == SW_PENDING ? SW_OK : status;
+}
+
+sw_status_t sw_comm_test(const sw_comm_t *comm)
+{
+    int state;
+    SW_TRY(SW_NCCL(ncclCommGetAsyncError, comm->handle, &state));
+    return sw_nccl_check(state, "NCCL");
+}
+
+static void *run_abort(void *argument)
+{
+    const sw_comm_t *comm = argument;
+    int entered = sw_gpu_enter(comm->gpu);
+    sw_nccl.ncclCommAbort(comm->aborted_handle);
+    sw_gpu_leave(entered);
+    return NULL;
+}
+
+void sw_comm_abort(sw_comm_t *comm)
+{
+    if (!comm->handle)
+        return;
+    comm->aborted_handle = comm->handle;
+    comm->has_aborter = sw_thread_start("sw-nccl-abort", run_abort, comm, &comm->aborter) == SW_OK;
+    if (comm->has_aborter)
+        comm->handle = NULL;
+}
+
+bool sw_comm_is_idle(sw_comm_t *comm)
+{
+    if (comm->has_aborter && pthread_tryjoin_np(comm->aborter, NULL) == 0)
+        comm->has_aborter = false;
+    return !comm->handle && !comm->has_aborter;
+}
+
+void sw_comm_close(sw_comm_t *comm)
+{
+    if (comm->has_aborter)
+        pthread_join(comm->aborter, NULL);
+    if (!comm->stream)
+        return;
+    int entered = sw_gpu_enter(comm->gpu);
+    sw_driver.cuStreamDestroy_v2(comm->stream);
+    sw_gpu_leave(entered);
+}

@@ -1,0 +1,77 @@
+/* The part of NCCL that we call, loaded at run time. Declared here so that the library builds
+ * without it; tests/c/driver_abi.cc checks it. */
+#pragma once
+
+#include "device/gpu.h"
+
+#include <pthread.h>
+
+enum { SW_NCCL_SUCCESS = 0, SW_NCCL_IN_PROGRESS = 7, SW_NCCL_UINT8 = 1 };
+
+typedef struct sw_nccl_id {
+    char bytes[128];
+} sw_nccl_id_t;
+
+/* ncclConfig_t as of 2.14. Later versions read its size, and default the fields that it lacks. */
+typedef struct sw_nccl_config {
+    size_t size;
+    unsigned magic, version;
+    int blocking, next_field;
+} sw_nccl_config_t;
+
+/* X(result, symbol, parameters). Communicators and streams are void *. */
+/* clang-format off */
+#define SW_NCCL_FUNCTIONS(X)                                                                       \
+    X(const char *, ncclGetErrorString, (int))                                                     \
+    X(const char *, ncclGetLastError, (void *))                                                    \
+    X(int, ncclGetUniqueId, (sw_nccl_id_t *))                                                      \
+    X(int, ncclCommInitRankConfig, (void **, int, sw_nccl_id_t, int, void *))                      \
+    X(int, ncclCommGetAsyncError, (void *, int *))                                                 \
+    X(int, ncclCommAbort, (void *))                                                                \
+    X(int, ncclGroupStart, (void))                                                                 \
+    X(int, ncclGroupEnd, (void))                                                                   \
+    X(int, ncclSend, (const void *, size_t, int, int, void *, void *))                             \
+    X(int, ncclRecv, (void *, size_t, int, int, void *, void *))
+/* clang-format on */
+
+#define SW_NCCL_FIELD(result, symbol, parameters) result(*symbol) parameters;
+typedef struct sw_nccl {
+    SW_NCCL_FUNCTIONS(SW_NCCL_FIELD)
+} sw_nccl_t;
+
+extern sw_nccl_t sw_nccl;
+
+/* Fill the table from the NCCL that the process has loaded, or else from the system's. Does not
+ * start CUDA. Returns NULL, or a static text that says why NCCL cannot be used. Callers serialise
+ * this. */
+const char *sw_nccl_load(void);
+
+/* SW_PENDING for ncclInProgress. */
+sw_status_t sw_nccl_check(int result, const char *function);
+#define SW_NCCL(symbol, ...) sw_nccl_check(sw_nccl.symbol(__VA_ARGS__), #symbol)
+
+/* One end of a two-rank communicator that carries one direction. Its calls never wait for the other
+ * end, since only such a communicator can be aborted at any time. Starts zeroed. */
+typedef struct sw_comm {
+    sw_gpu_t *gpu;
+    void *stream;
+    void *handle; /* NULL before it is opened, and once it is aborted */
+    void *aborted_handle;
+    pthread_t aborter;
+    bool has_aborter;
+} sw_comm_t;
+
+enum { SW_COMM_SENDER = 0, SW_COMM_RECEIVER = 1 };
+
+/* Begin to join the other end. Release with sw_comm_abort() and sw_comm_close(), also on failure.
+ */
+sw_status_t sw_comm_open(sw_comm_t *comm, const sw_nccl_id_t *id, int role);
+/* SW_PENDING while its opening or its last launch goes on, else SW_OK or its error. */
+sw_status_t sw_comm_test(const sw_comm_t *comm);
+/* Make its kernels give up. This can block until the GPU is idle, so a thread does it. Without a
+ * thread nothing happens; call it again. */
+void sw_comm_abort(sw_comm_t *comm);
+/* Whether it is not open, and no abort is under way. */
+bool sw_comm_is_idle(sw_comm_t *comm);
+/* Waits for an abort to end. */
+void sw_comm_close(sw_comm_t *comm);

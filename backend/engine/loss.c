@@ -1,0 +1,129 @@
+#include "engine/loss.h"
+
+#include "engine/peer.h"
+#include "engine/wait.h"
+
+#include <string.h>
+
+/* A group may be aborted on purpose, so an abort explains only the failures that follow it soon. */
+#define ABORT_RELEVANCE (60 * SW_SECOND)
+
+static bool is_relevant_at(int64_t time)
+{
+    const sw_loss_t *loss = &sw_engine.first_loss;
+    int64_t age = time - sw_engine.first_loss_learnt_at;
+    return loss->process && age >= 0 && (loss->died || age < ABORT_RELEVANCE);
+}
+
+static void adopt(const sw_loss_t *loss, int64_t now)
+{
+    if (!is_relevant_at(now))
+        sw_engine.first_loss_learnt_at = now;
+    sw_engine.first_loss = *loss;
+    sw_peer_tell_all((sw_control_t){.type = SW_FRAME_FIRST_LOSS}, loss, sizeof *loss);
+}
+
+void sw_loss_note(const sw_peer_t *peer, bool died, const char *cause)
+{
+    int64_t now = sw_now();
+    sw_loss_t loss = {sw_peer_id(peer), sw_read_clock(CLOCK_REALTIME), died, ""};
+    memccpy(loss.cause, cause, 0, sizeof loss.cause - 1);
+    if (!is_relevant_at(now))
+        adopt(&loss, now);
+}
+
+bool sw_loss_on_rumour(const void *body, size_t size)
+{
+    sw_loss_t loss;
+    if (size != sizeof loss)
+        return false;
+    memcpy(&loss, body, size);
+    loss.cause[sizeof loss.cause - 1] = 0;
+    const sw_loss_t *known = &sw_engine.first_loss;
+    int64_t now = sw_now();
+    /* Each rumour that we pass on is earlier than the last, so they die out. */
+    bool earlier = loss.process != known->process && loss.realtime < known->realtime;
+    if (loss.process && (is_relevant_at(now) ? earlier : loss.realtime > known->realtime))
+        adopt(&loss, now);
+    return true;
+}
+
+void sw_loss_add_context(const sw_member_t *member)
+{
+    if (member->peer && is_relevant_at(member->departed_at) &&
+        sw_engine.first_loss.process != sw_peer_id(member->peer))
+        sw_error_set("%s; after that, %s", sw_engine.first_loss.cause, sw_last_error());
+}
+
+/* ---- Stranded ranks ---- */
+
+static sw_control_t stranded_frame(void)
+{
+    return (sw_control_t){.type = SW_FRAME_STRANDED, .count = sw_engine.stranded};
+}
+
+void sw_loss_brief(sw_peer_t *peer)
+{
+    if (is_relevant_at(sw_now()))
+        sw_peer_tell_more(peer, (sw_control_t){.type = SW_FRAME_FIRST_LOSS}, &sw_engine.first_loss,
+                          sizeof sw_engine.first_loss);
+    if (sw_engine.stranded)
+        sw_peer_tell(peer, stranded_frame());
+}
+
+void sw_loss_note_setback(sw_status_t status)
+{
+    if (sw_engine.setback == SW_ERR_PEER_DIED)
+        return;
+    sw_engine.setback = status;
+    sw_engine.setback_at = sw_now();
+    *(char *)mempcpy(sw_engine.setback_text, sw_last_error(),
+                     strnlen(sw_last_error(), sizeof sw_engine.setback_text - 1)) = 0;
+    sw_loss_review();
+}
+
+void sw_loss_carry_on(void)
+{
+    sw_engine.setback = SW_OK;
+    if (!sw_engine.stranded)
+        return;
+    sw_engine.stranded = false;
+    sw_peer_tell_all(stranded_frame(), NULL, 0);
+}
+
+void sw_loss_review(void)
+{
+    if (sw_engine.setback == SW_ERR_PEER_DIED && sw_engine.settings.recovery_time > 0)
+        sw_engine_wake_by(SW_TIMER_STRANDED,
+                          sw_engine.setback_at + sw_engine.settings.recovery_time);
+}
+
+void sw_loss_on_timer(int64_t now)
+{
+    const sw_peer_t *first = sw_peer_find(sw_engine.first_loss.process);
+    bool someone_died = sw_engine.first_loss.died || (first && first->gone);
+    if (sw_engine.setback != SW_ERR_PEER_DIED || sw_engine.stranded || !someone_died)
+        return;
+    if (sw_wait_current(now))
+        sw_engine.setback_at = now;
+    if (now < sw_engine.setback_at + sw_engine.settings.recovery_time) {
+        sw_loss_review();
+        return;
+    }
+    sw_engine.stranded = true;
+    sw_peer_tell_all(stranded_frame(), NULL, 0);
+}
+
+bool sw_loss_give_up_on_stranded(const sw_request_t *transfer)
+{
+    if (transfer->rank == SW_ANY_SOURCE || sw_request_is_moving(transfer))
+        return false;
+    const sw_member_t *member = &transfer->group->members[transfer->rank];
+    if (!member->peer->stranded)
+        return false;
+    /* Failing this transfer alone would pair that rank's next message with the wrong receive. */
+    sw_group_halt(transfer->group,
+                  SW_FAIL(SW_ERR_PEER_DIED, "%s; after that, rank %d failed and has not carried on",
+                          sw_engine.first_loss.cause, member->job_rank));
+    return true;
+}

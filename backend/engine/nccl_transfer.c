@@ -1,0 +1,312 @@
+#include "engine/nccl_lane.h"
+
+#include "engine/cuda.h"
+#include "engine/liveness.h"
+#include "engine/peer.h"
+#include "engine/progress.h"
+
+/* NCCL says only that the other end has gone. The link is about to say why. */
+#define ERROR_GRACE (200 * SW_MS)
+
+static sw_request_t *in_launch(sw_list_t *node)
+{
+    return SW_CONTAINER(node, sw_cuda_transfer_t, nccl.in_launch)->request;
+}
+
+static sw_request_t *in_lane(sw_list_t *node)
+{
+    return SW_CONTAINER(node, sw_cuda_transfer_t, nccl.in_lane)->request;
+}
+
+/* NCCL's kernel ends once its proxy has the bytes, so a send also waits to hear that they came. */
+static bool is_taken(const sw_request_t *send)
+{
+    return send->kind == SW_SEND && send->send.stage != SW_SEND_UNANNOUNCED &&
+           atomic_load(&send->send.guard) == 0;
+}
+
+/* ---- Failing ---- */
+
+/* A request on a lane counts as copying until it completes, so this frees nothing. */
+static void fail_with_lane(sw_request_t *request)
+{
+    const sw_nccl_lane_t *lane = request->lane;
+    if (request->failure != SW_OK || is_taken(request))
+        return;
+    bool garbage = request->kind == SW_RECEIVE && request->cuda->nccl.relied_on;
+    sw_status_t status = SW_FAIL(lane->failure, "%s%s%s",
+                                 lane->failure == SW_ERR_MISMATCH || lane->failure == SW_ERR_CUDA
+                                     ? "its NCCL lane has failed: "
+                                     : "",
+                                 lane->cause, garbage ? ", and the tensor holds garbage" : "");
+    if (garbage) /* before the abort lets the stream go */
+        sw_cuda_fail_group(request, status);
+    else
+        sw_request_fail(request, status);
+}
+
+void sw_nccl_on_failure(sw_request_t *request)
+{
+    sw_nccl_lane_t *lane = request->lane;
+    sw_nccl_break(lane, sw_request_failure(request));
+    if (lane->failing)
+        return;
+    lane->failing = true;
+    bool behind = false;
+    SW_LIST_EACH (node, &lane->transfers) {
+        behind |= in_lane(node)->cuda->nccl.batch == request->cuda->nccl.batch;
+        if (behind)
+            fail_with_lane(in_lane(node));
+    }
+    lane->failing = false;
+}
+
+void sw_nccl_refuse(const sw_heading_t *heading)
+{
+    sw_nccl_lane_t *lane = sw_nccl_lane_of(heading);
+    if (!lane)
+        return;
+    sw_nccl_break(lane, SW_ERR_MISMATCH);
+    SW_LIST_EACH (node, &lane->transfers) {
+        if (!in_lane(node)->cuda->nccl.message_id)
+            fail_with_lane(in_lane(node));
+    }
+}
+
+/* ---- Launching ---- */
+
+/* One order over all lanes of a group, the same on every rank. Where a GPU runs one kernel at a
+ * time, batches that meet cannot then wait for each other. */
+static bool launches_before(const sw_nccl_lane_t *a, const sw_nccl_lane_t *b)
+{
+    const sw_nccl_lane_t *lanes[] = {a, b};
+    int64_t keys[2][4];
+    for (int i = 0; i < 2; i++) {
+        int here = lanes[i]->group->rank, there = lanes[i]->route.rank;
+        keys[i][0] = lanes[i]->sending ? here : there;
+        keys[i][1] = lanes[i]->sending ? there : here;
+        keys[i][2] = lanes[i]->route.channel;
+        keys[i][3] = lanes[i]->route.tag;
+    }
+    int field = 0;
+    while (field < 3 && keys[0][field] == keys[1][field])
+        field++;
+    return keys[0][field] < keys[1][field];
+}
+
+void sw_nccl_enlist(sw_request_t *request)
+{
+    sw_cuda_transfer_t *transfer = request->cuda;
+    transfer->copying = true;
+    transfer->nccl.batch = sw_engine.nccl_batches;
+    sw_list_append(&request->lane->transfers, &transfer->nccl.in_lane);
+    sw_list_t *position = sw_engine.unlaunched.prev;
+    while (position != &sw_engine.unlaunched && request->lane->group &&
+           in_launch(position)->lane->group &&
+           launches_before(request->lane, in_launch(position)->lane))
+        position = position->prev;
+    sw_list_insert_after(position, &transfer->nccl.in_launch);
+}
+
+static sw_status_t call_nccl(sw_request_t *request)
+{
+    const sw_comm_t *comm = &request->lane->comm;
+    SW_TRY(sw_cuda_follow(request, comm->stream));
+    request->lane->launching = true;
+    request->cuda->nccl.launch = SW_LAUNCHING;
+    if (request->kind == SW_SEND)
+        return SW_NCCL(ncclSend, request->data, request->layout.size, SW_NCCL_UINT8,
+                       SW_COMM_RECEIVER, comm->handle, comm->stream);
+    return SW_NCCL(ncclRecv, request->data, request->layout.size, SW_NCCL_UINT8, SW_COMM_SENDER,
+                   comm->handle, comm->stream);
+}
+
+static void give_up_on(sw_nccl_lane_t *lane, sw_status_t status)
+{
+    lane->hopeless = true;
+    sw_nccl_break(lane, status);
+}
+
+static void call_nccl_for_all(sw_list_t *batch)
+{
+    int outer = sw_gpu_enter(in_launch(batch->next)->cuda->gpu);
+    sw_nccl.ncclGroupStart();
+    SW_LIST_EACH (node, batch) {
+        sw_request_t *request = in_launch(node);
+        if (request->lane->failure != SW_OK) {
+            fail_with_lane(request);
+            continue;
+        }
+        int entered = sw_gpu_enter(request->cuda->gpu);
+        sw_status_t status = call_nccl(request);
+        sw_gpu_leave(entered);
+        if (status > SW_PENDING)
+            give_up_on(request->lane, status);
+    }
+    sw_status_t status = sw_nccl_check(sw_nccl.ncclGroupEnd(), "ncclGroupEnd");
+    sw_gpu_leave(outer);
+    SW_LIST_EACH (node, batch) {
+        if (status > SW_PENDING)
+            give_up_on(in_launch(node)->lane, status);
+    }
+}
+
+/* Notices what would keep the lane's kernels, or its launch, from ever ending. True while a launch
+ * goes on. */
+static bool examine(sw_nccl_lane_t *lane)
+{
+    if (lane->hopeless || !lane->comm.handle)
+        return false;
+    sw_status_t status = sw_liveness_check_member(lane->group, lane->route.rank);
+    if (status == SW_OK && (status = sw_comm_test(&lane->comm)) > SW_PENDING) {
+        if (!lane->error_seen_at)
+            lane->error_seen_at = sw_now();
+        if (sw_now() - lane->error_seen_at < ERROR_GRACE)
+            return true;
+    }
+    if (status > SW_PENDING)
+        give_up_on(lane, status);
+    return status == SW_PENDING;
+}
+
+/* NCCL launches a group as one job, so once a lane is lost, the others will not be launched either.
+ */
+static bool launch_has_ended(void *batch)
+{
+    bool going_on = false, lost = false;
+    SW_LIST_EACH (node, (sw_list_t *)batch) {
+        sw_nccl_lane_t *lane = in_launch(node)->lane;
+        going_on |= lane->launching && examine(lane);
+        lost |= lane->launching && lane->hopeless;
+    }
+    sw_cuda_poll_soon();
+    return lost || !going_on;
+}
+
+static void end_launch(sw_request_t *request)
+{
+    sw_nccl_lane_t *lane = request->lane;
+    sw_cuda_transfer_t *transfer = request->cuda;
+    lane->launching = false;
+    if (transfer->nccl.launch == SW_LAUNCHING && !lane->hopeless) {
+        int entered = sw_gpu_enter(transfer->gpu);
+        sw_status_t status = sw_cuda_record_copy(request, lane->comm.stream, request->layout.size);
+        sw_gpu_leave(entered);
+        if (status != SW_OK)
+            give_up_on(lane, status);
+    }
+    bool cut_short = transfer->nccl.launch == SW_LAUNCHING && lane->hopeless;
+    transfer->nccl.launch = cut_short ? SW_LAUNCH_CUT_SHORT : SW_LAUNCHED;
+    if (cut_short)
+        fail_with_lane(request);
+    else if (request->kind == SW_SEND || transfer->nccl.message_id)
+        sw_cuda_mark_queued(request);
+}
+
+void sw_nccl_launch(int64_t timeout_ms)
+{
+    sw_list_t batch;
+    sw_list_init(&batch);
+    sw_list_append_all(&batch, &sw_engine.unlaunched);
+    if (sw_list_empty(&batch))
+        return;
+    sw_engine.nccl_batches++;
+    call_nccl_for_all(&batch);
+    /* The first launch on a lane connects it, which waits for the other end's. */
+    sw_status_t status = sw_progress_until(launch_has_ended, &batch, sw_deadline(timeout_ms));
+    SW_LIST_EACH (node, &batch) {
+        sw_nccl_lane_t *lane = in_launch(node)->lane;
+        if (lane->launching && examine(lane))
+            give_up_on(lane, SW_FAIL(SW_ERR_CUDA, "NCCL had not connected to rank %d when %s",
+                                     lane->group->members[lane->route.rank].job_rank,
+                                     status == SW_OK ? "another transfer of the batch failed"
+                                     : status == SW_ERR_TIMEOUT ? "the group's timeout expired"
+                                                                : "the call was interrupted"));
+    }
+    for (sw_list_t *node; (node = sw_list_pop(&batch));)
+        end_launch(in_launch(node));
+    sw_engine.news = true; /* another thread may be waiting for these lanes */
+    sw_cuda_poll_soon();
+}
+
+/* ---- Ending ---- */
+
+void sw_nccl_on_envelope(sw_request_t *request, uint64_t message_id)
+{
+    request->cuda->nccl.message_id = message_id;
+    if (request->cuda->nccl.launch == SW_LAUNCHED)
+        sw_cuda_mark_queued(request);
+}
+
+bool sw_nccl_may_complete(sw_request_t *request)
+{
+    sw_nccl_lane_t *lane = request->lane;
+    if (request->cuda->nccl.launch != SW_LAUNCHED)
+        return request->cuda->nccl.launch == SW_LAUNCH_CUT_SHORT && sw_comm_is_idle(&lane->comm);
+    if (request->failure != SW_OK || request->kind == SW_SEND)
+        return request->failure != SW_OK || is_taken(request);
+    /* After an error too, the kernel ends. */
+    sw_status_t status = lane->comm.handle ? sw_comm_test(&lane->comm) : SW_OK;
+    if (status > SW_PENDING) {
+        give_up_on(lane, status);
+        fail_with_lane(request);
+        return true;
+    }
+    sw_member_t *member = &request->group->members[request->rank];
+    member->bytes_received[SW_PATH_NCCL] += request->layout.size;
+    sw_peer_tell(member->peer,
+                 (sw_control_t){.type = SW_FRAME_TAKEN, .subject = request->cuda->nccl.message_id});
+    return true;
+}
+
+static bool has_arrived(sw_request_t *request)
+{
+    if (request->kind == SW_SEND || request->failure != SW_OK || !request->cuda->queued)
+        return false;
+    int entered = sw_gpu_enter(request->cuda->gpu);
+    bool passed = sw_event_test(request->cuda->event) == SW_OK;
+    sw_gpu_leave(entered);
+    return passed && sw_comm_test(&request->lane->comm) <= SW_PENDING;
+}
+
+/* Transfers ahead of a failed one are left to finish, since streams may be counting on them. */
+static void abort_when_drained(sw_nccl_lane_t *lane)
+{
+    SW_LIST_EACH (node, &lane->transfers) {
+        sw_request_t *request = in_lane(node);
+        if (!lane->hopeless && request->failure == SW_OK && !is_taken(request))
+            return;
+        if (lane->hopeless && !has_arrived(request))
+            fail_with_lane(request);
+    }
+    sw_nccl_abort(lane);
+}
+
+/* True if it needs another look. */
+static bool poll_lane(sw_nccl_lane_t *lane)
+{
+    bool opening = lane->comm.handle && lane->here == SW_VERDICT_NONE;
+    if (lane->launching || (opening && !lane->hopeless)) {
+        sw_engine.news = true; /* its caller looks for itself */
+        return false;
+    }
+    examine(lane);
+    if (lane->comm.handle && (lane->failure != SW_OK || lane->there == SW_VERDICT_DECLINED ||
+                              lane->here == SW_VERDICT_DECLINED))
+        abort_when_drained(lane);
+    bool idle = sw_comm_is_idle(&lane->comm), empty = sw_list_empty(&lane->transfers);
+    if (idle && empty && !lane->group) {
+        sw_nccl_free_lane(lane);
+        return false;
+    }
+    return !empty ||
+           (!idle && (lane->failure != SW_OK || lane->error_seen_at || !lane->comm.handle));
+}
+
+bool sw_nccl_poll(void)
+{
+    bool again = false;
+    SW_LIST_EACH (node, &sw_engine.nccl_lanes)
+        again |= poll_lane(SW_CONTAINER(node, sw_nccl_lane_t, in_engine));
+    return again;
+}

@@ -1,0 +1,115 @@
+#include "engine/roll_call.h"
+
+#include "engine/describe.h"
+#include "engine/peer.h"
+
+void sw_roll_call_member(sw_group_t *group, int rank)
+{
+    group->members[rank].in_touch = true;
+    group->members[rank].answered = false;
+    sw_group_tell(group, rank,
+                  (sw_control_t){.type = SW_FRAME_ROLL_CALL,
+                                 .count = group->by_id.key[0],
+                                 .detail = (uint64_t)rank});
+}
+
+/* The answer is addressed from the call, since a group that is being joined knows no members. */
+void sw_roll_call_on_call(sw_peer_t *peer, sw_group_t *group, const sw_control_t *frame)
+{
+    sw_control_t answer = {.type = SW_FRAME_LEAVE,
+                           .index = (uint16_t)frame->detail,
+                           .subject = frame->count,
+                           .count = UINT64_MAX};
+    if (group) {
+        group->members[frame->index].in_touch = group->members[frame->index].will_tell = true;
+        answer.type = SW_FRAME_PRESENT;
+        answer.count = group->barriers_entered;
+        answer.detail = group->collectives_entered;
+    }
+    sw_peer_tell(peer, answer);
+}
+
+void sw_roll_call_on_answer(sw_group_t *group, const sw_control_t *frame)
+{
+    sw_member_t *member = &group->members[frame->index];
+    member->answered = member->will_tell = true;
+    member->barriers_entered = frame->count;
+    member->collectives_entered = frame->detail;
+}
+
+static bool may_be_missing(const sw_request_t *request, int rank)
+{
+    const sw_member_t *member = &request->group->members[rank];
+    return request->number >
+           (request->kind == SW_BARRIER ? member->barriers_entered : member->collectives_entered);
+}
+
+void sw_roll_call_start(const sw_request_t *request)
+{
+    sw_group_t *group = request->group;
+    int64_t now = sw_now();
+    /* Every inquiry that passes through wants one, and each would undo the answers so far. */
+    if (now - group->roll_called_at < SW_ROLL_CALL_TIME &&
+        group->roll_called_for == request->number)
+        return;
+    group->roll_called_at = now;
+    group->roll_called_for = request->number;
+    for (int i = 0; i < group->near_count; i++) {
+        if (may_be_missing(request, group->near[i]))
+            sw_roll_call_member(group, group->near[i]);
+    }
+}
+
+static bool is_silent(const sw_request_t *request, int rank)
+{
+    const sw_member_t *member = &request->group->members[rank];
+    return may_be_missing(request, rank) && !member->answered &&
+           member->presence == SW_MEMBER_PRESENT;
+}
+
+bool sw_roll_call_is_answered(const sw_request_t *request)
+{
+    for (int i = 0; i < request->group->near_count; i++) {
+        if (is_silent(request, request->group->near[i]))
+            return false;
+    }
+    return true;
+}
+
+int sw_roll_call_suspect(const sw_request_t *request)
+{
+    const sw_group_t *group = request->group;
+    int suspect = group->size;
+    for (int i = 0; i < group->near_count; i++) {
+        if (may_be_missing(request, group->near[i]))
+            suspect = SW_MIN(suspect, group->near[i]);
+    }
+    if (suspect < group->size)
+        return suspect;
+    int first = sw_group_first_child(group);
+    for (int child = first; child < SW_MIN(first + 2, group->size); child++) {
+        if (request->kind == SW_BARRIER && group->members[child].subtree_arrived < request->number)
+            return child;
+    }
+    return sw_group_parent(group);
+}
+
+sw_text_t sw_roll_call_text(const sw_request_t *request)
+{
+    const sw_group_t *group = request->group;
+    sw_rank_list_t elsewhere = {0}, silent = {0};
+    for (int rank = 0; rank < group->size; rank++) {
+        if (sw_group_is_near(group, rank) && may_be_missing(request, rank))
+            sw_rank_list_add(is_silent(request, rank) ? &silent : &elsewhere,
+                             group->members[rank].job_rank);
+    }
+    sw_text_t text = {""};
+    if (elsewhere.count)
+        sw_text_append(&text, "Not in the %s: %s",
+                       request->kind == SW_BARRIER ? "barrier" : "collective",
+                       sw_rank_list_text(&elsewhere).chars);
+    if (silent.count)
+        sw_text_append(&text, "%sNot answering: %s", elsewhere.count ? ". " : "",
+                       sw_rank_list_text(&silent).chars);
+    return text;
+}

@@ -1,0 +1,36 @@
+/* What one process says of itself when it is asked why it has not sent or received. */
+#pragma once
+
+#include "engine/group.h"
+
+/* How a chain of waits ends. Those up to SW_ENDING_ANY_SOURCE occur in healthy jobs too. */
+typedef enum sw_ending {
+    SW_ENDING_NONE, /* it goes on, at `next` */
+    SW_ENDING_TOO_LONG,
+    SW_ENDING_SLOW_TRANSFER,
+    SW_ENDING_GPU,
+    SW_ENDING_BUSY,
+    SW_ENDING_ANY_SOURCE,
+    SW_ENDING_COLLECTIVE,
+    SW_ENDING_GONE,
+    SW_ENDING_SILENT,
+    SW_ENDING_STOPPED,
+    SW_ENDING_CYCLE,
+    SW_ENDING_COUNT
+} sw_ending_t;
+
+typedef struct sw_testimony {
+    uint64_t process, next; /* endpoint ids */
+    int64_t duration;       /* of its wait, or of its absence from the library */
+    int32_t job_rank, next_job_rank;
+    uint32_t ending; /* SW_ENDING_STOPPED and SW_ENDING_GONE are about `next` */
+    uint32_t moving; /* its transfer is matched and under way */
+    char state[320];
+    char remark[400]; /* follows "rank 2 " */
+} sw_testimony_t;
+
+/* About `wait`, or with NULL about a process that waits for nothing. A barrier or a collective
+ * needs its roll call first. */
+sw_testimony_t sw_testimony_give(const sw_request_t *wait, int64_t now);
+/* To a rank whose transfer with us is under way. */
+sw_testimony_t sw_testimony_of_transfer(void);

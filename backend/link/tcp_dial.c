@@ -1,0 +1,161 @@
+#include "link/tcp_dial.h"
+
+#include "base/clock.h"
+#include "base/system.h"
+#include "link/interface.h"
+
+#include <errno.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <string.h>
+#include <sys/epoll.h>
+
+#define REDIAL_DELAY (200 * SW_MS)
+
+void sw_tcp_end(sw_link_t *link, int error)
+{
+    bool hung_up = error == 0 || error == ECONNRESET || error == EPIPE || error == ECONNREFUSED;
+    if (!link->end)
+        link->tcp.error = error == ECONNREFUSED || !hung_up ? error : 0;
+    sw_link_end(link, hung_up ? SW_LINK_DIED : "is unreachable: its host does not answer");
+}
+
+/* Three quarters of the setting, as for the keep-alive probes. */
+static int64_t patience(const sw_tcp_t *tcp)
+{
+    return tcp->network->host_timeout / 4 * 3;
+}
+
+void sw_tcp_limit_unanswered_data(const sw_link_t *link)
+{
+    /* Later it would also end the link to a stopped process whose buffer has filled. */
+    const sw_tcp_t *tcp = &link->tcp;
+    unsigned milliseconds = tcp->in_socket < 0 ? (unsigned)(patience(tcp) / SW_MS) : 0;
+    setsockopt(tcp->out_socket, IPPROTO_TCP, TCP_USER_TIMEOUT, &milliseconds, sizeof milliseconds);
+}
+
+void sw_tcp_fail_outbound(sw_link_t *link, int error)
+{
+    sw_tcp_t *tcp = &link->tcp;
+    sw_network_unwatch(tcp->network, &tcp->out_socket);
+    tcp->writable = false;
+    if (tcp->stage == SW_TCP_OPEN || error == ECONNREFUSED) {
+        /* If the peer is gone, the inbound socket says so after its last frame. */
+        if (tcp->in_socket < 0)
+            sw_tcp_end(link, error);
+        if (tcp->stage == SW_TCP_OPEN) {
+            tcp->stage = SW_TCP_SHUT;
+            return;
+        }
+    }
+    /* A route may be back in a moment, and a crowded listener drops connections. */
+    int64_t now = sw_now();
+    bool dropped = error == 0 || error == ECONNRESET || error == EPIPE;
+    if (!tcp->failing_since)
+        tcp->failing_since = dropped ? now : tcp->dialled_at;
+    tcp->error = link->end ? tcp->error : error;
+    tcp->stage = SW_TCP_IDLE;
+    tcp->redial_at = now + (dropped ? REDIAL_DELAY / 20 : REDIAL_DELAY);
+    link->dialled = false;
+}
+
+static sw_status_t start_connecting(sw_link_t *link)
+{
+    sw_tcp_t *tcp = &link->tcp;
+    int fd = sw_fd_own(socket(tcp->inet.family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    if (fd < 0 && errno == EAFNOSUPPORT)
+        sw_tcp_end(link, errno);
+    if (fd < 0)
+        return SW_FAIL_ERRNO("cannot connect");
+    tcp->out_socket = fd;
+    tcp->stage = SW_TCP_AWAITING_CHALLENGE;
+    tcp->dialled_at = sw_now();
+    tcp->heard_size = 0;
+    setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    sw_tcp_limit_unanswered_data(link);
+    struct sockaddr_storage address;
+    socklen_t size = sw_inet_to_socket(&tcp->inet, &address);
+    if (connect(fd, (struct sockaddr *)&address, size) != 0 && errno != EINPROGRESS) {
+        sw_tcp_fail_outbound(link, errno);
+        return SW_OK;
+    }
+    sw_status_t status =
+        sw_network_watch(tcp->network, fd, EPOLLIN | EPOLLOUT | EPOLLET, (char *)link + 1);
+    if (status != SW_OK) {
+        sw_fd_close(&tcp->out_socket);
+        tcp->stage = SW_TCP_IDLE;
+    }
+    return status;
+}
+
+sw_status_t sw_tcp_dial(sw_link_t *link)
+{
+    sw_tcp_t *tcp = &link->tcp;
+    if (link->dialled || link->end || !tcp->inet.family)
+        return SW_OK;
+    int64_t now = sw_now();
+    if (tcp->failing_since && now - tcp->failing_since >= patience(tcp))
+        sw_tcp_end(link, tcp->error);
+    else if (tcp->stage == SW_TCP_IDLE && now >= tcp->redial_at)
+        SW_TRY(start_connecting(link));
+    /* The kernel times a first attempt. After a failure, we watch the clock. */
+    link->dialled = !tcp->failing_since;
+    return link->dialled || link->end ? SW_OK : SW_PENDING;
+}
+
+/* True once `size` bytes are in tcp->heard. */
+static bool hear(sw_link_t *link, size_t size)
+{
+    sw_tcp_t *tcp = &link->tcp;
+    while (tcp->heard_size < size) {
+        ssize_t got =
+            recv(tcp->out_socket, (char *)&tcp->heard + tcp->heard_size, size - tcp->heard_size, 0);
+        if (got == 0 || (got < 0 && errno != EAGAIN))
+            sw_tcp_fail_outbound(link, got == 0 ? 0 : errno);
+        if (got <= 0)
+            return false;
+        tcp->heard_size += (size_t)got;
+    }
+    tcp->heard_size = 0;
+    return true;
+}
+
+static void respond(sw_link_t *link)
+{
+    sw_tcp_t *tcp = &link->tcp;
+    sw_response_t response;
+    tcp->stage = SW_TCP_AWAITING_WELCOME;
+    if (sw_handshake_greet(tcp->network->self->id, &response.greeting) != SW_OK)
+        sw_link_cut_off(link);
+    else if (!sw_handshake_respond(&link->address, &tcp->heard, &response, &tcp->expected_welcome))
+        sw_tcp_fail_outbound(link, ECONNREFUSED); /* another process has the port now */
+    else if (send(tcp->out_socket, &response, sizeof response, MSG_NOSIGNAL) != sizeof response)
+        sw_tcp_fail_outbound(link, EPIPE);
+}
+
+static void check_welcome(sw_link_t *link)
+{
+    sw_tcp_t *tcp = &link->tcp;
+    sw_proof_t welcome;
+    memcpy(&welcome, &tcp->heard, sizeof welcome);
+    if (!sw_proof_equals(&welcome, &tcp->expected_welcome)) {
+        sw_tcp_fail_outbound(link, ECONNREFUSED);
+        return;
+    }
+    tcp->stage = SW_TCP_OPEN;
+    tcp->error = 0;
+    link->dialled = true;
+}
+
+void sw_tcp_dial_advance(sw_link_t *link)
+{
+    sw_tcp_t *tcp = &link->tcp;
+    if (tcp->stage == SW_TCP_AWAITING_CHALLENGE && hear(link, sizeof(sw_greeting_t)))
+        respond(link);
+    if (tcp->stage == SW_TCP_AWAITING_WELCOME && hear(link, sizeof(sw_proof_t)))
+        check_welcome(link);
+    /* Nothing more is ever sent this way, so this looks for an error or the end. */
+    if (tcp->stage == SW_TCP_OPEN && hear(link, 1))
+        sw_link_end(link, SW_LINK_MALFORMED);
+    tcp->writable = tcp->stage == SW_TCP_OPEN;
+}

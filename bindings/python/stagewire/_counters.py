@@ -1,0 +1,32 @@
+"""The traffic with one peer, as `stagewire status` shows it."""
+
+from dataclasses import dataclass
+
+import torch.distributed as dist
+
+from stagewire import _groups
+
+
+@dataclass(frozen=True)
+class Counters:
+    messages_sent: int
+    bytes_sent: int
+    messages_received: int
+    bytes_received: int
+    pending_sends: int
+    pending_receives: int
+    unreceived_messages: int
+    unreceived_bytes: int
+    bytes_received_by_path: dict[str, int]
+    path: str
+
+
+def counters(peer: int, group: dist.ProcessGroup | None = None) -> Counters:
+    """A snapshot for the group's link with `peer`, which is a rank in the whole job."""
+    found = _groups.find(group)
+    rank = found.group_rank(peer, "peer")
+    return Counters(
+        **found.backend.counters(rank),
+        bytes_received_by_path=found.backend.bytes_received(rank),
+        path=found.backend.describe_path(rank, False),
+    )

@@ -1,0 +1,302 @@
+// CUDA tensors between hosts, against the simulated NCCL.
+#include <algorithm>
+#include <random>
+#include <thread>
+
+#include "job.h"
+#include "sim_cuda/sim_cuda.h"
+#include "sim_cuda/sim_nccl.h"
+
+namespace {
+
+constexpr size_t kUnbuffered = 200 * kKiB;
+
+// With one hardware queue, a kernel that waits holds up every stream.
+class Nccl : public testing::TestWithParam<int> {
+protected:
+    static Job job(int size = 2, Environment environment = {}, std::set<int> killed = {})
+    {
+        environment["STAGEWIRE_LINK"] = "tcp";
+        environment["CUDA_DEVICE_MAX_CONNECTIONS"] = std::to_string(GetParam());
+        return {size, linkNamed("Cuda"), std::move(environment), std::move(killed)};
+    }
+};
+
+INSTANTIATE_TEST_SUITE_P(Queues, Nccl, testing::Values(1, 8));
+
+uint64_t bytesBy(Rank &me, int source, sw_path_t path)
+{
+    uint64_t bytes = 0;
+    EXPECT_OK(sw_group_bytes_received(me.group.get(), source, path, &bytes));
+    return bytes;
+}
+
+std::string pathTo(Rank &me, int rank)
+{
+    char text[500] = "";
+    EXPECT_OK(sw_group_describe_path(me.group.get(), rank, SW_MEMORY_CUDA, text, sizeof text));
+    return text;
+}
+
+std::vector<Request> postBatch(Rank &me, const std::vector<sw_operation_t> &operations)
+{
+    std::vector<sw_request_t *> posted(operations.size());
+    EXPECT_OK(sw_post_batch(me.group.get(), operations.data(), operations.size(), posted.data()));
+    std::vector<Request> requests;
+    requests.reserve(posted.size());
+    for (sw_request_t *request : posted)
+        requests.emplace_back(request, sw_request_free);
+    return requests;
+}
+
+// Rank 0 to rank 1, to the end on both GPUs.
+void openLane(Rank &me)
+{
+    Buffer &buffer = me.buffer(kSmall);
+    Request request = me.rank == 0 ? me.isend(buffer, 1) : me.irecv(buffer, 0);
+    EXPECT_OK(sw_request_wait(request.get(), kPatience));
+    me.meet();
+}
+
+sw_status_t tryPost(Rank &me, bool sending, int rank, int64_t tag = 0)
+{
+    sw_request_t *request = nullptr;
+    sw_status_t status = (sending ? sw_isend : sw_irecv)(me.group.get(), &me.buffer(kSmall).tensor,
+                                                         rank, tag, &request);
+    sw_request_free(request);
+    return status;
+}
+
+TEST_P(Nccl, CarriesTagZeroInOrderAndLeavesTheRestToHostMemory)
+{
+    job().run([](Rank &me) {
+        size_t total = 0;
+        for (int seed = 0; size_t size : {size_t{1}, size_t{0}, kUnbuffered, kSmall, kMiB}) {
+            for (int sender : {0, 1})
+                me.rank == sender ? me.send(size, seed, me.peer) : me.expect(size, seed, me.peer);
+            total += size;
+            seed++;
+        }
+        me.send(kLarge, 9, me.peer, 5);
+        me.expect(kLarge, 9, me.peer, 5);
+        EXPECT_TRUE(eventually([&] { return bytesBy(me, me.peer, SW_PATH_NCCL) == total; }));
+        EXPECT_EQ(bytesBy(me, me.peer, SW_PATH_CUDA_TCP), kLarge);
+        EXPECT_EQ(sim::openCommunicators(), 2);
+        EXPECT_TRUE(pathTo(me, me.peer).starts_with("NCCL"));
+        me.meet();
+        EXPECT_OK(sw_group_close(me.group.get()));
+        EXPECT_TRUE(eventually([] { return sim::openCommunicators() == 0; }));
+    });
+}
+
+TEST_P(Nccl, BatchesMeetAroundARingInAnyOrder)
+{
+    for (int size : {2, 3}) {
+        job(size).run([](Rank &me) {
+            int next = (me.rank + 1) % me.size, previous = (me.rank + me.size - 1) % me.size;
+            std::minstd_rand random(me.rank + 1);
+            for (int round = 0; round < 6; round++) {
+                Buffer &in = me.buffer(kUnbuffered), &tagged = me.buffer(kSmall);
+                std::vector<sw_operation_t> operations = {
+                    {1, next, 0, me.buffer(kUnbuffered, 10 * round + me.rank).tensor},
+                    {0, previous, 0, in.tensor},
+                    {1, previous, 3, me.buffer(kSmall, me.rank).tensor},
+                    {0, next, 3, tagged.tensor}};
+                std::ranges::shuffle(operations, random);
+                for (const Request &request : postBatch(me, operations))
+                    ASSERT_OK(me.wait(request));
+                EXPECT_TRUE(in.holds(10 * round + previous));
+                EXPECT_TRUE(tagged.holds(next));
+            }
+        });
+    }
+}
+
+TEST_P(Nccl, TheVerbsAndEachGroupHaveLanesOfTheirOwn)
+{
+    job().run([](Rank &me) {
+        Group twin = me.join("twin");
+        for (const Group &group : {me.group, twin}) {
+            sw_stage_t stage{group.get(), {2, 1, SW_STYLE_LOOP, 1}, me.rank, kPatience};
+            Buffer &forward = me.buffer(kUnbuffered), &backward = me.buffer(kUnbuffered);
+            sw_transfers_t transfers{{&me.buffer(kUnbuffered, me.rank).tensor, nullptr},
+                                     {&me.buffer(kUnbuffered, 10 + me.rank).tensor, nullptr},
+                                     {&forward.tensor, nullptr},
+                                     {&backward.tensor, nullptr}};
+            ASSERT_OK(sw_exchange(&stage, &transfers, nullptr));
+            EXPECT_TRUE(forward.holds(me.peer));
+            EXPECT_TRUE(backward.holds(10 + me.peer));
+        }
+        EXPECT_EQ(sim::openCommunicators(), 8);
+        me.meet();
+    });
+}
+
+TEST_P(Nccl, AMismatchFailsItselfAndAllBehindItButNothingAhead)
+{
+    for (size_t wrongSize : {kUnbuffered, kUnbuffered / 2, 2 * kUnbuffered, size_t{0}}) {
+        job().run([wrongSize](Rank &me) {
+            openLane(me);
+            Buffer &ahead = me.buffer(kUnbuffered, me.rank == 0 ? 1 : kBlank);
+            Buffer &wrong = me.buffer(me.rank == 0 ? kUnbuffered : wrongSize);
+            wrong.tensor.dtype = me.rank == 0 ? SW_UINT8 : SW_INT8;
+            const sw_tensor_t behind = me.buffer(kUnbuffered).tensor;
+            int sending = me.rank == 0;
+            std::vector<Request> requests = postBatch(me, {{sending, me.peer, 0, ahead.tensor}});
+            for (const Request &request : postBatch(
+                     me, {{sending, me.peer, 0, wrong.tensor}, {sending, me.peer, 0, behind}}))
+                requests.push_back(request);
+            auto outcome = [&](size_t i) { return sw_request_wait(requests[i].get(), kPatience); };
+            if (me.rank == 1) {
+                EXPECT_ERROR(me.wait(requests[1]), SW_ERR_MISMATCH, "rank 0 sent uint8[204800]");
+                EXPECT_ERROR(me.wait(requests[2]), SW_ERR_MISMATCH, "its NCCL lane has failed");
+            }
+            EXPECT_OK(outcome(0));
+            EXPECT_TRUE(ahead.holds(1));
+            EXPECT_GT(outcome(2), SW_PENDING);
+            EXPECT_ERROR(tryPost(me, me.rank == 0, me.peer),
+                         me.rank == 0 ? SW_ERR_CUDA : SW_ERR_MISMATCH, "rank 0 sent uint8[204800]");
+            me.send(kSmall, 2, me.peer, 1);
+            me.expect(kSmall, 2, me.peer, 1);
+        });
+    }
+}
+
+TEST_P(Nccl, ADeathAbortsTheLaneAndFreesTheStream)
+{
+    for (int victim : {0, 1}) {
+        job(2, {{"SIM_NCCL_SILENT", "1"}}, {victim}).run([victim](Rank &me) {
+            openLane(me);
+            if (me.rank == victim) {
+                me.meet();
+                me.die();
+            }
+            Buffer &buffer = me.buffer(kUnbuffered);
+            Request request = me.rank == 0 ? me.isend(buffer, 1) : me.irecv(buffer, 0);
+            me.meet();
+            EXPECT_ERROR(sw_request_wait(request.get(), kPatience), SW_ERR_PEER_DIED,
+                         "rank " + std::to_string(victim) + " died");
+            EXPECT_LT(me.secondsSinceDeath(), 2);
+            EXPECT_TRUE(eventually([] { return sim::openCommunicators() == 0; }));
+        });
+    }
+}
+
+TEST_P(Nccl, IfTheSenderDiesAfterAWaitHasReturnedTheGroupFailsBeforeTheStreamMoves)
+{
+    job(2, {}, {0}).run([](Rank &me) {
+        openLane(me);
+        Buffer &buffer = me.buffer(kUnbuffered, me.rank);
+        if (me.rank == 0) {
+            Gate neverProduced(me.stream);
+            me.isend(buffer, 1);
+            me.meet();
+            me.die();
+        }
+        ASSERT_OK(me.wait(me.irecv(buffer, 0)));
+        me.meet();
+        sim::synchronize(me.stream);
+        EXPECT_GT(sw_group_check(me.group.get()), SW_PENDING);
+        EXPECT_NE(std::string(sw_last_error()).find("holds garbage"), std::string::npos);
+    });
+}
+
+TEST_P(Nccl, ACompletedSendArrivesAlthoughItsSenderDiesAtOnce)
+{
+    job(2, {}, {0}).run([](Rank &me) {
+        openLane(me);
+        if (me.rank == 0) {
+            EXPECT_OK(sw_request_wait(me.isend(me.buffer(kSmall, 1), 1).get(), kPatience));
+            me.die();
+        }
+        sleepMs(100);
+        me.expect(kSmall, 1, 0);
+    });
+}
+
+TEST_P(Nccl, AnAsynchronousErrorBecomesTheRequests)
+{
+    job().run([](Rank &me) {
+        openLane(me);
+        if (me.rank == 1) {
+            Request receive = me.irecv(me.buffer(kSmall), 0);
+            sim::breakNccl();
+            EXPECT_ERROR(me.wait(receive), SW_ERR_CUDA, "unhandled system error");
+        } else {
+            EXPECT_TRUE(eventually([] { return sim::openCommunicators() == 0; }));
+            EXPECT_ERROR(tryPost(me, true, 1), SW_ERR_CUDA, "unhandled system error");
+        }
+        me.meet();
+    });
+}
+
+TEST_P(Nccl, ClosingEndsKernelsThatWaitForNothing)
+{
+    job(2, {{"STAGEWIRE_FLUSH_TIMEOUT", "50ms"}}).run([](Rank &me) {
+        openLane(me);
+        if (me.rank == 0) {
+            Request send = me.isend(me.buffer(kUnbuffered), 1);
+            EXPECT_ERROR(sw_request_wait(send.get(), 20), SW_ERR_TIMEOUT, "needs its receive");
+            EXPECT_ERROR(sw_group_close(me.group.get()), SW_ERR_UNDELIVERED, "unfinished");
+            EXPECT_ERROR(sw_request_wait(send.get(), kPatience), SW_ERR_CLOSED, "closed");
+        }
+        EXPECT_TRUE(eventually([] { return sim::openCommunicators() == 0; }));
+    });
+}
+
+TEST_P(Nccl, AFirstUseThatNobodyAnswersTimesOutAndCanBeTriedAgain)
+{
+    Job alone = job();
+    alone.join = false;
+    alone.run([](Rank &me) {
+        me.meet();
+        ASSERT_OK(me.tryJoin(me.group, me.rank == 0 ? 1500 : kPatience));
+        if (me.rank == 0) {
+            EXPECT_ERROR(tryPost(me, true, 1), SW_ERR_TIMEOUT, "The waits end at rank 1");
+            sw_set_interrupt_hook([] { return 1; });
+            EXPECT_ERROR(tryPost(me, true, 1), SW_ERR_INTERRUPTED, "interrupted");
+            sw_set_interrupt_hook(nullptr);
+        }
+        me.meet();
+        me.rank == 0 ? me.send(kSmall, 1, 1) : me.expect(kSmall, 1, 0);
+    });
+}
+
+TEST_P(Nccl, AReceiveFromAnyRankIsRefusedWithTheWayOut)
+{
+    job().run([](Rank &me) {
+        EXPECT_ERROR(tryPost(me, false, SW_ANY_SOURCE), SW_ERR_UNSUPPORTED, "STAGEWIRE_NCCL=0");
+        me.send(kSmall, 1, me.peer, 1);
+        me.expect(kSmall, 1, SW_ANY_SOURCE, 1);
+    });
+}
+
+TEST_P(Nccl, APairThatItCannotServeUsesHostMemoryAndSaysWhy)
+{
+    for (auto [variable, value, why] : {std::tuple{"SIM_NCCL_REFUSE", "1", "invalid usage"},
+                                        {"STAGEWIRE_NCCL", "0", "STAGEWIRE_NCCL"}}) {
+        for (int odd : {0, 1}) {
+            Job mixed = job();
+            mixed.join = false;
+            mixed.run([=](Rank &me) {
+                if (me.rank == odd)
+                    setenv(variable, value, 1);
+                me.group = me.join();
+                me.rank == 0 ? me.send(kUnbuffered, 1, 1) : me.expect(kUnbuffered, 1, 0);
+                EXPECT_EQ(bytesBy(me, me.peer, SW_PATH_CUDA_TCP), me.rank * kUnbuffered);
+                EXPECT_NE(pathTo(me, me.peer).find(why), std::string::npos) << pathTo(me, me.peer);
+                EXPECT_TRUE(eventually([] { return sim::openCommunicators() == 0; }));
+            });
+        }
+    }
+}
+
+TEST_P(Nccl, CanBeRequired)
+{
+    job(2, {{"SIM_NCCL_REFUSE", "1"}, {"STAGEWIRE_NCCL", "1"}}).run([](Rank &me) {
+        EXPECT_ERROR(tryPost(me, me.rank == 0, me.peer), SW_ERR_CUDA, "STAGEWIRE_NCCL is 1, but");
+        me.meet();
+    });
+}
+
+} // namespace
