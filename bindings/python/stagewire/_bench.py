@@ -1,13 +1,15 @@
 """`stagewire bench`: echo ping-pong through dist.send and dist.recv, beside the other backends."""
 
 import json
+import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -21,6 +23,7 @@ PATTERN_LENGTH = 65_521  # a prime, so that a piece that lands in the wrong plac
 
 
 Payload = Tensor | dict[str, Tensor]
+Sample = TypeVar("Sample")
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Contender:
     name: str
     send: Callable[[Any], object]
     receive: Callable[[Any], Any]  # is offered a buffer, and returns what it received
+    delivers: bool = True  # a limit does not
 
 
 def run(sizes: list[int], turns: int, device: str | None, as_json: bool) -> None:
@@ -38,8 +42,17 @@ def run(sizes: list[int], turns: int, device: str | None, as_json: bool) -> None
 # ---- The contenders ----
 
 
+def partner() -> int:
+    """Ranks work in pairs, which the even one leads."""
+    return dist.get_rank() ^ 1
+
+
+def leads() -> bool:
+    return dist.get_rank() % 2 == 0
+
+
 def direct(name: str, group: Any) -> Contender:
-    peer = 1 - dist.get_rank()
+    peer = partner()
 
     def receive(tensor: Tensor) -> Tensor:
         dist.recv(tensor, peer, group)
@@ -58,16 +71,18 @@ def through_pinned_memory(contender: Contender, capacity: int) -> Contender:
     )
 
 
-def shape_free() -> Contender:
-    peer = 1 - dist.get_rank()
+def shape_free(group: Any) -> Contender:
+    peer = partner()
     return Contender(
-        "stagewire.send", lambda value: _values.send(value, peer), lambda _: _values.recv(peer)
+        "stagewire.send",
+        lambda value: _values.send(value, peer, group),
+        lambda _: _values.recv(peer, group),
     )
 
 
 def with_object_metadata(gloo: Contender, group: Any, device: torch.device) -> Contender:
     """How frameworks send a dict of tensors today: its shapes as an object, then each tensor."""
-    peer = 1 - dist.get_rank()
+    peer = partner()
 
     def send(value: dict[str, Tensor]) -> None:
         dist.send_object_list([{key: (t.shape, t.dtype) for key, t in value.items()}], peer, group)
@@ -88,6 +103,54 @@ def with_object_metadata(gloo: Contender, group: Any, device: torch.device) -> C
 # ---- Measuring ----
 
 
+def take_turns(work: Mapping[str, Callable[[], Sample]], turns: int) -> dict[str, list[Sample]]:
+    """The order changes from round to round, and is the same on every rank."""
+    samples: dict[str, list[Sample]] = {name: [] for name in work}
+    for turn in range(turns):
+        for name in random.Random(turn).sample(list(work), len(work)):
+            samples[name].append(work[name]())
+    return samples
+
+
+def count_per_turn(
+    seconds_for: Callable[[int], float], seconds: float = SECONDS_PER_TURN, least: int = 2
+) -> int:
+    """How many repeats of some work fill a turn. Every rank calls this, and rank 0 decides."""
+    seconds_for(1)  # connects, and touches the pages
+    count = least
+    for _ in range(2):  # the first estimate is mostly the ranks' waking up
+        agreed = torch.tensor(count * seconds / seconds_for(count))
+        dist.broadcast(agreed, 0)
+        count = max(least, int(agreed))
+        if count == least:
+            break
+    return count
+
+
+def timing(seconds: Sequence[float]) -> dict[str, float]:
+    return {
+        "latency_us": statistics.median(seconds) * 1e6,
+        "fastest_us": min(seconds) * 1e6,
+        "slowest_us": max(seconds) * 1e6,
+    }
+
+
+def one_way_seconds(laps: Sequence[float]) -> float:
+    """`laps` are the times at which a turn of echoes began, and at which each round trip ended."""
+    return (laps[-1] - laps[0]) / (2 * (len(laps) - 1))
+
+
+def echo_figures(size: int, turns: Sequence[Sequence[float]], singly: bool) -> dict[str, float]:
+    figures = timing([one_way_seconds(laps) for laps in turns])
+    figures["gigabytes_per_second"] = size / figures["latency_us"] / 1e3
+    if singly:
+        each_us = np.concatenate([np.diff(laps) for laps in turns]) / 2 * 1e6
+        figures["p50_us"] = float(np.median(each_us))
+        if len(each_us) >= 100:
+            figures["p99_us"] = float(np.percentile(each_us, 99))
+    return figures
+
+
 def tensors_in(payload: Payload) -> list[Tensor]:
     return list(payload.values()) if isinstance(payload, dict) else [payload]
 
@@ -95,8 +158,10 @@ def tensors_in(payload: Payload) -> list[Tensor]:
 class Echo:
     """Each message leaves from memory that was just written, as a stage's output does."""
 
-    def __init__(self, make_payload: Callable[[], Payload], device: torch.device) -> None:
-        self.device = device
+    def __init__(
+        self, make_payload: Callable[[], Payload], device: torch.device, pair: Any = None
+    ) -> None:
+        self.device, self.pair = device, pair
         self.buffers = make_payload(), make_payload()
         self.generator = torch.Generator().manual_seed(0)
 
@@ -111,7 +176,7 @@ class Echo:
         )
         return noise.to(self.device).repeat(size // PATTERN_LENGTH + 1)[:size]
 
-    def one_way_seconds(self, contender: Contender, trips: int) -> float:
+    def laps(self, contender: Contender, trips: int) -> list[float]:
         first, second = self.buffers
         expected = [self.fresh_pattern(len(tensor)) for tensor in tensors_in(first)]
         for source, target, pattern in zip(
@@ -119,78 +184,87 @@ class Echo:
         ):
             source.copy_(pattern)
             target.zero_()
-        send, receive = contender.send, contender.receive
+        send, receive, clock = contender.send, contender.receive, time.perf_counter
         self.settle()
-        dist.barrier()
-        start = time.perf_counter()
-        if dist.get_rank() == 0:
+        dist.barrier(self.pair)
+        laps = [clock()]
+        if leads():
             for _ in range(trips):
                 send(first)
                 first, second = receive(second), first
+                laps.append(clock())
         else:
             for _ in range(trips):
                 second = receive(second)
                 send(second)
-        seconds = (self.settle() - start) / (2 * trips)
-        dist.barrier()
-        if not all(map(torch.equal, tensors_in(first) + tensors_in(second), expected * 2)):
+                laps.append(clock())
+        laps[-1] = self.settle()
+        dist.barrier(self.pair)
+        arrived = tensors_in(first) + tensors_in(second)
+        if contender.delivers and not all(map(torch.equal, arrived, expected * 2)):
             raise RuntimeError(f"{contender.name} delivered wrong data")
-        return seconds
+        return laps
 
-    def trips_per_turn(self, contender: Contender) -> int:
-        self.one_way_seconds(contender, 1)  # connects, and touches the pages
-        trips = torch.tensor(SECONDS_PER_TURN / (2 * self.one_way_seconds(contender, 2)))
-        dist.broadcast(trips, 0)
-        return max(2, int(trips))
+    def turn_of(self, contender: Contender, seconds: float) -> Callable[[], list[float]]:
+        trips = count_per_turn(lambda count: float(np.ptp(self.laps(contender, count))), seconds)
+        return partial(self.laps, contender, trips)
 
     def measure(self, contenders: list[Contender], turns: int) -> dict[str, Any]:
-        trips = [self.trips_per_turn(contender) for contender in contenders]
-        samples: dict[str, list[float]] = {contender.name: [] for contender in contenders}
-        for _ in range(turns):
-            for contender, count in zip(contenders, trips, strict=True):
-                samples[contender.name].append(self.one_way_seconds(contender, count))
+        work = {each.name: self.turn_of(each, SECONDS_PER_TURN) for each in contenders}
         size = sum(map(len, tensors_in(self.buffers[0])))
-        figures = {
-            name: {
-                "latency_us": statistics.median(times) * 1e6,
-                "fastest_us": min(times) * 1e6,
-                "slowest_us": max(times) * 1e6,
-                "gigabytes_per_second": size / statistics.median(times) / 1e9,
-            }
-            for name, times in samples.items()
+        singly = self.device.type == "cpu"  # a GPU's trips end later than the calls that queue them
+        samples = take_turns(work, turns).items()
+        return {
+            "bytes": size,
+            "backends": {name: echo_figures(size, laps, singly) for name, laps in samples},
         }
-        return {"bytes": size, "backends": figures}
+
+
+def bytes_on(device: torch.device, size: int) -> Callable[[], Tensor]:
+    return partial(torch.empty, size, dtype=torch.uint8, device=device)
+
+
+def measure_sizes(
+    contenders: list[Contender], sizes: list[int], turns: int, device: torch.device
+) -> list[dict[str, Any]]:
+    progress = tqdm(sizes, unit="size", leave=False, disable=True if dist.get_rank() else None)
+    return [Echo(bytes_on(device, size), device).measure(contenders, turns) for size in progress]
+
+
+def measure_values(
+    group: Any, gloo: Contender, gloo_group: Any, turns: int, device: torch.device
+) -> dict[str, Any]:
+    tensor = bytes_on(device, VALUE_TENSOR_SIZE)
+    return {
+        "a 4 KiB tensor": Echo(tensor, device).measure(
+            [shape_free(group), direct("dist.send", group)], turns
+        ),
+        "a dict of three": Echo(lambda: {key: tensor() for key in "abc"}, device).measure(
+            [shape_free(group), with_object_metadata(gloo, gloo_group, device)], turns
+        ),
+    }
+
+
+def gloo_on(device: torch.device, group: Any, sizes: list[int]) -> Contender:
+    gloo = direct("gloo", group)
+    if device.type == "cuda":
+        return through_pinned_memory(gloo, max([*sizes, VALUE_TENSOR_SIZE]))
+    return gloo
 
 
 def measure_all(sizes: list[int], turns: int, device_kind: str, as_json: bool) -> None:
     device = _launch.rank_device(device_kind)
     gloo_group = dist.new_group(backend="gloo")
-    gloo = direct("gloo", gloo_group)
-    if device.type == "cuda":
-        gloo = through_pinned_memory(gloo, max(*sizes, VALUE_TENSOR_SIZE))
+    gloo = gloo_on(device, gloo_group, sizes)
     backends = [direct(_register.NAME, None), gloo]
     if device.type == "cuda" and torch.cuda.device_count() > 1 and dist.is_nccl_available():
         backends.append(direct("nccl", dist.new_group(backend="nccl")))
-
-    def tensor(size: int = VALUE_TENSOR_SIZE) -> Tensor:
-        return torch.empty(size, dtype=torch.uint8, device=device)
-
-    progress = tqdm(sizes, unit="size", leave=False, disable=True if dist.get_rank() else None)
     report = {
         "torch": torch.__version__,
         "device": torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
         "turns": turns,
-        "results": [
-            Echo(partial(tensor, size), device).measure(backends, turns) for size in progress
-        ],
-        "values": {
-            "a 4 KiB tensor": Echo(tensor, device).measure(
-                [shape_free(), direct("dist.send", None)], turns
-            ),
-            "a dict of three": Echo(lambda: {key: tensor() for key in "abc"}, device).measure(
-                [shape_free(), with_object_metadata(gloo, gloo_group, device)], turns
-            ),
-        },
+        "results": measure_sizes(backends, sizes, turns, device),
+        "values": measure_values(None, gloo, gloo_group, turns, device),
     }
     if dist.get_rank() == 0:
         print(json.dumps(report, indent=2) if as_json else format_report(report), flush=True)

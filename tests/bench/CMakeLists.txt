@@ -1,0 +1,30 @@
+cmake_minimum_required(VERSION 3.20)
+project(bench C)
+
+if(NOT TARGET stagewire::stagewire)
+    add_subdirectory(../.. library)
+endif()
+
+add_library(bench_rank OBJECT c/main.c c/turns.c)
+target_compile_definitions(bench_rank PUBLIC _GNU_SOURCE)
+
+add_executable(bench_stagewire c/contender_stagewire.c)
+target_link_libraries(bench_stagewire PRIVATE bench_rank stagewire::stagewire)
+
+function(add_peer name header)
+    set(debian /usr/lib/${CMAKE_LIBRARY_ARCHITECTURE}/${name})
+    find_path(PEER_${name}_HEADERS ${header} HINTS ${debian}/include)
+    if(NOT PEER_${name}_HEADERS)
+        return()
+    endif()
+    add_executable(bench_${name} c/contender_${name}.c)
+    target_include_directories(bench_${name} SYSTEM PRIVATE ${PEER_${name}_HEADERS})
+    target_link_libraries(bench_${name} PRIVATE bench_rank)
+    foreach(library ${ARGN})
+        find_library(PEER_${library}_LIBRARY ${library} HINTS ${debian}/lib REQUIRED)
+        target_link_libraries(bench_${name} PRIVATE ${PEER_${library}_LIBRARY})
+    endforeach()
+endfunction()
+
+add_peer(openmpi mpi.h mpi)
+add_peer(ucx ucp/api/ucp.h ucp ucs)

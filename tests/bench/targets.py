@@ -1,0 +1,119 @@
+"""The targets, each a ratio between contenders in one run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import tables
+from jobs import LARGE_ACTIVATIONS
+from stagewire._bench import format_size
+
+KIB, MIB = 1 << 10, 1 << 20
+
+
+@dataclass(frozen=True)
+class Target:
+    suite: str
+    work: str
+    bound: float
+    ratios: Callable[[dict], dict]  # from the suite's result: a ratio for each case that counts
+    is_cost: bool = False  # then the ratio is of times, and the bound is the most it may be
+
+
+def sizes(least, most=None, over=None):
+    return lambda result: {
+        format_size(size): tables.speed_up(backends, over)
+        for size, backends in tables.by_size(result["echoes"], least, most or least).items()
+    }
+
+
+def at_sizes(suite, work, bounds):
+    return [
+        Target(suite, f"{work}, {format_size(size)}", bound, sizes(size))
+        for size, bound in bounds.items()
+    ]
+
+
+def jobs(only=None):
+    return lambda result: {
+        f"{job['job']}, {job['ranks']} ranks": tables.speed_up(job["backends"])
+        for job in result["jobs"]
+        if only in (None, job["job"])
+    }
+
+
+def piled_up(result):
+    return {
+        pattern: times["100000"]["latency_us"] / times["10"]["latency_us"]
+        for pattern, times in result["outstanding"].items()
+    }
+
+
+def cost(row, column):
+    return lambda result: {row: result[row].get(column, {}).get("ratio")}
+
+
+PEERS = "against the faster of Open MPI and UCX"
+GLOO_BOUNDS = {8: 10, 64 * KIB: 5, MIB: 2, 16 * MIB: 2, 256 * MIB: 2.5}
+TARGETS = [
+    Target("c", f"C ABI {PEERS}, 8 B to 64 KiB", 1, sizes(8, 64 * KIB)),
+    Target("c", f"C ABI {PEERS}, 1 MiB to 256 MiB", 1.5, sizes(MIB, 256 * MIB)),
+    *at_sizes("torch", "`dist.send` against Gloo", GLOO_BOUNDS),
+    *at_sizes("ring", "`STAGEWIRE_SINGLE_COPY=0` against Gloo", {MIB: 1.5, 16 * MIB: 1.5}),
+    *at_sizes("tcp", "TCP against Gloo", {8: 2}),
+    Target("tcp", "TCP against Gloo, any size", 1, sizes(1, float("inf"))),
+    Target("jobs", "A step with large activations against Gloo", 1.5, jobs(LARGE_ACTIVATIONS)),
+    Target("jobs", "Any whole job against Gloo", 1, jobs()),
+    Target("growth", "Time per message, 100,000 outstanding against 10", 2, piled_up, True),
+    Target("observing", "8 B latency with counters, C ABI", 1.02, cost("C ABI", "counters"), True),
+    Target("observing", "8 B latency with tracing, C ABI", 1.1, cost("C ABI", "tracing"), True),
+    Target(
+        "observing",
+        "8 B latency with tracing, `dist.send`",
+        1.1,
+        cost("dist.send", "tracing"),
+        True,
+    ),
+    Target(
+        "gpu-overlap",
+        "GPU: time of a matrix product beside a pending receive",
+        1.01,
+        cost("a pending receive", "stagewire"),
+        True,
+    ),
+    Target("gpu", "GPU: 16 MiB against Gloo via pinned memory", 10, sizes(16 * MIB, over="gloo")),
+    Target("gpu", "GPU: 16 MiB against NCCL as two hosts", 1, sizes(16 * MIB, over="nccl")),
+    Target("gpu-shared", "GPU: 16 MiB against NCCL sharing the card", 1, sizes(16 * MIB)),
+    Target("gpu", "GPU: 256 MiB against a plain copy", 0.45, sizes(256 * MIB, over="copy")),
+    Target("gpu-hosts", "GPU: 16 MiB over NCCL against PyTorch's NCCL", 0.95, sizes(16 * MIB)),
+]
+
+
+def judge(target, result):
+    """A target that spans several cases is judged by the worst."""
+    ratios = target.ratios(result) if result else {}
+    ratios = {case: ratio for case, ratio in ratios.items() if ratio is not None}
+    verdict = {"work": target.work, "bound": target.bound, "is_cost": target.is_cost}
+    if ratios:
+        case = (max if target.is_cost else min)(ratios, key=ratios.get)
+        ratio = ratios[case]
+        met = ratio <= target.bound if target.is_cost else ratio >= target.bound
+        verdict |= {"ratio": ratio, "met": met, "worst": case if len(ratios) > 1 else None}
+    return verdict
+
+
+def judge_all(suites, results):
+    return [judge(each, results.get(each.suite)) for each in TARGETS if each.suite in suites]
+
+
+def row(verdict):
+    bound = f"{'at most' if verdict['is_cost'] else 'at least'} {verdict['bound']}x"
+    if "ratio" not in verdict:
+        return [verdict["work"], bound, "", "not measured"]
+    ratio = f"{verdict['ratio']:.3f}x" if verdict["is_cost"] else f"{verdict['ratio']:.2f}x"
+    worst = f" (worst: {verdict['worst']})" if verdict["worst"] else ""
+    return [verdict["work"], bound, ratio + worst, "met" if verdict["met"] else "**missed**"]
+
+
+def table(verdicts):
+    caption = '"At least" is a ratio of speeds, and "at most" a ratio of times.'
+    return tables.table(caption, ["Work", "Target", "Measured", "Result"], map(row, verdicts))

@@ -1,0 +1,51 @@
+"""Runs a measurement on several ranks, and brings back rank 0's result.
+
+The world is Gloo's, whose barrier sleeps. Every contender gets a group of its own, so that all are
+called in the same way, and so that a rank can choose its settings before Stagewire reads them.
+"""
+
+import json
+import os
+import tempfile
+from datetime import timedelta
+from pathlib import Path
+
+import torch.distributed as dist
+import torch.distributed.pipelining  # once, in the process from which the ranks are forked
+from stagewire import _launch, _shim
+
+LOOPBACK_ONLY = {"STAGEWIRE_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
+
+
+def run(size, measure, *arguments):
+    _shim.build()
+    # Python's fork server does not inherit sys.path.
+    here, path = str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH", "")
+    if here not in path.split(os.pathsep):
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [here, path]))
+    with tempfile.NamedTemporaryFile("r") as result:
+        _launch.run_ranks(size, "gloo", _measure_and_save, result.name, measure, *arguments)
+        return json.load(result)
+
+
+def _measure_and_save(path, measure, *arguments):
+    os.environ.update(LOOPBACK_ONLY)
+    result = measure(*arguments)
+    if dist.get_rank() == 0:
+        Path(path).write_text(json.dumps(result))
+    dist.barrier()
+
+
+def new_group(backend, ranks=None):
+    return dist.new_group(ranks, timedelta(minutes=2), backend)
+
+
+def share_one_card():
+    """NCCL refuses two ranks on one card, unless each poses as a host of its own."""
+    os.environ["NCCL_HOSTID"] = f"rank{dist.get_rank()}"
+    return first_card()
+
+
+def first_card():
+    torch.cuda.set_device(0)
+    return torch.device("cuda", 0)
