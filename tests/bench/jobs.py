@@ -1,5 +1,6 @@
 """Whole jobs beside Gloo. Both backends run in the same processes, and must give equal results."""
 
+import ctypes
 import os
 import time
 from functools import partial
@@ -64,10 +65,18 @@ class Shift(nn.Module):
         return hidden + self.amount
 
 
+def keep_freed_memory():
+    """As a GPU's allocator does. Faulting in each new activation would be most of the step."""
+    trim_threshold, mmap_max = -1, -4  # from malloc.h
+    ctypes.CDLL(None).mallopt(trim_threshold, -1)
+    ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
 def large_activations(group):
     def loss(outputs, targets):
         return outputs.flatten().dot(targets.flatten())
 
+    keep_freed_memory()
     inputs, targets = torch.randn(2, 4, 1024, 4096)
     return training(group, Shift(4096), loss, inputs, targets, 4)
 
@@ -114,8 +123,8 @@ def generation(group):
 JOBS = [
     ("Training the demo's GPT", small_gpt, "steps", 1, (2, 8)),
     ("Generating with it", generation, "tokens", _model.CONTEXT, (2, 8)),
-    (LARGE_ACTIVATIONS, large_activations, "steps", 1, (2,)),
     ("Training a compute-bound MLP", compute_bound, "steps", 1, (2,)),
+    (LARGE_ACTIVATIONS, large_activations, "steps", 1, (2,)),  # last, since it changes malloc
 ]
 
 # ---- Measuring ----

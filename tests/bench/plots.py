@@ -27,11 +27,11 @@ LOOK = {
 }
 
 
-def curves(axes, rows, without, convert):
+def curves(axes, rows, convert):
     """A line through each contender's medians, in a band from its slowest to its fastest turn."""
     for name, style in STYLES.items():
         sizes = np.array([size for size, backends in rows.items() if name in backends])
-        if name == without or not len(sizes):
+        if not len(sizes):
             continue
         median, *band = (
             convert(sizes, np.array([rows[size][name][key] for size in sizes]))
@@ -50,9 +50,10 @@ def curves(axes, rows, without, convert):
 
 def transfers(title, echoes):
     figure, (left, right) = plt.subplots(1, 2, figsize=(10, 3.8))
-    curves(left, tables.by_size(echoes, most=64 << 10), "copy", lambda _, us: us)
+    curves(left, tables.by_size(echoes, most=64 << 10, without={"copy"}), lambda _, us: us)
     left.set(title=f"{title}: latency", ylabel="µs one way (lower is better)")
-    curves(right, tables.by_size(echoes, least=64 << 10), "null", lambda size, us: size / us / 1e3)
+    large = tables.by_size(echoes, least=64 << 10, without={"null"})
+    curves(right, large, lambda size, us: size / us / 1e3)
     right.set(title=f"{title}: bandwidth", ylabel="GB/s (higher is better)")
     return figure
 

@@ -87,25 +87,24 @@ def contender_table(caption, corner, rows, cell, ratio_of="latency_us"):
     )
 
 
-def by_size(results, least=0, most=math.inf):
-    return {row["bytes"]: row["backends"] for row in results if least <= row["bytes"] <= most}
+def by_size(results, least=0, most=math.inf, without=()):
+    return {
+        row["bytes"]: {name: each for name, each in row["backends"].items() if name not in without}
+        for row in results
+        if least <= row["bytes"] <= most
+    }
 
 
 def transfers(result):
-    small = by_size(result["echoes"], most=64 << 10)
-    if small:
+    echoes = result["echoes"]
+    if small := by_size(echoes, most=64 << 10, without={"copy"}):
         yield contender_table("One-way time:", "Size", small, lambda _, row: time_cell(row))
-    if large := by_size(result["echoes"], least=(64 << 10) + 1):
+    if large := by_size(echoes, least=(64 << 10) + 1, without={"null"}):
         yield contender_table("GB/s:", "Size", large, lambda size, row: rate_cell(row, size / 1e3))
-    tails = {
-        size: {name: figures for name, figures in backends.items() if name not in LIMITS}
-        for size, backends in by_size(result["echoes"], most=1 << 20).items()
-        if "p50_us" in backends["stagewire"]
-    }
-    if tails and "bursts" in result:
-        caption = "One-way time of single round trips in µs, median / 99th percentile:"
-        yield contender_table(caption, "Size", tails, lambda _, row: tail_cell(row), "p50_us")
     if bursts := by_size(result.get("bursts", [])):
+        caption = "One-way time of single round trips in µs, median / 99th percentile:"
+        tails = by_size(echoes, most=1 << 20, without={"copy"})
+        yield contender_table(caption, "Size", tails, lambda _, row: tail_cell(row), "p50_us")
         caption = "Thousands of messages a second:"
         yield contender_table(caption, "Size", bursts, lambda _, row: rate_cell(row, 1e3))
     if "values" in result:
