@@ -144,6 +144,7 @@ def compare(make_step, groups, units, turns):
     def turn_of(name):
         torch.manual_seed(0)
         steps = partial(seconds_for, make_step(groups[name]), results[name])
+        steps(3)  # the heap takes a few steps to stop growing
         count = _bench.count_per_turn(steps, SECONDS_PER_TURN, least=1)
         return lambda: steps(count) / (count * units)
 

@@ -22,7 +22,8 @@ from stagewire import _bench
 
 SIZE = 8
 TURNS_PER_START = 20
-SECONDS_PER_TURN = 0.005
+SECONDS_PER_TURN = 0.005  # in C
+TRIPS_PER_TURN = 500  # in Python
 
 
 def one_way_seconds(pair):
@@ -58,12 +59,11 @@ def on_six_ranks(trace):
     cpu = torch.device("cpu")
     echo = _bench.Echo(_bench.bytes_on(cpu, SIZE), cpu, gloo)
     laps = partial(echo.laps, _bench.direct(names[mine], ours))
-    trips = 500
 
     def turn(name):
         seconds = torch.zeros((), dtype=torch.float64)
         if name == names[mine]:
-            seconds += _bench.one_way_seconds(laps(trips)) * _bench.leads()
+            seconds += _bench.one_way_seconds(laps(TRIPS_PER_TURN)) * _bench.leads()
         dist.all_reduce(seconds)  # the other pairs sleep in here
         return seconds.item()
 

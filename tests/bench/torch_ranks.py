@@ -14,11 +14,20 @@ import torch.distributed as dist
 import torch.distributed.pipelining  # once, in the process from which the ranks are forked
 from stagewire import _launch, _shim
 
-LOOPBACK_ONLY = {"STAGEWIRE_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
+LOOPBACK_ONLY = {
+    "STAGEWIRE_SOCKET_IFNAME": "lo",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "=lo",
+    "NCCL_NET": "Socket",
+    "NCCL_IB_DISABLE": "1",
+}
 
 
 def run(size, measure, *arguments):
     _shim.build()
+    os.environ.update(LOOPBACK_ONLY)
+    # Otherwise an import that asks for a GPU starts CUDA before the fork, and no rank can use it.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     # Python's fork server does not inherit sys.path.
     here, path = str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH", "")
     if here not in path.split(os.pathsep):
@@ -29,7 +38,6 @@ def run(size, measure, *arguments):
 
 
 def _measure_and_save(path, measure, *arguments):
-    os.environ.update(LOOPBACK_ONLY)
     result = measure(*arguments)
     if dist.get_rank() == 0:
         Path(path).write_text(json.dumps(result))
