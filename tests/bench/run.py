@@ -23,7 +23,7 @@ import tables
 import targets
 import torch
 import torch_transfers
-from stagewire import _cli, _launch
+from stagewire import _cli
 from stagewire._errors import BuildError, CommandError
 
 
@@ -111,10 +111,9 @@ def describe_machine(suite):
 def measure(name, options):
     """Whether it worked. A suite that fails leaves no result, and the others still run."""
     path = options.directory / f"{name}.json"
+    path.unlink(missing_ok=True)
     start = time.monotonic()
     try:
-        _launch.choose_device("cuda" if name in GPU_SUITES else "cpu")
-        path.unlink(missing_ok=True)
         result = SUITES[name].measure(options)
     except (BuildError, CommandError, OSError) as error:
         print(f"{name} failed: {error}", file=sys.stderr)
@@ -149,7 +148,9 @@ def main():
         {"cpu": CPU_SUITES, "cuda": GPU_SUITES}.get(options.device, SUITES)
     )
     to_measure = [] if options.saved else names
-    if not (options.suites or options.device or torch.cuda.is_available()):
+    if GPU_SUITES.keys() & to_measure and not torch.cuda.is_available():
+        if options.suites or options.device:
+            sys.exit("PyTorch finds no GPU")
         to_measure = [name for name in to_measure if name in CPU_SUITES]
     options.directory.mkdir(parents=True, exist_ok=True)
     worked = [measure(name, options) for name in to_measure]

@@ -34,7 +34,8 @@ void contender_close(void)
 
 void *contender_start_send(void *data, size_t size, int tag)
 {
-    sw_tensor_t tensor = {.data = data, .shape = &(int64_t){size}, .ndim = 1, .dtype = SW_UINT8};
+    int64_t length = (int64_t)size;
+    sw_tensor_t tensor = {.data = data, .shape = &length, .ndim = 1, .dtype = SW_UINT8};
     sw_request_t *request;
     check(sw_isend(group, &tensor, peer, tag, &request));
     return request;
@@ -42,7 +43,8 @@ void *contender_start_send(void *data, size_t size, int tag)
 
 void *contender_start_receive(void *data, size_t size, int tag)
 {
-    sw_tensor_t tensor = {.data = data, .shape = &(int64_t){size}, .ndim = 1, .dtype = SW_UINT8};
+    int64_t length = (int64_t)size;
+    sw_tensor_t tensor = {.data = data, .shape = &length, .ndim = 1, .dtype = SW_UINT8};
     sw_request_t *request;
     check(sw_irecv(group, &tensor, peer, tag, &request));
     return request;
