@@ -1,0 +1,264 @@
+"""The page's two pictures, as SVG: a short stretch in detail, and the whole run in bins."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count, permutations
+from math import floor, log10
+from xml.etree.ElementTree import Element, SubElement
+
+import numpy as np
+
+from stagewire._report.analysis import Analysis
+from stagewire._report.files import Array, dtype_names
+from stagewire._report.spans import Spans
+from stagewire._report.words import duration_text, size_text
+
+BINS = 300
+_WIDTH, _LEFT, _RIGHT, _AXIS = 1120, 64, 24, 26
+_PLOT = _WIDTH - _LEFT - _RIGHT
+_FEW_MESSAGES = 12  # for each rank; further steps are drawn until there are this many
+_MOST_MESSAGES = 1500
+_MOST_MESSAGES_A_RANK = 150
+_THINNEST, _NEAR = 0.6, 3  # pixels
+
+
+@dataclass(frozen=True)
+class Detail:
+    """The stretch that the diagram shows."""
+
+    start: int
+    end: int
+    description: str
+    messages: Array  # indices of those that are drawn
+
+
+@dataclass(frozen=True)
+class _Scale:
+    start: int
+    end: int
+
+    def __call__(self, times: Array) -> Array:
+        pixels: Array = _LEFT + (times - self.start) / max(1, self.end - self.start) * _PLOT
+        return pixels
+
+    def at(self, time: float) -> float:
+        return float(self(np.array(time)))
+
+    @property
+    def pixel(self) -> float:
+        return (self.end - self.start) / _PLOT
+
+
+def add(
+    parent: Element, tag: str, style: str = "", text: str = "", **attributes: object
+) -> Element:
+    values = {
+        name.replace("_", "-"): f"{value:.1f}" if isinstance(value, float) else str(value)
+        for name, value in attributes.items()
+    }
+    child = SubElement(parent, tag, ({"class": style} if style else {}) | values)
+    child.text = text
+    return child
+
+
+def choose_detail(analysis: Analysis, ranks: list[int]) -> Detail:
+    messages, window = analysis.messages, analysis.window
+    shown = np.flatnonzero(np.isin(messages.source, ranks) & np.isin(messages.destination, ranks))
+    sent = analysis.run.records["start"][messages.send[shown]]
+    order = np.argsort(sent)
+    shown, sent = shown[order], sent[order]
+
+    start, end, description = window.start, window.end, "the window"
+    if window.steps is not None:
+        lengths = np.diff(window.steps)
+        settled = lengths[: max(1, len(lengths) - 1)]  # ranks may leave during the last step
+        typical = int(np.argsort(settled)[(len(settled) - 1) // 2])
+        sent_before = np.searchsorted(sent, window.steps)
+        each = max(1, sent_before[typical + 1] - sent_before[typical])
+        steps = min(len(lengths), max(1, _FEW_MESSAGES * len(ranks) // each))
+        first = min(typical, len(lengths) - steps)
+        start, end = int(window.steps[first]), int(window.steps[first + steps])
+        description = "the step of median length"
+        if steps > 1:
+            description = f"{steps} steps, among them the one of median length"
+    low, high = np.searchsorted(sent, [start, end])
+    most = min(_MOST_MESSAGES, _MOST_MESSAGES_A_RANK * len(ranks))
+    if high - low > most:
+        high = low + most
+        end = max(start + 1, int(sent[high]))
+        description = f"the first {most:,} messages of {description}"
+    return Detail(start, end, description, shown[low:high])
+
+
+def _canvas(parent: Element, height: float, label: str) -> Element:
+    box = f"0 0 {_WIDTH} {height + _AXIS:.0f}"
+    return add(parent, "svg", viewBox=box, role="img", aria_label=label)
+
+
+def _axis(svg: Element, scale: _Scale, height: float) -> None:
+    length = max(10, scale.end - scale.start)
+    power = 10 ** floor(log10(length / 10))
+    tick = next(power * factor for factor in (1, 2, 5, 10) if length <= 10 * power * factor)
+    unit, size = next(
+        pair for pair in (("s", 10**9), ("ms", 10**6), ("µs", 10**3), ("ns", 1)) if length > pair[1]
+    )
+    for time in range(0, scale.end - scale.start + 1, tick):
+        x = scale.at(scale.start + time)
+        add(svg, "line", "grid", x1=x, x2=x, y1=0, y2=height + 4)
+        add(svg, "text", "tick", f"{time / size:g} {unit}" if time else "0", x=x, y=height + 19)
+
+
+def _rank_label(svg: Element, analysis: Analysis, rank: int, y: float) -> None:
+    style = "rank holdup" if rank in analysis.holdups else "rank"
+    add(svg, "text", style, f"rank {rank}", x=_LEFT - 10, y=y)
+
+
+def draw_detail(parent: Element, analysis: Analysis, ranks: list[int], detail: Detail) -> None:
+    pitch, bar = (68, 30) if len(ranks) <= 8 else (36, 16)
+    tops = dict(zip(ranks, count(14, pitch), strict=False))
+    height = tops[ranks[-1]] + bar + 14
+    scale = _Scale(detail.start, detail.end)
+    svg = _canvas(parent, height, "Pipeline diagram, with a row for each rank")
+    definitions = add(svg, "defs")
+    for direction, other in permutations(("forward", "backward")):
+        blend = add(definitions, "linearGradient", id=f"{direction}-{other}")
+        add(blend, "stop", direction, offset="30%")
+        add(blend, "stop", other, offset="70%")
+        marker = add(definitions, "marker", id=direction, viewBox="0 0 6 6", refX=5, refY=3)
+        marker.attrib.update(markerWidth="5", markerHeight="5", orient="auto")
+        add(marker, "path", f"head {direction}", d="M0 0L6 3L0 6z")
+    _axis(svg, scale, height)
+    for rank, top in tops.items():
+        row = add(svg, "g", data_rank=rank)
+        _rank_label(row, analysis, rank, top + bar / 2)
+        for style, title, start, end in _blocks(analysis, rank, detail, scale):
+            x, width = scale.at(start), scale.at(end) - scale.at(start)
+            block = add(row, "rect", style, x=x, y=top, width=width, height=bar)
+            add(block, "title", text=f"{title}: {duration_text(end - start)}")
+    _draw_arrows(add(svg, "g"), analysis, detail, scale, tops, bar)
+
+
+def _visible(spans: Spans, scale: _Scale) -> Spans:
+    """Without spans too thin to see, so that a row has at most a few blocks for each pixel."""
+    spans = spans.within(scale.start, scale.end)
+    wide = spans.ends - spans.starts >= _THINNEST * scale.pixel
+    edges = np.unique(np.linspace(scale.start, scale.end, _PLOT).astype(np.int64))
+    # Thin spans still show where they fill most of a pixel.
+    crowded = 2 * Spans(spans.starts[~wide], spans.ends[~wide]).totals_between(edges) > np.diff(
+        edges
+    )
+    return Spans.union(
+        np.r_[spans.starts[wide], edges[:-1][crowded]], np.r_[spans.ends[wide], edges[1:][crowded]]
+    )
+
+
+def _blocks(
+    analysis: Analysis, rank: int, detail: Detail, scale: _Scale
+) -> Iterator[tuple[str, str, int, int]]:
+    """The style, title, start and end of each wait and each stretch of work.
+
+    Work takes its colour from the message that it starts with and the one that it ends with.
+    """
+    timeline, messages = analysis.timelines[rank], analysis.messages
+    busy = timeline.traced.within(detail.start, detail.end)
+    for cause, spans in timeline.waits.items():
+        spans = _visible(spans, scale)
+        busy -= spans
+        for start, end in zip(spans.starts.tolist(), spans.ends.tolist(), strict=True):
+            yield f"wait {cause}", f"waiting for a {cause}", start, end
+
+    records = analysis.run.records
+    outgoing = np.flatnonzero(messages.source == rank)
+    incoming = np.flatnonzero(messages.destination == rank)
+    sent = records["start"][messages.send[outgoing]]
+    arrived = records["end"][messages.receive[incoming]]
+    starts, ends = busy.cut_at(sent)
+    wide = ends - starts >= _THINNEST * scale.pixel
+    starts, ends = starts[wide], ends[wide]
+    reach = np.minimum((ends - starts) / 2, _NEAR * scale.pixel)
+    before = _directions_at(starts, reach, arrived, messages.forward[incoming])
+    after = _directions_at(ends, reach, sent, messages.forward[outgoing])
+    for start, end, *directions in zip(starts, ends, before, after, strict=True):
+        passes = list(dict.fromkeys(filter(None, directions)))
+        yield f"work {'-'.join(passes)}", ", then ".join(passes) or "other work", start, end
+
+
+def _directions_at(moments: Array, reach: Array, times: Array, forward: Array) -> list[str]:
+    """For each moment, the direction of the nearest message within its reach, or ""."""
+    if len(times) == 0:
+        return [""] * len(moments)
+    order = np.argsort(times)
+    times, forward = times[order], forward[order]
+    nearest = np.searchsorted((times[:-1] + times[1:]) // 2, moments)
+    names = np.where(forward[nearest], "forward", "backward")
+    return list(np.where(abs(times[nearest] - moments) <= reach, names, ""))
+
+
+def _draw_arrows(
+    parent: Element,
+    analysis: Analysis,
+    detail: Detail,
+    scale: _Scale,
+    tops: dict[int, int],
+    bar: int,
+) -> None:
+    records, messages = analysis.run.records, analysis.messages
+    for index in detail.messages:
+        source, destination = int(messages.source[index]), int(messages.destination[index])
+        if source == destination:
+            continue
+        send, receive = records[messages.send[index]], records[messages.receive[index]]
+        x1, x2 = scale.at(send["start"]), scale.at(receive["end"])
+        downward = destination > source
+        y1, y2 = tops[source] + bar * downward, float(tops[destination] + bar * (not downward))
+        if x2 > (edge := float(_WIDTH - _RIGHT + 8)):  # it arrives after the stretch that is shown
+            x2, y2 = edge, y1 + (y2 - y1) * (edge - x1) / (x2 - x1)
+        direction = "forward" if messages.forward[index] else "backward"
+        far = " far" if abs(tops[source] - tops[destination]) > 3 * bar else ""
+        arrow = add(parent, "line", f"arrow {direction}{far}", x1=x1, y1=y1, x2=x2, y2=y2)
+        dtype = dtype_names().get(int(send["dtype"]), "unknown dtype")
+        title = (
+            f"rank {source} to rank {destination}: {size_text(int(send['bytes']))} of {dtype}, "
+            f"tag {send['tag']}, received after {duration_text(receive['end'] - send['start'])}"
+        )
+        add(arrow, "title", text=title)
+
+
+def draw_overview(parent: Element, analysis: Analysis, ranks: list[int], detail: Detail) -> None:
+    pitch, bar, margin = (30, 24, 22) if len(ranks) <= 8 else (17, 14, 22)
+    height = margin + pitch * len(ranks)
+    scale = _Scale(0, int(analysis.run.records["end"].max()))
+    svg = _canvas(parent, height, "Each rank's busy share over the whole run")
+    edges = np.linspace(scale.start, scale.end, BINS + 1).astype(np.int64)
+    lengths = np.maximum(1, np.diff(edges))
+    _axis(svg, scale, height)
+    for rank, top in zip(ranks, count(margin, pitch), strict=False):
+        timeline = analysis.timelines[rank]
+        _rank_label(svg, analysis, rank, top + bar / 2)
+        for style, spans in (("traced", timeline.traced), ("level", timeline.busy)):
+            levels = top + bar * (1 - spans.totals_between(edges) / lengths)
+            outline = "".join(
+                f"V{y:.1f}H{x:.1f}"
+                for y, x, changes in zip(
+                    levels, scale(edges[1:]), np.r_[np.diff(levels) != 0, True], strict=True
+                )
+                if changes
+            )
+            add(svg, "path", style, d=f"M{_LEFT} {top + bar}{outline}V{top + bar}z")
+
+    left, right = scale.at(analysis.window.start), scale.at(analysis.window.end)
+    for start, end in ((float(_LEFT), left), (right, float(_LEFT + _PLOT))):
+        add(
+            svg,
+            "rect",
+            "veil",
+            x=start,
+            y=margin,
+            width=max(0.0, end - start),
+            height=height - margin,
+        )
+    add(svg, "path", "bracket", d=f"M{left:.1f} {margin - 2}v-5H{right:.1f}v5")
+    add(svg, "text", "tick", "window", x=(left + right) / 2, y=margin - 12)
+    x = scale.at(detail.start)
+    width = max(1.5, scale.at(detail.end) - x)
+    add(svg, "rect", "lens", x=x, y=margin - 2, width=width, height=height - margin)

@@ -1,0 +1,195 @@
+"""Reads trace files. The layout is that of backend/engine/trace_format.h."""
+
+import functools
+import re
+import struct
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stagewire._errors import CommandError
+
+MAGIC = b"SWTRACE\0"
+SUFFIX = ".swtrace"
+VERSION = 1
+HEADER = struct.Struct("<8sIIiiQqq64s16s")
+RECORD = np.dtype(
+    [
+        *((name, "u1") for name in ("kind", "subject", "status", "dtype", "channel", "memory")),
+        ("unused", "<u2"),
+        ("peer", "<i4"),
+        ("thread", "<i4"),
+        ("group", "<u8"),
+        ("number", "<u8"),
+        ("tag", "<i8"),
+        ("bytes", "<u8"),
+        ("start", "<i8"),
+        ("end", "<i8"),
+    ]
+)
+# Values beyond these are damage. They also keep every later sum within 64 bits.
+RANK_LIMIT = 1 << 20
+_TIME_LIMIT = 1 << 60
+_DURATION_LIMIT = 1 << 57
+
+Array = NDArray[Any]
+
+
+class Kind(IntEnum):
+    GROUP = 1
+    SEND = 2
+    RECEIVE = 3
+    BARRIER = 4
+    COLLECTIVE = 5
+    WAIT = 6
+    STREAM_WAIT = 7
+    END = 8
+
+
+class Channel(IntEnum):
+    TAGGED = 0
+    FORWARD = 1
+    BACKWARD = 2
+    PART = 3
+
+
+CHANNEL_MASK = 3  # without the bit that marks a value's structure
+
+
+@dataclass(frozen=True)
+class TraceFile:
+    """What a file says about itself. Its records stay on disk until its run is chosen."""
+
+    path: Path
+    rank: int
+    host: str
+    clock: int
+    epoch: int  # added to a record's time, gives nanoseconds since 1970 on its host
+    first: int
+    last: int
+    count: int
+    groups: dict[int, int]  # the size of each
+    problem: str | None
+
+    @property
+    def name(self) -> str:
+        return printable(self.path.name)
+
+    def read_into(self, records: Array) -> None:
+        with self.path.open("rb") as file:
+            file.seek(HEADER.size)
+            if file.readinto(records.data) != records.nbytes:
+                raise CommandError(f"{self.name} shrank while it was being read")
+
+
+class UnreadableError(Exception):
+    """Its text follows the file's name."""
+
+
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def scan(directory: Path, outputs: set[Path]) -> tuple[list[TraceFile], list[str]]:
+    """The readable traces, and a line about each other file that is not one of our `outputs`."""
+    try:
+        paths = sorted(path for path in directory.iterdir() if path.resolve() not in outputs)
+    except OSError as error:
+        raise CommandError(f"cannot read {str(directory)!r}: {error.strerror}") from None
+    files, problems = [], []
+    for path in paths:
+        try:
+            files.append(_inspect(path))
+        except UnreadableError as error:
+            problems.append(f"{printable(path.name)} {error}")
+        except OSError as error:
+            problems.append(f"{printable(path.name)} cannot be read: {error.strerror}")
+    return files, problems
+
+
+def _inspect(path: Path) -> TraceFile:
+    if not path.is_file():
+        raise UnreadableError("is not a regular file")
+    with path.open("rb") as file:
+        header = file.read(HEADER.size)
+        _check_header(header, path)
+        records = np.fromfile(file, RECORD)
+    _, _, _, rank, _, clock, monotonic, realtime, host, _ = HEADER.unpack(header)
+    if not (0 <= rank < RANK_LIMIT and abs(monotonic) < _TIME_LIMIT and 0 <= realtime < 1 << 62):
+        raise UnreadableError("has a damaged header")
+    count, problem = _readable_part(records, monotonic)
+    if count == 0:
+        raise UnreadableError(f"has no readable record: it {problem}")
+    records = records[:count]
+    groups = records[records["kind"] == Kind.GROUP]
+    return TraceFile(
+        path=path,
+        rank=rank,
+        host=_text(host),
+        clock=clock,
+        epoch=realtime - monotonic,
+        first=int(records["start"].min()),
+        last=int(records["end"].max()),
+        count=count,
+        groups=dict(zip(groups["group"].tolist(), groups["number"].tolist(), strict=True)),
+        problem=problem,
+    )
+
+
+def _text(field: bytes) -> str:
+    return printable(field.partition(b"\0")[0].decode(errors="replace"))
+
+
+def _check_header(header: bytes, path: Path) -> None:
+    if not header:
+        raise UnreadableError("is empty")
+    if not MAGIC.startswith(header[: len(MAGIC)]):
+        if path.suffix == SUFFIX and not any(header):
+            raise UnreadableError("is empty, but for zeros")
+        raise UnreadableError("is not a Stagewire trace")
+    if len(header) < HEADER.size:
+        raise UnreadableError("is truncated within its header")
+    _, version, record_size, *_ = HEADER.unpack(header)
+    if version > VERSION:
+        raise UnreadableError(
+            f"has trace format version {version}, and this release reads up to {VERSION}; "
+            "upgrade Stagewire to read it"
+        )
+    if version < 1 or record_size != RECORD.itemsize:
+        raise UnreadableError("has a damaged header")
+
+
+def _readable_part(records: Array, monotonic: int) -> tuple[int, str | None]:
+    """How many records can be trusted, and what is wrong if they do not finish with END."""
+    kind, peer, start, end = (records[field] for field in ("kind", "peer", "start", "end"))
+    sound = (kind >= Kind.GROUP) & (kind <= Kind.END) & (peer >= -1) & (peer < RANK_LIMIT)
+    sound &= (monotonic - _DURATION_LIMIT < start) & (start <= end)
+    sound &= end < monotonic + _DURATION_LIMIT
+    sound &= (kind != Kind.GROUP) | (records["number"] <= RANK_LIMIT)
+    stops = ~sound | (kind == Kind.END)
+    if not stops.any():
+        return len(records), f"is truncated after {len(records):,} records"
+    stop = int(stops.argmax())
+    if sound[stop]:
+        return stop + 1, None
+    if kind[stop] == 0:
+        return stop, f"stops after {stop:,} records; its process was killed, or is still running"
+    return stop, f"is damaged after {stop:,} records"
+
+
+@functools.cache
+def _public_names(pattern: str) -> dict[int, str]:
+    header = Path(__file__).parents[1] / "include" / "stagewire.h"
+    return {int(value): name for value, name in re.findall(pattern, header.read_text())}
+
+
+def dtype_names() -> dict[int, str]:
+    return _public_names(r'X\(SW_\w+, (\d+), "(\w+)", \d+\)')
+
+
+def status_names() -> dict[int, str]:
+    return _public_names(r'X\(SW_\w+, (\d+), "([^"]+)"\)')

@@ -1,0 +1,69 @@
+"""Pairs each send with its receive, and tells forward from backward."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stagewire._report.files import CHANNEL_MASK, RANK_LIMIT, Array, Channel, Kind
+from stagewire._report.runs import Run, connected
+
+
+@dataclass(frozen=True)
+class Messages:
+    """The messages of which both ends are on record. Each array has an element for each."""
+
+    send: Array  # rows of the run's records
+    receive: Array
+    source: Array
+    destination: Array
+    forward: Array
+    guessed: Array  # the direction comes from the order of the ranks, not from a stage verb
+    pipelines: list[list[int]]  # ranks that are joined by messages
+
+    def __len__(self) -> int:
+        return len(self.send)
+
+
+def match(run: Run) -> Messages:
+    send, receive = _pair(run)
+    source, destination = run.rank_of(send), run.rank_of(receive)
+    links = [
+        divmod(link, RANK_LIMIT) for link in np.unique(source * RANK_LIMIT + destination).tolist()
+    ]
+    pipelines = sorted(
+        sorted({rank for link in joined for rank in link})
+        for joined in connected((link, link) for link in links)
+    )
+
+    forward = destination >= source
+    linked = set(links)
+    for ranks in pipelines:
+        first, last = ranks[0], ranks[-1]
+        if len(ranks) > 2 and (last, first) in linked and (ranks[-2], last) in linked:
+            # A ring, in which the first rank follows the last.
+            forward[(source == last) & (destination == first)] = True
+            forward[(source == first) & (destination == last)] = False
+
+    # A value's tensors are numbered straight after its structure, which has the verb's channel.
+    channel = run.records["channel"][send] & CHANNEL_MASK
+    leaders = np.where(channel != Channel.PART, np.arange(len(channel)), 0)
+    channel = channel[np.maximum.accumulate(leaders)]
+    guessed = ~np.isin(channel, (Channel.FORWARD, Channel.BACKWARD))
+    forward = np.where(guessed, forward, channel == Channel.FORWARD)
+    return Messages(send, receive, source, destination, forward, guessed, pipelines)
+
+
+def _pair(run: Run) -> tuple[Array, Array]:
+    """Rows of sends and of their receives, by group, then by link, then in the order sent."""
+    records = run.records
+    transfers = np.isin(records["kind"], (Kind.SEND, Kind.RECEIVE))
+    rows = np.flatnonzero(transfers & (records["number"] > 0) & (records["peer"] >= 0))
+    received = records["kind"][rows] == Kind.RECEIVE
+    own, peer = run.rank_of(rows), records["peer"][rows].astype(np.int64)
+    link = np.where(received, peer * RANK_LIMIT + own, own * RANK_LIMIT + peer)
+    keys = records["number"][rows], link, records["group"][rows]
+    order = np.lexsort((received, *keys))
+    paired = ~received[order[:-1]] & received[order[1:]]
+    for key in keys:
+        paired &= np.diff(key[order]) == 0
+    return rows[order[:-1][paired]], rows[order[1:][paired]]

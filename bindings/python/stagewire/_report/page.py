@@ -1,0 +1,147 @@
+"""Writes the report as one page of HTML, whose size does not grow with the trace."""
+
+from pathlib import Path
+from typing import TextIO
+from xml.etree.ElementTree import Element, tostring
+
+from stagewire._report import diagram, text
+from stagewire._report.analysis import Analysis
+from stagewire._report.diagram import Detail, add
+from stagewire._report.words import count_text, duration_text, ranks_text
+
+_MOST_RANKS = 32
+_MOST_PROBLEMS = 12
+_LONGEST_PROBLEM = 400  # characters
+_LEGEND = {
+    "work forward": "forward",
+    "work backward": "backward",
+    "work both": "one, then the other",
+    "work": "other work",
+    "wait receive": "waiting for a message",
+    "wait barrier": "barrier",
+    "wait collective": "collective",
+}
+
+
+def write(analysis: Analysis, remarks: list[str], problems: list[str], file: TextIO) -> None:
+    html = Element("html", lang="en")
+    head = add(html, "head")
+    add(head, "meta", charset="utf-8")
+    add(head, "meta", name="viewport", content="width=device-width, initial-scale=1")
+    add(head, "title", text="Stagewire report")
+    add(head, "style", text=Path(__file__).with_name("page.css").read_text())
+    main = add(add(html, "body"), "main")
+
+    ranks = _ranks_to_show(analysis)
+    detail = diagram.choose_detail(analysis, ranks)
+    add(main, "h1", text="Stagewire report")
+    add(main, "p", "quiet", " ".join([text.run_line(analysis) + ".", *remarks]))
+    _problems(main, problems)
+    _summary(main, analysis)
+    if len(ranks) < len(analysis.timelines):
+        total = len(analysis.timelines)
+        add(main, "p", "quiet", f"Below are {ranks_text(ranks)}. The command prints all {total:,}.")
+    _pipeline(add(main, "section"), analysis, ranks, detail)
+    _shares(add(main, "section"), analysis, ranks)
+    _overview(add(main, "section"), analysis, ranks, detail)
+    file.write("<!DOCTYPE html>\n" + tostring(html, encoding="unicode", method="html") + "\n")
+
+
+def _ranks_to_show(analysis: Analysis) -> list[int]:
+    """All of them, or else the busiest one's neighbours in its pipeline."""
+    ranks = list(analysis.timelines)
+    pipelines = analysis.messages.pipelines
+    if len(ranks) <= _MOST_RANKS:
+        # Replicas one after another, so that arrows do not cross other pipelines' rows.
+        return list(dict.fromkeys([rank for joined in pipelines for rank in joined] + ranks))
+    busiest = max(
+        analysis.shares,
+        key=lambda rank: (analysis.shares[rank].in_pipeline, analysis.shares[rank].busy),
+        default=ranks[0],
+    )
+    ranks = next((joined for joined in pipelines if busiest in joined), ranks)
+    first = max(0, min(ranks.index(busiest) - _MOST_RANKS // 2, len(ranks) - _MOST_RANKS))
+    return ranks[first : first + _MOST_RANKS]
+
+
+def _problems(parent: Element, problems: list[str]) -> None:
+    if not problems:
+        return
+    items = add(parent, "ul", "problems")
+    for problem in problems[:_MOST_PROBLEMS]:
+        cut = "…" if len(problem) > _LONGEST_PROBLEM else ""
+        add(items, "li", text=problem[:_LONGEST_PROBLEM] + cut)
+    if (more := len(problems) - _MOST_PROBLEMS) > 0:
+        add(items, "li", text=f"and {more:,} more, which the command prints")
+
+
+def _summary(parent: Element, analysis: Analysis) -> None:
+    cards = add(parent, "div", "cards")
+
+    def card(title: str, figure: str, explanation: str, style: str = "") -> None:
+        section = add(cards, "section")
+        add(section, "h2", text=title)
+        add(section, "p", f"figure {style}".strip(), figure)
+        add(section, "p", "quiet", explanation)
+
+    if analysis.bubble:
+        causes = f"Ranks wait {text.bubble_causes(analysis)}."
+        card("Bubble fraction", f"{sum(analysis.bubble.values()):.1%}", causes)
+    if analysis.holdups:
+        card("Held up by", ranks_text(analysis.holdups), analysis.verdict, "holdup")
+    else:
+        card("Held up by", "no rank", analysis.verdict)
+    figures = f"The figures cover {text.window_line(analysis)}."
+    card("Window", duration_text(analysis.window.length), figures)
+
+
+def _pipeline(section: Element, analysis: Analysis, ranks: list[int], detail: Detail) -> None:
+    add(section, "h2", text="Pipeline")
+    caption = (
+        f"This shows {detail.description}: {duration_text(detail.end - detail.start)} and "
+        f"{count_text(len(detail.messages), 'message')}. An arrow runs from the start of a send to "
+        "the end of its receive. Point at anything for details."
+    )
+    add(section, "p", "quiet", caption)
+    diagram.draw_detail(add(section, "figure"), analysis, ranks, detail)
+    legend = add(section, "ul", "legend")
+    for style, meaning in _LEGEND.items():
+        add(add(legend, "li"), "i", style).tail = meaning
+    note = "Work is coloured by the messages that it starts and ends with."
+    if analysis.messages.guessed[detail.messages].any():
+        note += (
+            " A plain send does not say which pass it belongs to, so forward here means to the "
+            "next rank. In a V-shaped schedule, or a loop over two ranks, each direction carries "
+            "both passes."
+        )
+    add(section, "p", "quiet small", note)
+
+
+def _shares(section: Element, analysis: Analysis, ranks: list[int]) -> None:
+    add(section, "h2", text="Ranks")
+    caption = "Shares of the window. The four columns after waiting say what it was for."
+    add(section, "p", "quiet", caption)
+    table = add(add(section, "figure"), "table")
+    heading = add(table, "tr")
+    for column in (*text.COLUMNS, ""):
+        add(heading, "th", text=column)
+    for rank in sorted(ranks):
+        row = add(table, "tr", "holdup" if rank in analysis.holdups else "")
+        for cell in text.cells(analysis, rank):
+            add(row, "td", text=cell)
+        bar = add(add(row, "td"), "div", "bar")
+        if shares := analysis.shares.get(rank):
+            parts = {"level": shares.busy} | {f"wait {k}": v for k, v in shares.waits.items()}
+            for style, share in parts.items():
+                add(bar, "i", style).set("style", f"width:{share:.2%}")
+
+
+def _overview(section: Element, analysis: Analysis, ranks: list[int], detail: Detail) -> None:
+    add(section, "h2", text="Whole run")
+    length = duration_text(analysis.run.records["end"].max() / diagram.BINS)
+    caption = (
+        f"Each rank's busy share, in bins of {length}. What lies outside the window is faded, and "
+        "the frame marks the stretch that is drawn above."
+    )
+    add(section, "p", "quiet", caption)
+    diagram.draw_overview(add(section, "figure"), analysis, ranks, detail)

@@ -1,0 +1,168 @@
+"""Writes the whole run as Chrome trace JSON, which Perfetto opens.
+
+Each rank is a process. Its first track is busy or waiting throughout. Transfers overlap without
+nesting, so each goes on the first further track that is free.
+"""
+
+import heapq
+import json
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, TextIO
+
+import numpy as np
+
+from stagewire._report.analysis import Analysis, Timeline
+from stagewire._report.files import Array, Kind, dtype_names, status_names
+
+Event = dict[str, Any]
+
+_BATCH = 4096  # events in memory at a time
+_ACTIVITY = 1  # the first track; 0 has a meaning of its own in Perfetto
+_SHORTEST = 4  # nanoseconds, which leave room for an arrow's end strictly inside a span
+_OPERATIONS = {
+    Kind.GROUP: "join group",
+    Kind.SEND: "send to {}",
+    Kind.RECEIVE: "receive from {}",
+    Kind.BARRIER: "barrier",
+    Kind.COLLECTIVE: "collective",
+}
+
+
+def write(analysis: Analysis, file: TextIO) -> None:
+    encoder = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+    events = _events(analysis)
+    separator = ""
+    file.write('{"displayTimeUnit":"ns","traceEvents":[')
+    while batch := list(islice(events, _BATCH)):
+        file.write(separator + encoder.encode(batch)[1:-1])
+        separator = ",\n"
+    file.write("]}\n")
+
+
+def _events(analysis: Analysis) -> Iterator[Event]:
+    records, messages = analysis.run.records, analysis.messages
+    # A receive is drawn from when both ends had posted, so that no arrow points backwards.
+    starts = records["start"].copy()
+    both_posted = np.maximum(starts[messages.receive], starts[messages.send])
+    starts[messages.receive] = both_posted
+    ends = np.maximum(records["end"], starts + _SHORTEST)
+    tracks = np.zeros(len(records), np.int32)
+
+    for rank, own in analysis.run.rows_by_rank().items():
+        rows = own.start + np.flatnonzero(np.isin(records["kind"][own], list(_OPERATIONS)))
+        rows = rows[np.argsort(starts[rows], kind="stable")]
+        tracks[rows] = _ACTIVITY + 1 + _lanes(starts[rows], ends[rows])
+        yield from _names(analysis.timelines[rank], int(tracks[own].max()))
+        yield from _activity(analysis.timelines[rank])
+        for first in range(0, len(rows), _BATCH):
+            part = rows[first : first + _BATCH]
+            yield from _operations(rank, records[part], starts[part], ends[part], tracks[part])
+
+    yield from _arrows(analysis, starts, ends, tracks)
+
+
+def _rows(*columns: Array) -> Iterator[tuple[Any, ...]]:
+    for first in range(0, len(columns[0]), _BATCH):
+        yield from zip(*(each[first : first + _BATCH].tolist() for each in columns), strict=True)
+
+
+def _lanes(starts: Array, ends: Array) -> Array:
+    """For spans in order of their starts, the lowest lane that is free."""
+    lanes = []
+    free: list[int] = []
+    taken: list[tuple[int, int]] = []
+    for start, end in _rows(starts, ends):
+        while taken and taken[0][0] < start:
+            heapq.heappush(free, heapq.heappop(taken)[1])
+        lane = heapq.heappop(free) if free else len(taken)
+        heapq.heappush(taken, (end, lane))
+        lanes.append(lane)
+    return np.array(lanes, np.int32)
+
+
+def _names(timeline: Timeline, last_track: int) -> Iterator[Event]:
+    def metadata(name: str, track: int, /, **arguments: object) -> Event:
+        return {"ph": "M", "name": name, "pid": timeline.rank, "tid": track, "args": arguments}
+
+    yield metadata("process_name", _ACTIVITY, name=f"rank {timeline.rank} on {timeline.host}")
+    yield metadata("process_sort_index", _ACTIVITY, sort_index=timeline.rank)
+    yield metadata("thread_name", _ACTIVITY, name="activity")
+    for track in range(_ACTIVITY + 1, last_track + 1):
+        yield metadata("thread_name", track, name="transfers")
+
+
+def _activity(timeline: Timeline) -> Iterator[Event]:
+    kinds = {"busy": timeline.busy} | {f"wait: {k}": spans for k, spans in timeline.waits.items()}
+    rank = timeline.rank
+    for name, spans in kinds.items():
+        # A nanosecond short, so that rounding cannot make neighbours overlap.
+        for start, length in _rows(spans.starts / 1e3, (spans.ends - spans.starts - 1) / 1e3):
+            yield {
+                "ph": "X",
+                "name": name,
+                "pid": rank,
+                "tid": _ACTIVITY,
+                "ts": start,
+                "dur": length,
+            }
+
+
+def _operations(
+    rank: int, records: Array, starts: Array, ends: Array, tracks: Array
+) -> Iterator[Event]:
+    labels: dict[tuple[int, ...], tuple[str, Event]] = {}
+    facts = _rows(
+        *(records[field] for field in ("kind", "peer", "status", "dtype", "bytes", "tag"))
+    )
+    spans = _rows(tracks, starts / 1e3, (ends - starts) / 1e3)
+    for fact, (track, start, length) in zip(facts, spans, strict=True):
+        name, arguments = labels.get(fact) or labels.setdefault(fact, _label(*fact))
+        yield {
+            "ph": "X",
+            "name": name,
+            "pid": rank,
+            "tid": track,
+            "ts": start,
+            "dur": length,
+            "args": arguments,
+        }
+
+
+def _label(kind: int, peer: int, status: int, dtype: int, size: int, tag: int) -> tuple[str, Event]:
+    arguments: Event = {}
+    if kind in (Kind.SEND, Kind.RECEIVE):
+        arguments = {"dtype": dtype_names().get(dtype, dtype), "bytes": size, "tag": tag}
+    if status:
+        arguments["error"] = status_names().get(status, status)
+    return _OPERATIONS[Kind(kind)].format(peer if peer >= 0 else "any"), arguments
+
+
+def _arrows(analysis: Analysis, starts: Array, ends: Array, tracks: Array) -> Iterator[Event]:
+    messages = analysis.messages
+    send, receive = messages.send, messages.receive
+    tails = _rows(messages.source, tracks[send], (starts[send] + 1) / 1e3)
+    heads = _rows(messages.destination, tracks[receive], (ends[receive] - 1) / 1e3)
+    for number, ((forward,), tail, head) in enumerate(
+        zip(_rows(messages.forward), tails, heads, strict=True), start=1
+    ):
+        name = "forward" if forward else "backward"
+        yield {
+            "ph": "s",
+            "name": name,
+            "cat": "message",
+            "id": number,
+            "pid": tail[0],
+            "tid": tail[1],
+            "ts": tail[2],
+        }
+        yield {
+            "ph": "f",
+            "bp": "e",
+            "name": name,
+            "cat": "message",
+            "id": number,
+            "pid": head[0],
+            "tid": head[1],
+            "ts": head[2],
+        }

@@ -1,0 +1,129 @@
+"""Picks the latest run out of a directory's files, and loads its records."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from itertools import accumulate, groupby
+from typing import TypeVar
+
+import numpy as np
+
+from stagewire._report.files import RECORD, Array, Kind, TraceFile
+from stagewire._report.words import ranks_text
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Run:
+    files: list[TraceFile]  # by rank, and then by time
+    records: Array  # file after file
+    bounds: list[int]  # where each file's records start, and where the last one's end
+
+    def records_by_file(self) -> Iterator[tuple[TraceFile, Array]]:
+        for index, file in enumerate(self.files):
+            yield file, self.records[self.bounds[index] : self.bounds[index + 1]]
+
+    def rows_by_rank(self) -> dict[int, slice]:
+        rows: dict[int, slice] = {}
+        for index, file in enumerate(self.files):
+            start = rows[file.rank].start if file.rank in rows else self.bounds[index]
+            rows[file.rank] = slice(start, self.bounds[index + 1])
+        return rows
+
+    def file_of(self, rows: Array) -> Array:
+        return np.searchsorted(self.bounds, rows, side="right") - 1
+
+    def rank_of(self, rows: Array) -> Array:
+        return np.array([file.rank for file in self.files])[self.file_of(rows)]
+
+
+def connected(items: Iterable[tuple[Item, Iterable[Hashable]]]) -> list[list[Item]]:
+    """Puts items together that share a key, directly or through other items."""
+    parents: dict[Hashable, Hashable] = {}
+
+    def root(key: Hashable) -> Hashable:
+        while (parent := parents.setdefault(key, key)) != key:
+            parents[key] = parents[parent]
+            key = parent
+        return key
+
+    markers = []
+    for item, keys in items:
+        marker = object()
+        markers.append((item, marker))
+        for key in keys:
+            parents[root(marker)] = root(key)
+    sets = defaultdict(list)
+    for item, marker in markers:
+        sets[root(marker)].append(item)
+    return list(sets.values())
+
+
+def _began(files: list[TraceFile]) -> int:
+    return min(file.first + file.epoch for file in files)
+
+
+def _ended(files: list[TraceFile]) -> int:
+    return max(file.last + file.epoch for file in files)
+
+
+def began_text(files: list[TraceFile]) -> str:
+    return f"{datetime.fromtimestamp(_began(files) // 10**9, timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def _same_job(one: list[TraceFile], other: list[TraceFile]) -> bool:
+    """A job's pipelines share no group if its world is on another backend."""
+    at_once = _began(one) < _ended(other) and _began(other) < _ended(one)
+    return at_once and {file.rank for file in one}.isdisjoint(file.rank for file in other)
+
+
+def load_latest(files: list[TraceFile]) -> tuple[Run, list[str]]:
+    """The run, and a line about each thing that is wrong with it or was left out."""
+    runs: list[list[TraceFile]] = []
+    for linked in sorted(connected((file, file.groups) for file in files), key=_began):
+        if runs and _same_job(runs[-1], linked):
+            runs[-1] += linked
+        else:
+            runs.append(linked)
+    chosen = sorted(runs.pop(), key=lambda file: (file.rank, file.first + file.epoch))
+    bounds = list(accumulate((file.count for file in chosen), initial=0))
+    run = Run(chosen, np.empty(bounds[-1], RECORD), bounds)
+    for file, records in run.records_by_file():
+        file.read_into(records)
+    return run, [
+        *(f"{file.name} {file.problem}" for file in chosen if file.problem),
+        *_missing(run),
+        *(
+            f"left out an earlier run, of {began_text(earlier)}: "
+            + ", ".join(file.name for file in earlier)
+            for earlier in runs
+        ),
+    ]
+
+
+def _missing(run: Run) -> Iterator[str]:
+    present = {file.rank for file in run.files}
+    sizes: dict[int, int] = {}
+    members: dict[int, set[int]] = defaultdict(set)
+    for file, records in run.records_by_file():
+        sizes |= file.groups
+        transfers = np.isin(records["kind"], (Kind.SEND, Kind.RECEIVE)) & (records["peer"] >= 0)
+        groups, peers = records["group"][transfers], records["peer"][transfers]
+        for group in file.groups:
+            members[group] |= {file.rank, *np.unique(peers[groups == group]).tolist()}
+    known = present.union(*members.values())
+    largest = max(sizes.values(), default=0)
+    if largest > max(known):  # a job with such a group has all of these ranks
+        known.update(range(largest))
+    if absent := sorted(known - present):
+        patterns = f"rank-{absent[0] if len(absent) == 1 else 'R'}-*.swtrace"
+        yield f"the trace of {ranks_text(absent)} is missing: no readable {patterns} in this run"
+    short = sorted(
+        (size, sorted(members[group]))
+        for group, size in sizes.items()
+        if len(members[group]) + len(absent) < size
+    )
+    for (size, ranks), _ in groupby(short):
+        yield f"traces are missing: of a group of {size}, only {ranks_text(ranks)} can be named"

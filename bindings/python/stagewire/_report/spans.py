@@ -1,0 +1,62 @@
+"""Sets of moments, held as sorted intervals that do not touch."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stagewire._report.files import Array
+
+
+@dataclass(frozen=True)
+class Spans:
+    starts: Array
+    ends: Array
+
+    @staticmethod
+    def union(starts: Array, ends: Array) -> "Spans":
+        lasting = starts < ends
+        starts, ends = np.sort(starts[lasting]), np.sort(ends[lasting])
+        if len(starts) == 0:
+            return Spans(starts, ends)
+        gaps = starts[1:] > ends[:-1]
+        return Spans(starts[np.r_[True, gaps]], ends[np.r_[gaps, True]])
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __or__(self, other: "Spans") -> "Spans":
+        return Spans.union(np.r_[self.starts, other.starts], np.r_[self.ends, other.ends])
+
+    def __sub__(self, other: "Spans") -> "Spans":
+        if len(self) == 0:
+            return self
+        first, last = self.starts[0], self.ends[-1]
+        outside = (self.gaps(first, last) | other).within(first, last)
+        return outside.gaps(first, last)
+
+    def gaps(self, start: int, end: int) -> "Spans":
+        """The rest of an interval that contains these spans."""
+        return Spans.union(np.r_[start, self.ends], np.r_[self.starts, end])
+
+    def within(self, start: int, end: int) -> "Spans":
+        rows = slice(np.searchsorted(self.ends, start), np.searchsorted(self.starts, end))
+        return Spans.union(np.maximum(self.starts[rows], start), np.minimum(self.ends[rows], end))
+
+    def total(self) -> int:
+        return int((self.ends - self.starts).sum())
+
+    def totals_between(self, edges: Array) -> Array:
+        """How much lies between each edge and the next."""
+        sums = np.r_[0, np.cumsum(self.ends - self.starts)]
+        begun = np.searchsorted(self.starts, edges)
+        unfinished = np.maximum(np.r_[edges[0], self.ends][begun] - edges, 0)
+        totals: Array = np.diff(sums[begun] - unfinished)
+        return totals
+
+    def cut_at(self, moments: Array) -> tuple[Array, Array]:
+        """The starts and ends of these spans, split at each of the moments."""
+        if len(self) == 0:
+            return self.starts, self.ends
+        holder = np.searchsorted(self.starts, moments) - 1
+        inside = np.unique(moments[(holder >= 0) & (moments < self.ends[holder])])
+        return np.sort(np.r_[self.starts, inside]), np.sort(np.r_[self.ends, inside])

@@ -1,0 +1,71 @@
+"""The report in words, for the terminal and for the page."""
+
+from collections.abc import Iterable
+
+from stagewire._report.analysis import CAUSES, Analysis
+from stagewire._report.runs import began_text
+from stagewire._report.words import count_text, duration_text
+
+COLUMNS = ("rank", "host", "busy", "waiting", *CAUSES, "waits most for")
+
+
+def run_line(analysis: Analysis) -> str:
+    hosts = {timeline.host for timeline in analysis.timelines.values()}
+    return (
+        f"{count_text(len(analysis.timelines), 'rank')} on {count_text(len(hosts), 'host')}, "
+        f"{count_text(len(analysis.messages), 'message')} in "
+        f"{duration_text(analysis.run.records['end'].max())}, "
+        f"from {began_text(analysis.run.files)}"
+    )
+
+
+def window_line(analysis: Analysis) -> str:
+    window = analysis.window
+    line = f"{window.reason}; {duration_text(window.length)}"
+    line += f", starting {duration_text(window.start)} into the trace"
+    if window.steps is not None:
+        line += f"; {duration_text(window.length / (len(window.steps) - 1))} a step"
+    return line
+
+
+def bubble_causes(analysis: Analysis) -> str:
+    bubble = analysis.bubble
+    return (
+        f"{bubble['receive'] + bubble['send']:.1%} for messages, {bubble['barrier']:.1%} in "
+        f"barriers, {bubble['collective']:.1%} in collectives"
+    )
+
+
+def cells(analysis: Analysis, rank: int) -> list[str]:
+    """A rank's row, under COLUMNS."""
+    row = [str(rank), analysis.timelines[rank].host]
+    if not (shares := analysis.shares.get(rank)):
+        return [*row, *"-" * (2 + len(CAUSES)), "(not traced in the window)"]
+    figures = shares.busy, shares.waiting, *shares.waits.values()
+    remarks = [] if shares.awaited is None else [f"rank {shares.awaited}"]
+    if not shares.in_pipeline:
+        remarks.append("(no messages)")
+    if shares.covered < 0.99 * analysis.window.length:
+        remarks.append(f"(traced for {shares.covered / analysis.window.length:.0%} of the window)")
+    return [*row, *(f"{figure:.1%}" for figure in figures), " ".join(remarks)]
+
+
+def _table(rows: list[list[str]]) -> Iterable[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    words = (1, len(COLUMNS) - 1)
+    for row in rows:
+        padded = (
+            cell.ljust(width) if index in words else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        yield "  ".join(padded).rstrip()
+
+
+def render(analysis: Analysis, remarks: list[str]) -> str:
+    lines = [run_line(analysis), *remarks, f"Window: {window_line(analysis)}", ""]
+    lines += _table([list(COLUMNS), *(cells(analysis, rank) for rank in analysis.timelines)])
+    lines.append("")
+    if analysis.bubble:
+        total = sum(analysis.bubble.values())
+        lines.append(f"Bubble fraction: {total:.1%} ({bubble_causes(analysis)})")
+    return "\n".join([*lines, analysis.verdict])

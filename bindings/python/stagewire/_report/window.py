@@ -1,0 +1,126 @@
+"""Chooses the stretch of a run that the figures describe.
+
+A training step makes the same transfers every time, so steps show as a period in the order of one
+rank's sends and receives. Any whole number of periods gives the steady state's figures.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stagewire._report.files import Array, Kind, dtype_names
+from stagewire._report.runs import Run
+
+_SLOW_STEP = 1.5  # times the median; at either end of a run, such a step is left out
+_MANY_TRANSFERS = 200  # without a period, start-up is cut from runs longer than this
+
+
+@dataclass(frozen=True)
+class Window:
+    start: int
+    end: int
+    reason: str
+    steps: Array | None = None  # their boundaries, from start to end
+
+    @property
+    def length(self) -> int:
+        return self.end - self.start
+
+
+def choose(run: Run) -> Window:
+    records = run.records
+    payload = _payload(records)
+    if not payload.any():
+        return _without_messages(records)
+    rows = next(rows for rows in run.rows_by_rank().values() if payload[rows].any())
+    own = records[rows]
+    order = np.flatnonzero(payload[rows])
+    transfers = own[order[np.argsort(own["start"][order], kind="stable")]]
+
+    in_flight = np.cumsum(np.where(transfers["kind"] == Kind.SEND, 1, -1))
+    single_step = in_flight[-1] == 0 and (in_flight[:-1] > 0).all()
+    if not single_step and (ends := _step_ends(transfers)) is not None:
+        return _whole_steps(ends)
+    start, end = int(records["start"][payload].min()), int(records["end"][payload].max())
+    if not single_step and len(transfers) > _MANY_TRANSFERS:
+        start = int(transfers["start"][len(transfers) // 10])
+        return Window(start, end, "no step repeats, so all but the first tenth of the traffic")
+    start, end = _with_margins(start, end, transfers, own)
+    return Window(start, end, "all of the traffic, since no step repeats")
+
+
+def _payload(records: Array) -> Array:
+    """Which records carry activations and gradients. Shapes and handshakes travel as integers."""
+    transfers: Array = np.isin(records["kind"], (Kind.SEND, Kind.RECEIVE))
+    transfers &= records["status"] == 0
+    floats = [value for value, name in dtype_names().items() if "float" in name]
+    floating: Array = transfers & np.isin(records["dtype"], floats)
+    return floating if 10 * floating.sum() > transfers.sum() else transfers
+
+
+def _without_messages(records: Array) -> Window:
+    active = ~np.isin(records["kind"], (Kind.GROUP, Kind.END))
+    if not active.any():
+        return Window(0, int(records["end"].max()), "the whole trace, since nothing was sent")
+    start, end = int(records["start"][active].min()), int(records["end"][active].max())
+    return Window(start, end, "from the first operation to the last, since no message arrived")
+
+
+def _step_ends(transfers: Array) -> Array | None:
+    sent = transfers["kind"] == Kind.SEND
+    symbols = (2 * transfers["peer"] + sent).astype(np.uint8)
+    first, last, period = _longest_repetition(symbols)
+    if period == 0 or 2 * (last - first) <= len(symbols):
+        return None
+    sends = sent[first : first + period]
+    if sends.all() or not sends.any():
+        return None
+    # A step ends where the fewest microbatches are in flight.
+    in_flight = np.cumsum(np.where(sends, period - sends.sum(), -sends.sum()))
+    phase = period - 1 - int(in_flight[::-1].argmin())
+    ends: Array = np.maximum.accumulate(transfers["end"])[first + phase : last : period]
+    return ends
+
+
+def _longest_repetition(symbols: Array) -> tuple[int, int, int]:
+    """Where a stretch of at least two periods starts and ends, and its period; or zeros."""
+    text, count = symbols.tobytes(), len(symbols)
+    half, third = count // 2, count // 3
+    best = (0, 0, 0)
+    # Start-up spoils the first sample, and shutdown the second. The third needs more periods.
+    for start, length in ((0, half), (count - half, half), (third, third)):
+        sample = text[start : start + length]
+        again = text.find(sample, start + 1)
+        if again < 0:
+            again = text.rfind(sample, 0, start + length - 1)
+        if again < 0 or length == 0:
+            continue
+        period, inside = abs(again - start), min(again, start)
+        breaks = np.r_[-1, np.flatnonzero(symbols[period:] != symbols[:-period]), count - period]
+        after = np.searchsorted(breaks, inside)
+        first, last = int(breaks[after - 1]) + 1, int(breaks[after]) + period
+        if last - first >= 2 * period and last - first > best[1] - best[0]:
+            best = (first, last, period)
+    return best
+
+
+def _whole_steps(ends: Array) -> Window:
+    """Starts at the end of the first step, which also infers shapes and compiles."""
+    lengths = np.diff(ends)
+    usual = np.flatnonzero(lengths <= _SLOW_STEP * np.sort(lengths)[(len(lengths) - 1) // 2])
+    first, last = int(usual[0]), int(usual[-1])
+    numbers = f"steps {first + 2:,} to {last + 2:,}" if last > first else f"step {first + 2:,}"
+    reason = f"{numbers} of {len(ends):,}"
+    return Window(int(ends[first]), int(ends[last + 1]), reason, ends[first : last + 2])
+
+
+def _with_margins(start: int, end: int, transfers: Array, own: Array) -> tuple[int, int]:
+    """Adds the work before the first send and after the last receive, at its usual length."""
+    sent = transfers["kind"] == Kind.SEND
+    before, after = own["end"][own["end"] <= start], own["start"][own["start"] >= end]
+    if len(before) and sent[0] and sent.sum() > 1:
+        start = max(int(before.max()), start - int(np.median(np.diff(transfers["start"][sent]))))
+    if len(after) and not sent[-1] and (~sent).sum() > 1:
+        usual = int(np.median(np.diff(np.sort(transfers["end"][~sent]))))
+        end = min(int(after.min()), end + usual)
+    return start, end
