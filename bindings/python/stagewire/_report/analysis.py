@@ -94,8 +94,10 @@ def _is_wait(records: Array) -> Array:
 
 
 def _timeline(rank: int, host: str, traced: Spans, records: Array) -> Timeline:
-    waiting = _is_wait(records)
-    subject, starts, ends = (records[field][waiting] for field in ("subject", "start", "end"))
+    joining = records["kind"] == Kind.GROUP  # which waits for every member, as a barrier does
+    waiting = _is_wait(records) | joining
+    subject = np.where(joining, Kind.BARRIER, records["subject"])[waiting]
+    starts, ends = records["start"][waiting], records["end"][waiting]
     busy, waits = traced, {}
     for cause in CAUSES:
         if cause in _SUBJECTS:

@@ -14,12 +14,12 @@ from stagewire._report.spans import Spans
 from stagewire._report.words import duration_text, size_text
 
 BINS = 300
-_WIDTH, _LEFT, _RIGHT, _AXIS = 1120, 64, 24, 26
+_WIDTH, _LEFT, _RIGHT, _AXIS = 1120, 80, 24, 26
 _PLOT = _WIDTH - _LEFT - _RIGHT
 _FEW_MESSAGES = 12  # for each rank; further steps are drawn until there are this many
 _MOST_MESSAGES = 1500
 _MOST_MESSAGES_A_RANK = 150
-_THINNEST, _NEAR = 0.6, 3  # pixels
+_THINNEST, _NEAR, _BOW = 0.6, 3, 7  # pixels
 
 
 @dataclass(frozen=True)
@@ -215,7 +215,10 @@ def _draw_arrows(
             x2, y2 = edge, y1 + (y2 - y1) * (edge - x1) / (x2 - x1)
         direction = "forward" if messages.forward[index] else "backward"
         far = " far" if abs(tops[source] - tops[destination]) > 3 * bar else ""
-        arrow = add(parent, "line", f"arrow {direction}{far}", x1=x1, y1=y1, x2=x2, y2=y2)
+        # Bowed, since two ranks often swap messages at the same moment.
+        bow = (x1 + x2) / 2 + (-_BOW if downward else _BOW)
+        curve = f"M{x1:.1f} {y1}Q{bow:.1f} {(y1 + y2) / 2:.1f} {x2:.1f} {y2:.1f}"
+        arrow = add(parent, "path", f"arrow {direction}{far}", d=curve)
         dtype = dtype_names().get(int(send["dtype"]), "unknown dtype")
         title = (
             f"rank {source} to rank {destination}: {size_text(int(send['bytes']))} of {dtype}, "

@@ -21,6 +21,10 @@ _LEGEND = {
     "wait barrier": "barrier",
     "wait collective": "collective",
 }
+_BY_RANK = {
+    "work forward": "forward (to the next rank)",
+    "work backward": "backward (to the previous rank)",
+}
 
 
 def write(analysis: Analysis, remarks: list[str], problems: list[str], file: TextIO) -> None:
@@ -99,20 +103,20 @@ def _pipeline(section: Element, analysis: Analysis, ranks: list[int], detail: De
     add(section, "h2", text="Pipeline")
     caption = (
         f"This shows {detail.description}: {duration_text(detail.end - detail.start)} and "
-        f"{count_text(len(detail.messages), 'message')}. An arrow runs from the start of a send to "
-        "the end of its receive. Point at anything for details."
+        f"{count_text(len(detail.messages), 'message')}. An arrow runs from a send to the end of "
+        "its receive. Point for details."
     )
     add(section, "p", "quiet", caption)
     diagram.draw_detail(add(section, "figure"), analysis, ranks, detail)
     legend = add(section, "ul", "legend")
-    for style, meaning in _LEGEND.items():
+    guessed = analysis.messages.guessed[detail.messages].any()
+    for style, meaning in (_LEGEND | (_BY_RANK if guessed else {})).items():
         add(add(legend, "li"), "i", style).tail = meaning
     note = "Work is coloured by the messages that it starts and ends with."
-    if analysis.messages.guessed[detail.messages].any():
+    if guessed:
         note += (
-            " A plain send does not say which pass it belongs to, so forward here means to the "
-            "next rank. In a V-shaped schedule, or a loop over two ranks, each direction carries "
-            "both passes."
+            " A plain send does not name its pass: in a V schedule or a two-rank loop, each "
+            "direction carries both."
         )
     add(section, "p", "quiet small", note)
 

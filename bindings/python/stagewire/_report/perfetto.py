@@ -17,9 +17,8 @@ from stagewire._report.files import Array, Kind, dtype_names, status_names
 
 Event = dict[str, Any]
 
-_BATCH = 4096  # events in memory at a time
-_ACTIVITY = 1  # the first track; 0 has a meaning of its own in Perfetto
-_SHORTEST = 4  # nanoseconds, which leave room for an arrow's end strictly inside a span
+_BATCH = 256  # events encoded at a time; more fall out of the cache
+_INSET = 3  # nanoseconds by which an arrow's end lies inside its span, to survive rounding
 _OPERATIONS = {
     Kind.GROUP: "join group",
     Kind.SEND: "send to {}",
@@ -46,15 +45,18 @@ def _events(analysis: Analysis) -> Iterator[Event]:
     starts = records["start"].copy()
     both_posted = np.maximum(starts[messages.receive], starts[messages.send])
     starts[messages.receive] = both_posted
-    ends = np.maximum(records["end"], starts + _SHORTEST)
+    ends = np.maximum(records["end"], starts + 3 * _INSET)
     tracks = np.zeros(len(records), np.int32)
 
+    activity = 1  # Perfetto names a track by its tid alone, so no two ranks may share one
     for rank, own in analysis.run.rows_by_rank().items():
         rows = own.start + np.flatnonzero(np.isin(records["kind"][own], list(_OPERATIONS)))
         rows = rows[np.argsort(starts[rows], kind="stable")]
-        tracks[rows] = _ACTIVITY + 1 + _lanes(starts[rows], ends[rows])
-        yield from _names(analysis.timelines[rank], int(tracks[own].max()))
-        yield from _activity(analysis.timelines[rank])
+        tracks[rows] = activity + 1 + _lanes(starts[rows], ends[rows])
+        last = int(tracks[own].max(initial=activity))
+        yield from _names(analysis.timelines[rank], activity, last)
+        yield from _activity(analysis.timelines[rank], activity)
+        activity = last + 1
         for first in range(0, len(rows), _BATCH):
             part = rows[first : first + _BATCH]
             yield from _operations(rank, records[part], starts[part], ends[part], tracks[part])
@@ -81,18 +83,18 @@ def _lanes(starts: Array, ends: Array) -> Array:
     return np.array(lanes, np.int32)
 
 
-def _names(timeline: Timeline, last_track: int) -> Iterator[Event]:
+def _names(timeline: Timeline, activity: int, last_track: int) -> Iterator[Event]:
     def metadata(name: str, track: int, /, **arguments: object) -> Event:
         return {"ph": "M", "name": name, "pid": timeline.rank, "tid": track, "args": arguments}
 
-    yield metadata("process_name", _ACTIVITY, name=f"rank {timeline.rank} on {timeline.host}")
-    yield metadata("process_sort_index", _ACTIVITY, sort_index=timeline.rank)
-    yield metadata("thread_name", _ACTIVITY, name="activity")
-    for track in range(_ACTIVITY + 1, last_track + 1):
+    yield metadata("process_name", activity, name=f"rank {timeline.rank} on {timeline.host}")
+    yield metadata("process_sort_index", activity, sort_index=timeline.rank)
+    yield metadata("thread_name", activity, name="activity")
+    for track in range(activity + 1, last_track + 1):
         yield metadata("thread_name", track, name="transfers")
 
 
-def _activity(timeline: Timeline) -> Iterator[Event]:
+def _activity(timeline: Timeline, track: int) -> Iterator[Event]:
     kinds = {"busy": timeline.busy} | {f"wait: {k}": spans for k, spans in timeline.waits.items()}
     rank = timeline.rank
     for name, spans in kinds.items():
@@ -102,7 +104,7 @@ def _activity(timeline: Timeline) -> Iterator[Event]:
                 "ph": "X",
                 "name": name,
                 "pid": rank,
-                "tid": _ACTIVITY,
+                "tid": track,
                 "ts": start,
                 "dur": length,
             }
@@ -141,8 +143,8 @@ def _label(kind: int, peer: int, status: int, dtype: int, size: int, tag: int) -
 def _arrows(analysis: Analysis, starts: Array, ends: Array, tracks: Array) -> Iterator[Event]:
     messages = analysis.messages
     send, receive = messages.send, messages.receive
-    tails = _rows(messages.source, tracks[send], (starts[send] + 1) / 1e3)
-    heads = _rows(messages.destination, tracks[receive], (ends[receive] - 1) / 1e3)
+    tails = _rows(messages.source, tracks[send], (starts[send] + _INSET) / 1e3)
+    heads = _rows(messages.destination, tracks[receive], (ends[receive] - _INSET) / 1e3)
     for number, ((forward,), tail, head) in enumerate(
         zip(_rows(messages.forward), tails, heads, strict=True), start=1
     ):

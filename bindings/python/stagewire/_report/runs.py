@@ -112,7 +112,9 @@ def _missing(run: Run) -> Iterator[str]:
         transfers = np.isin(records["kind"], (Kind.SEND, Kind.RECEIVE)) & (records["peer"] >= 0)
         groups, peers = records["group"][transfers], records["peer"][transfers]
         for group in file.groups:
-            members[group] |= {file.rank, *np.unique(peers[groups == group]).tolist()}
+            members[group].add(file.rank)
+        for group, peer in set(zip(groups.tolist(), peers.tolist(), strict=True)):
+            members[group].add(peer)
     known = present.union(*members.values())
     largest = max(sizes.values(), default=0)
     if largest > max(known):  # a job with such a group has all of these ranks

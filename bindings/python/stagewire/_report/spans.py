@@ -15,7 +15,8 @@ class Spans:
     @staticmethod
     def union(starts: Array, ends: Array) -> "Spans":
         lasting = starts < ends
-        starts, ends = np.sort(starts[lasting]), np.sort(ends[lasting])
+        # The stable sort is the quick one for times that are nearly in order.
+        starts, ends = (np.sort(times[lasting], kind="stable") for times in (starts, ends))
         if len(starts) == 0:
             return Spans(starts, ends)
         gaps = starts[1:] > ends[:-1]

@@ -11,7 +11,8 @@ import numpy as np
 from stagewire._report.files import Array, Kind, dtype_names
 from stagewire._report.runs import Run
 
-_SLOW_STEP = 1.5  # times the median; at either end of a run, such a step is left out
+_SLOW_STEP = 1.5  # times the median
+_MOST_SLOW_STEPS = 3  # that are left out at each end; more than that is the job's real pace
 _MANY_TRANSFERS = 200  # without a period, start-up is cut from runs longer than this
 
 
@@ -108,7 +109,8 @@ def _whole_steps(ends: Array) -> Window:
     """Starts at the end of the first step, which also infers shapes and compiles."""
     lengths = np.diff(ends)
     usual = np.flatnonzero(lengths <= _SLOW_STEP * np.sort(lengths)[(len(lengths) - 1) // 2])
-    first, last = int(usual[0]), int(usual[-1])
+    first = min(int(usual[0]), _MOST_SLOW_STEPS)
+    last = max(int(usual[-1]), len(lengths) - 1 - _MOST_SLOW_STEPS)
     numbers = f"steps {first + 2:,} to {last + 2:,}" if last > first else f"step {first + 2:,}"
     reason = f"{numbers} of {len(ends):,}"
     return Window(int(ends[first]), int(ends[last + 1]), reason, ends[first : last + 2])
