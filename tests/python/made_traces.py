@@ -1,0 +1,101 @@
+"""Trace files of imaginary jobs, for timings and faults that a real job cannot be made to have.
+
+The layout is written out again here, so that a slip in the reader is not repeated in its test.
+"""
+
+import struct
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass
+
+GROUP, SEND, RECEIVE, BARRIER, COLLECTIVE, WAIT, STREAM_WAIT, END = range(1, 9)
+UINT8, FLOAT32 = 0, 11
+US, MS, SECOND = 10**3, 10**6, 10**9
+EPOCH = 1_700_000_000 * SECOND
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str = "here"
+    clock: int = 1
+    uptime: int = 1000 * SECOND
+    wall_error: int = 0
+    drift: float = 0
+
+    def reads(self, time):
+        return self.uptime + time + round(time * self.drift)
+
+
+class Job:
+    """Times are true nanoseconds since the job began. `now` is each rank's own."""
+
+    def __init__(self, size, group=7, began=0, latency=50 * US, first_rank=0):
+        self.ranks = range(first_rank, first_rank + size)
+        self.group, self.began, self.latency = group, began, latency
+        self.records = defaultdict(list)
+        self.now = dict.fromkeys(self.ranks, 10 * MS)
+        self._sent, self._queues = Counter(), defaultdict(deque)
+        for rank in self.ranks:
+            self.record(rank, GROUP, 0, 10 * MS, number=size)
+
+    def record(self, rank, kind, start, end, **fields):
+        self.records[rank].append((kind, start, end, fields))
+
+    def send(self, rank, peer, dtype=FLOAT32, channel=0):
+        self._sent[rank, peer] += 1
+        fields = {"number": self._sent[rank, peer], "dtype": dtype, "channel": channel}
+        self.record(rank, SEND, self.now[rank], self.now[rank] + US, peer=peer, **fields)
+        self._queues[rank, peer].append((self.now[rank] + self.latency, fields))
+
+    def receive(self, rank, peer):
+        arrival, fields = self._queues[peer, rank].popleft()
+        start, end = self.now[rank], max(self.now[rank], arrival)
+        self.record(rank, RECEIVE, start, end, peer=peer, **fields)
+        self.record(rank, WAIT, start, end, subject=RECEIVE, peer=peer, **fields)
+        self.now[rank] = end
+
+    def pass_on(self, rank, peer, work=0, **fields):
+        self.now[rank] += work
+        self.send(rank, peer, **fields)
+        self.receive(peer, rank)
+
+    def step(self, microbatches, work=lambda rank: 10 * MS, warm_up=None):
+        """1F1B, or GPipe if `warm_up` is the number of microbatches."""
+        plans = {}
+        for rank in self.ranks:
+            ahead = min(microbatches, warm_up or self.ranks.stop - rank)
+            plans[rank] = deque([1] * ahead + [-1, 1] * (microbatches - ahead) + [-1] * ahead)
+        while any(plans.values()):
+            for rank, plan in plans.items():
+                while plan and (rank - plan[0] not in plans or self._queues[rank - plan[0], rank]):
+                    direction = plan.popleft()
+                    if rank - direction in plans:
+                        self.receive(rank, rank - direction)
+                    self.now[rank] += work(rank) * (1 if direction > 0 else 2)
+                    if rank + direction in plans:
+                        self.send(rank, rank + direction)
+        return self
+
+    def train(self, steps, microbatches=4, **options):
+        for _ in range(steps):
+            self.step(microbatches, **options)
+        return self
+
+    def write(self, directory, hosts=lambda rank: Host()):
+        """Returns each rank's file."""
+        paths = {}
+        for rank in self.ranks:
+            host, last = hosts(rank), max(self.now[rank], *(r[2] for r in self.records[rank]))
+            anchor = host.reads(self.began), EPOCH + self.began + host.wall_error
+            header = b"SWTRACE", 1, 64, rank, 100 + rank, host.clock, *anchor
+            content = [struct.pack("<8sIIiiQqq64s16s", *header, host.name.encode(), b"0.1.0")]
+            for kind, start, end, fields in [*self.records[rank], (END, last, last, {})]:
+                times = host.reads(self.began + start), host.reads(self.began + end)
+                content.append(_pack(kind, *times, **{"group": self.group} | fields))
+            paths[rank] = directory / f"rank-{rank}-{self.group}.swtrace"
+            paths[rank].write_bytes(b"".join(content))
+        return paths
+
+
+def _pack(kind, start, end, group, subject=0, dtype=0, channel=0, peer=-1, thread=1, number=0):
+    small = kind, subject, 0, dtype, channel, 0
+    return struct.pack("<6BxxiiQQqQqq", *small, peer, thread, group, number, 0, 32, start, end)
