@@ -80,6 +80,14 @@ def make_parser() -> argparse.ArgumentParser:
             choices=["cpu", "cuda"],
             help="default: a GPU if there is one",
         )
+    commands.add_parser("doctor", help="check the path to each neighbour; alone or under torchrun")
+
+    status = commands.add_parser("status", help="show what your running ranks are waiting for")
+    option = status.add_argument
+    option("pids", nargs="*", type=count_up_to(1 << 22), metavar="PID", help="default: every rank")
+    option("--watch", action="store_true", help="refresh every second, until Ctrl-C")
+    option("--json", action="store_true", help="print JSON instead of a table")
+
     report = commands.add_parser("report", help="say where a traced job's time went")
     option = report.add_argument
     option("directory", type=Path, metavar="DIR", help="what STAGEWIRE_TRACE was set to")
@@ -106,6 +114,14 @@ def run(options: argparse.Namespace) -> None:
         from stagewire import _bench
 
         _bench.run(options.sizes, options.turns, options.device, options.json)
+    elif options.command == "doctor":
+        from stagewire import _doctor
+
+        _doctor.run()
+    elif options.command == "status":
+        from stagewire import _status
+
+        _status.run(options.pids, options.watch, options.json)
     elif options.command == "report":
         from stagewire import _report
 
