@@ -6,8 +6,10 @@
 #include "engine/join.h"
 #include "engine/liveness.h"
 #include "engine/queue.h"
+#include "engine/send.h"
 #include "engine/wait.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 const char *sw_version(void)
@@ -139,8 +141,21 @@ sw_status_t sw_isend(sw_group_t *group, const sw_tensor_t *tensor, int destinati
 {
     SW_TRY(check_post(SW_SEND, group, destination, request_out));
     SW_REQUIRE(tensor);
-    return post(SW_SEND, group, tensor, (sw_route_t){destination, SW_CHANNEL_TAGGED, tag},
-                request_out);
+    sw_route_t route = {destination, SW_CHANNEL_TAGGED, tag};
+    sw_layout_t layout;
+    SW_TRY(sw_layout_of(tensor, &layout));
+    sw_request_t *request = sw_request_allocate(&layout);
+    if (!request)
+        return SW_FAIL_MEMORY();
+    sw_engine_lock();
+    bool sent = sw_send_at_once(request, group, tensor, &layout, route);
+    sw_engine_unlock();
+    if (sent) {
+        *request_out = request;
+        return SW_OK;
+    }
+    free(request);
+    return post(SW_SEND, group, tensor, route, request_out);
 }
 
 sw_status_t sw_irecv(sw_group_t *group, const sw_tensor_t *tensor, int source, int64_t tag,

@@ -34,7 +34,7 @@ void sw_text_append(sw_text_t *text, const char *format, ...) SW_PRINTF(2);
 
 /* A copy of this thread's message, to set again after calls that may overwrite it. */
 sw_text_t sw_error_save(void);
-void sw_error_set(const char *format, ...) SW_PRINTF(1);
+void sw_error_set(const char *format, ...) SW_PRINTF(1) __attribute__((cold));
 void sw_error_set_errno(const char *what);
 
 /* Write "stagewire: ", the text and a newline to stderr, in one piece. */

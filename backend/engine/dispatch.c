@@ -44,7 +44,8 @@ static bool dispatch_message(sw_peer_t *peer, const char *frame, size_t size)
     size_t head = sizeof envelope + envelope.ndim * sizeof *shape;
     if (envelope.ndim > SW_MAX_DIMS || envelope.channel >= SW_CHANNEL_COUNT || size < head)
         return false;
-    memcpy(shape, frame + sizeof envelope, head - sizeof envelope);
+    for (size_t i = 0; i < envelope.ndim; i++)
+        memcpy(&shape[i], frame + sizeof envelope + i * sizeof *shape, sizeof *shape);
     sw_heading_t heading = {
         .group = sw_group_find(envelope.group),
         .peer = peer,

@@ -1,5 +1,6 @@
 #include "engine/engine.h"
 
+#include "base/lock.h"
 #include "base/system.h"
 #include "device/gpu.h"
 #include "engine/cuda.h"
@@ -17,30 +18,18 @@
 sw_engine_t sw_engine;
 
 static pthread_mutex_t lifecycle_lock = PTHREAD_MUTEX_INITIALIZER; /* taken before engine_lock */
-static pthread_mutex_t engine_lock = PTHREAD_MUTEX_INITIALIZER;
-static _Atomic int contenders;
+static sw_lock_t engine_lock;
 
 /* The callbacks that this thread has yet to run. `next` is NULL outside run_callbacks(). */
 static _Thread_local sw_list_t my_callbacks;
 
 /* ---- The lock ---- */
 
-enum { LOCK_SPINS = 200, HANDOVER_YIELDS = 50 };
+enum { HANDOVER_YIELDS = 50 };
 
 void sw_engine_lock(void)
 {
-    if (pthread_mutex_trylock(&engine_lock) == 0)
-        return;
-    /* A polling thread holds the lock until it sees that someone wants it. */
-    atomic_fetch_add(&contenders, 1);
-    for (int spins = 0; pthread_mutex_trylock(&engine_lock) != 0; spins++) {
-        if (spins == LOCK_SPINS) {
-            pthread_mutex_lock(&engine_lock);
-            break;
-        }
-        sw_cpu_relax();
-    }
-    atomic_fetch_sub(&contenders, 1);
+    sw_lock_acquire(&engine_lock);
 }
 
 bool sw_engine_in_callback(void)
@@ -49,13 +38,13 @@ bool sw_engine_in_callback(void)
 }
 
 /* Callbacks that a callback causes join the outer loop, so a chain of them does not recurse. */
-static void unlock_and_run_callbacks(void)
+__attribute__((noinline)) static void unlock_and_run_callbacks(void)
 {
     bool nested = sw_engine_in_callback();
     if (!nested)
         sw_list_init(&my_callbacks);
     sw_list_append_all(&my_callbacks, &sw_engine.callbacks);
-    pthread_mutex_unlock(&engine_lock);
+    sw_lock_release(&engine_lock);
     if (nested)
         return;
     for (sw_list_t *node; (node = sw_list_pop(&my_callbacks));)
@@ -69,19 +58,23 @@ void sw_engine_unlock(void)
         sw_doorbell_ring(sw_engine.endpoint.doorbell);
     sw_engine.news = false;
     if (sw_list_empty(&sw_engine.callbacks))
-        pthread_mutex_unlock(&engine_lock);
+        sw_lock_release(&engine_lock);
     else
         unlock_and_run_callbacks();
 }
 
+bool sw_engine_is_wanted(void)
+{
+    return sw_lock_is_wanted(&engine_lock);
+}
+
 void sw_engine_let_others_in(void)
 {
-    if (!sw_engine.news && sw_list_empty(&sw_engine.callbacks) &&
-        atomic_load_explicit(&contenders, memory_order_relaxed) == 0)
+    if (!sw_engine.news && sw_list_empty(&sw_engine.callbacks) && !sw_engine_is_wanted())
         return;
     sw_engine_unlock();
     /* The mutex is not fair: without this we would take it straight back. */
-    for (int yields = 0; yields < HANDOVER_YIELDS && atomic_load(&contenders) > 0; yields++)
+    for (int yields = 0; yields < HANDOVER_YIELDS && sw_engine_is_wanted(); yields++)
         sched_yield();
     sw_engine_lock();
 }
@@ -110,7 +103,7 @@ static void before_fork(void)
 
 static void after_fork_in_parent(void)
 {
-    pthread_mutex_unlock(&engine_lock);
+    sw_lock_release(&engine_lock);
     pthread_mutex_unlock(&lifecycle_lock);
 }
 
@@ -121,7 +114,7 @@ static void after_fork_in_child(void)
     sw_gpu_forget_all();
     sw_watchdog_reset(true);
     reset(sw_engine.generation + 1);
-    atomic_store(&contenders, 0);
+    atomic_store(&engine_lock.contenders, 0);
     after_fork_in_parent();
 }
 
@@ -162,7 +155,7 @@ static sw_status_t start(void)
     sw_engine.next_message_id = sw_engine.next_message_id / 2 + 1;
     for (int timer = 0; timer < SW_TIMER_COUNT; timer++)
         sw_engine.timers[timer] = SW_NEVER;
-    sw_engine.timer_fd_expiry = SW_NEVER;
+    sw_engine.next_timer = sw_engine.timer_fd_expiry = SW_NEVER;
     sw_engine.first_loss = (sw_loss_t){0};
     sw_engine.setback = SW_OK;
     sw_engine.stranded = false;

@@ -32,6 +32,7 @@ typedef enum sw_timer {
     SW_TIMER_RETRY,    /* a dial or an accept failed for now */
     SW_TIMER_PATROL,   /* something waits on a whole group */
     SW_TIMER_CUDA,     /* something waits on a GPU */
+    SW_TIMER_ATTEND,   /* small receives have been left alone */
     SW_TIMER_INQUIRY,  /* a question waits for a roll call */
     SW_TIMER_WATCHDOG, /* an inquiry or an election is under way */
     SW_TIMER_STRANDED, /* a death has failed a request */
@@ -63,12 +64,15 @@ typedef struct sw_engine {
     pthread_t thread;
     int kick_fd, timer_fd;
     int64_t timers[SW_TIMER_COUNT], timer_fd_expiry;
+    int64_t next_timer; /* no later than any of them */
     int polling_callers, sleeping_callers;
     bool thread_polling;
-    bool moved_bulk;      /* a long transfer has just advanced, so more of it is about to come */
-    bool news;            /* sleeping callers should look at their requests again */
-    size_t open_receives; /* while there are any, every frame is worth a wake-up */
-    sw_list_t callbacks;  /* completed requests whose callback runs at the next unlock */
+    bool moved_bulk; /* a long transfer has just advanced, so more of it is about to come */
+    bool news;       /* sleeping callers should look at their requests again */
+    size_t open_receives;
+    size_t eager_receives; /* while there are any, every frame is worth a wake-up */
+    bool attentive;        /* the others have been left alone for a while, so it is for them too */
+    sw_list_t callbacks;   /* completed requests whose callback runs at the next unlock */
 
     sw_table_t peers_by_id;
     sw_list_t peers, linked_peers;
@@ -109,6 +113,8 @@ void sw_engine_release(void);
 void sw_engine_lock(void);
 /* Only drops the lock and runs due callbacks, for a thread that is coming back. */
 void sw_engine_unlock(void);
+/* Whether another thread waits for the lock. */
+bool sw_engine_is_wanted(void);
 /* Let in any thread that waits for the lock, and run due callbacks. */
 void sw_engine_let_others_in(void);
 
@@ -118,4 +124,5 @@ bool sw_engine_in_callback(void);
 static inline void sw_engine_wake_by(sw_timer_t timer, int64_t time)
 {
     sw_engine.timers[timer] = SW_MIN(sw_engine.timers[timer], time);
+    sw_engine.next_timer = SW_MIN(sw_engine.next_timer, time);
 }

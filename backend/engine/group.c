@@ -2,6 +2,7 @@
 
 #include "engine/cuda.h"
 #include "engine/describe.h"
+#include "engine/match.h"
 #include "engine/nccl_lane.h"
 #include "engine/peer.h"
 #include "engine/progress.h"
@@ -60,15 +61,6 @@ void sw_group_note_failed_send(const sw_request_t *request)
     group->members[request->rank].abandoned_by_us++;
     if (!group->first_failed_send.chars[0])
         group->first_failed_send = sw_error_save();
-}
-
-bool sw_group_is_near(const sw_group_t *group, int rank)
-{
-    for (int i = 0; i < group->near_count; i++) {
-        if (group->near[i] == rank)
-            return true;
-    }
-    return false;
 }
 
 static sw_control_t addressed(const sw_group_t *group, int rank, sw_control_t frame)
@@ -149,7 +141,7 @@ static void stop_sending(sw_group_t *group, sw_status_t status, const char *caus
     group->state = SW_GROUP_CLOSED;
     sw_table_remove(&sw_engine.groups_by_id, &group->by_id);
     sw_list_remove(&group->in_groups);
-    sw_table_clear(&group->lanes);
+    sw_match_close(group);
     sw_nccl_close_group(group);
     sw_engine.news = true;
 }

@@ -55,9 +55,9 @@ struct sw_group {
     uint64_t id;
     char name[SW_MAX_NAME + 1];
     int64_t timeout_ms;
-    sw_inet_t inet;              /* ours, if the group crosses hosts */
-    bool leaves_host, uses_nccl; /* some member is reached over TCP; and has NCCL, as we do */
-    int near[SW_MAX_NEAR], near_count;
+    sw_inet_t inet;                    /* ours, if the group crosses hosts */
+    bool leaves_host, uses_nccl;       /* some member is reached over TCP; and has NCCL, as we do */
+    int near[SW_MAX_NEAR], near_count; /* in rising order */
 
     struct sw_card *table; /* while it is being joined */
     size_t table_received;
@@ -71,7 +71,9 @@ struct sw_group {
 
     sw_list_t transfers, barriers, collectives, compounds, messages;
     sw_table_t lanes, nccl_lanes;
+    struct sw_lane *kept_lane;
     uint64_t receives_posted;
+    bool receives_from_any;     /* there has been one */
     _Atomic int64_t parts_sent; /* needs no lock */
     uint64_t barriers_entered, barriers_reported, barriers_passed;
     uint64_t collectives_entered;
@@ -121,8 +123,6 @@ static inline int sw_group_first_child(const sw_group_t *group)
 {
     return 2 * group->rank + 1;
 }
-
-bool sw_group_is_near(const sw_group_t *group, int rank);
 
 /* Addresses the frame to member `rank`, from us. */
 void sw_group_tell(sw_group_t *group, int rank, sw_control_t frame);

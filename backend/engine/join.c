@@ -10,13 +10,19 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define WATCH_PERIOD (500 * SW_MS)
+
 static void add_near(sw_group_t *group, int rank)
 {
     if (rank < 0 || rank >= group->size || group->members[rank].will_tell)
         return;
     group->members[rank].will_tell = group->members[rank].in_touch = true;
-    if (rank != group->rank)
-        group->near[group->near_count++] = rank;
+    if (rank == group->rank)
+        return;
+    int place = group->near_count++;
+    for (; place > 0 && group->near[place - 1] > rank; place--)
+        group->near[place] = group->near[place - 1];
+    group->near[place] = rank;
 }
 
 /* The relation is symmetric. */
@@ -74,11 +80,22 @@ static bool has_table(void *argument)
     return group->table_received == table_size(group);
 }
 
-static sw_status_t await_table(sw_group_t *group, int64_t deadline)
+static sw_status_t await_table(sw_group_t *group, const sw_group_config_t *config, int64_t deadline)
 {
     int readers = sw_rendezvous_readers(group->size);
-    sw_status_t status =
-        group->rank < readers ? SW_OK : sw_progress_until(has_table, group, deadline);
+    sw_status_t status = group->rank < readers ? SW_OK : SW_ERR_TIMEOUT;
+    /* A member may have gone after it had passed the table on, so that gets one more look. */
+    for (bool doomed = false; status == SW_ERR_TIMEOUT && sw_now() < deadline;) {
+        status = sw_progress_until(has_table, group, SW_MIN(deadline, sw_now() + WATCH_PERIOD));
+        if (status != SW_ERR_TIMEOUT || !config->job)
+            continue;
+        sw_status_t members =
+            sw_liveness_probe_members(config->job, config->job_ranks, config->size);
+        if (members != SW_OK && doomed)
+            return SW_FAIL(members, "%s could not make a group: %s",
+                           sw_group_self_text(group).chars, sw_last_error());
+        doomed = members != SW_OK;
+    }
     if (status != SW_ERR_TIMEOUT)
         return status;
     return SW_FAIL(status, "%s timed out waiting for rank %d to pass on the table of members",
@@ -135,7 +152,7 @@ static sw_status_t meet_members(sw_group_t *group, const sw_group_config_t *conf
 
     SW_TRY(sw_rendezvous(config, id, deadline, group->table));
     sw_engine_lock();
-    sw_status_t status = await_table(group, deadline);
+    sw_status_t status = await_table(group, config, deadline);
     if (status == SW_OK)
         status = seat_members(group, id);
     if (status == SW_OK) {

@@ -6,7 +6,8 @@
 #include <stdlib.h>
 
 /* What waits under one (source, channel, tag, memory). A message is also in the any-source lane of
- * its tag. A lane exists only while it holds something, since some programs never reuse a tag. */
+ * its tag. A lane exists only while it holds something, since some programs never reuse a tag. The
+ * last one to empty stays, because most use it again at once. */
 typedef struct sw_lane {
     sw_entry_t entry;
     sw_list_t receives, messages;
@@ -33,8 +34,32 @@ static lane_key_t message_key(const sw_heading_t *heading, int source)
 
 static lane_t *find_lane(sw_group_t *group, lane_key_t key)
 {
+    lane_t *kept = group->kept_lane;
+    if (kept && kept->entry.key[0] == key.tag && kept->entry.key[1] == key.rest)
+        return kept;
     sw_entry_t *entry = sw_table_find(&group->lanes, key.tag, key.rest);
     return entry ? SW_CONTAINER(entry, lane_t, entry) : NULL;
+}
+
+static bool is_empty(const lane_t *lane)
+{
+    return sw_list_empty(&lane->receives) && sw_list_empty(&lane->messages);
+}
+
+static void keep_lane(sw_group_t *group, lane_t *lane)
+{
+    lane_t *last = group->kept_lane;
+    group->kept_lane = lane;
+    if (last && last != lane && is_empty(last)) {
+        sw_table_remove(&group->lanes, &last->entry);
+        free(last);
+    }
+}
+
+void sw_match_close(sw_group_t *group)
+{
+    keep_lane(group, NULL);
+    sw_table_clear(&group->lanes);
 }
 
 static lane_t *get_lane(sw_group_t *group, lane_key_t key)
@@ -55,10 +80,8 @@ static void leave_lane(sw_group_t *group, sw_lane_node_t *place)
         return;
     place->lane = NULL;
     sw_list_remove(&place->node);
-    if (sw_list_empty(&lane->receives) && sw_list_empty(&lane->messages)) {
-        sw_table_remove(&group->lanes, &lane->entry);
-        free(lane);
-    }
+    if (is_empty(lane))
+        keep_lane(group, lane);
 }
 
 bool sw_match_add_receive(sw_request_t *request)
@@ -68,6 +91,7 @@ bool sw_match_add_receive(sw_request_t *request)
     if (!place->lane)
         return false;
     request->receive.order = request->group->receives_posted++;
+    request->group->receives_from_any |= request->rank == SW_ANY_SOURCE;
     sw_list_append(&place->lane->receives, &place->node);
     return true;
 }
@@ -109,7 +133,8 @@ static sw_request_t *first_receive(const sw_heading_t *heading, int source)
 sw_request_t *sw_match_take_receive(const sw_heading_t *heading)
 {
     sw_request_t *named = first_receive(heading, heading->source);
-    sw_request_t *any = first_receive(heading, SW_ANY_SOURCE);
+    sw_request_t *any =
+        heading->group->receives_from_any ? first_receive(heading, SW_ANY_SOURCE) : NULL;
     sw_request_t *request =
         !any || (named && named->receive.order < any->receive.order) ? named : any;
     if (request)

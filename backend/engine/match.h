@@ -16,3 +16,6 @@ bool sw_match_add_receive(sw_request_t *request);
 void sw_match_remove_receive(sw_request_t *request);
 bool sw_match_add_message(sw_message_t *message);
 void sw_match_remove_message(sw_message_t *message);
+
+/* Once nothing is left to match. */
+void sw_match_close(sw_group_t *group);

@@ -90,5 +90,7 @@ void sw_peer_drop_backlog(sw_peer_t *peer);
 /* Whether the first `frames` frames posted have all left this process's care. */
 bool sw_peer_has_written(const sw_peer_t *peer, uint64_t frames);
 
+/* Returns what the frame cost, or 0 if there was none or it was malformed. */
+size_t sw_peer_read_frame(sw_peer_t *peer);
 bool sw_peer_step(sw_peer_t *peer);
 bool sw_peer_has_work(const sw_peer_t *peer, bool urgent_only);

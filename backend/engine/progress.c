@@ -2,6 +2,7 @@
 
 #include "base/system.h"
 #include "engine/cuda.h"
+#include "engine/group.h"
 #include "engine/inquiry.h"
 #include "engine/liveness.h"
 #include "engine/loss.h"
@@ -19,6 +20,11 @@
 /* After this long without a frame, a spinning thread offers its core to others between looks. */
 #define SELFISH_SPIN (2 * SW_US)
 
+/* A small receive is nearly always waited for soon, and the wait takes its frame from the ring.
+ * Only after this long is its arrival worth waking a thread for. */
+#define ATTEND_AFTER (10 * SW_MS)
+enum { GLANCES = 100 };
+
 typedef int (*hook_fn)(void);
 static _Atomic hook_fn interrupt_hook;
 
@@ -35,28 +41,40 @@ sw_status_t sw_check_interrupt(void)
 
 /* ---- The work ---- */
 
-static int64_t next_timer(void)
+static void find_next_timer(void)
 {
-    int64_t next = SW_NEVER;
+    sw_engine.next_timer = SW_NEVER;
     for (int timer = 0; timer < SW_TIMER_COUNT; timer++)
-        next = SW_MIN(next, sw_engine.timers[timer]);
-    return next;
+        sw_engine.next_timer = SW_MIN(sw_engine.next_timer, sw_engine.timers[timer]);
+}
+
+static void attend(int64_t now)
+{
+    (void)now;
+    sw_engine.attentive = true;
 }
 
 static void run_timers(int64_t now)
 {
     static void (*const handlers[SW_TIMER_COUNT])(int64_t now) = {
-        [SW_TIMER_URGE] = sw_send_urge_overdue,   [SW_TIMER_RETRY] = sw_peer_retry,
-        [SW_TIMER_PATROL] = sw_liveness_patrol,   [SW_TIMER_CUDA] = sw_cuda_poll,
-        [SW_TIMER_INQUIRY] = sw_inquiry_on_timer, [SW_TIMER_WATCHDOG] = sw_watchdog_on_timer,
+        [SW_TIMER_URGE] = sw_send_urge_overdue,
+        [SW_TIMER_RETRY] = sw_peer_retry,
+        [SW_TIMER_PATROL] = sw_liveness_patrol,
+        [SW_TIMER_CUDA] = sw_cuda_poll,
+        [SW_TIMER_ATTEND] = attend,
+        [SW_TIMER_INQUIRY] = sw_inquiry_on_timer,
+        [SW_TIMER_WATCHDOG] = sw_watchdog_on_timer,
         [SW_TIMER_STRANDED] = sw_loss_on_timer,
     };
+    if (now < sw_engine.next_timer)
+        return;
     for (int timer = 0; timer < SW_TIMER_COUNT; timer++) {
         if (sw_engine.timers[timer] <= now) {
             sw_engine.timers[timer] = SW_NEVER;
             handlers[timer](now);
         }
     }
+    find_next_timer();
 }
 
 static bool step_links(void)
@@ -95,8 +113,11 @@ void sw_progress_kick(void)
 /* Tell the peers whom to wake. True if work came in before they could know. */
 static bool stand_down(void)
 {
+    bool expecting = sw_engine.eager_receives || (sw_engine.open_receives && sw_engine.attentive);
+    if (sw_engine.open_receives && !expecting && sw_engine.timers[SW_TIMER_ATTEND] == SW_NEVER)
+        sw_engine_wake_by(SW_TIMER_ATTEND, sw_now() + ATTEND_AFTER);
     sw_attention_t attention = sw_engine.sleeping_callers ? SW_CALLER_ASLEEP
-                               : sw_engine.open_receives  ? SW_WAKE_FOR_ANY
+                               : expecting                ? SW_WAKE_FOR_ANY
                                                           : SW_WAKE_FOR_URGENT;
     sw_doorbell_set(sw_engine.endpoint.doorbell, attention);
     sw_network_arm(&sw_engine.network, true);
@@ -105,7 +126,10 @@ static bool stand_down(void)
 
 static void arm_timer(void)
 {
-    int64_t next = next_timer();
+    if (sw_engine.next_timer >= sw_engine.timer_fd_expiry)
+        return;
+    find_next_timer(); /* one may have been called off */
+    int64_t next = sw_engine.next_timer;
     if (next >= sw_engine.timer_fd_expiry)
         return;
     struct itimerspec expiry = {.it_value = sw_timespec(next)};
@@ -127,7 +151,7 @@ static void hand_over(void)
     arm_timer();
 }
 
-static void leave_keeping_error(void)
+__attribute__((noinline)) static void leave_keeping_error(void)
 {
     sw_text_t error = sw_error_save();
     hand_over();
@@ -147,6 +171,24 @@ sw_status_t sw_engine_leave(sw_status_t status)
 }
 
 /* ---- Waiting callers ---- */
+
+bool sw_progress_glance(sw_request_t *receive)
+{
+    sw_engine.attentive = false;
+    if (receive->kind != SW_RECEIVE || receive->rank == SW_ANY_SOURCE || !receive->group ||
+        receive->receive.eager || sw_engine.settings.spin_time == 0)
+        return false;
+    sw_peer_t *peer = receive->group->members[receive->rank].peer;
+    if (sw_peer_is_remote(peer) || !peer->link.shm.in.ring)
+        return false;
+    for (int glances = 0; glances < GLANCES && !sw_engine_is_wanted(); glances++) {
+        if (!sw_ring_has_frame(&peer->link.shm.in))
+            sw_cpu_relax();
+        else if (!sw_peer_read_frame(peer) || !receive->group)
+            break;
+    }
+    return !receive->group;
+}
 
 static void spin_once(int64_t idle_time)
 {
@@ -249,8 +291,6 @@ static void handle_event(void *owner)
 /* Spins only inside a long transfer: the application is computing on these cores. */
 static void poll_for_callers(void)
 {
-    if (sw_engine.polling_callers)
-        return;
     sw_engine.thread_polling = true;
     sw_doorbell_set(sw_engine.endpoint.doorbell, SW_POLLING);
     int64_t spin_until = 0;

@@ -13,6 +13,10 @@ sw_status_t sw_engine_leave(sw_status_t status);
 /* One bounded step on everything that can move. False if nothing did. */
 bool sw_progress_step(void);
 
+/* Watch only the sender's ring, for a microsecond or two, without telling the peers that we poll.
+ * That saves a small message two trips of the doorbell between cores. True if it has completed. */
+bool sw_progress_glance(sw_request_t *receive);
+
 /* Make progress until `done`, which runs under the lock. The lock is dropped meanwhile.
  * SW_ERR_TIMEOUT comes without a message: the caller knows what it was waiting for. */
 typedef bool (*sw_condition_fn)(void *argument);

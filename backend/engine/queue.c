@@ -52,6 +52,7 @@ sw_status_t sw_queue_insert(sw_queue_t *queue, sw_request_t *request, void *cont
     request->queue = queue;
     request->queue_context = context;
     sw_list_append(&queue->pending, &request->in_queue);
+    sw_request_make_eager(request);
     if (request->group)
         sw_request_hurry(request);
     else

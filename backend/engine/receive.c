@@ -168,6 +168,8 @@ static void pair(sw_request_t *request, sw_message_t *message)
 void sw_receive_start(sw_request_t *request)
 {
     sw_request_begin(request);
+    if (request->layout.size > SW_INLINE_MAX || request->cuda || request->whole)
+        sw_request_make_eager(request);
     sw_message_t *message = sw_match_take_message(request);
     if (message) {
         pair(request, message);

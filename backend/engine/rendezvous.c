@@ -59,6 +59,7 @@ typedef struct slot {
 
 #define CARD(rank) ((slot_t){"", rank})
 #define REPLY(rank) ((slot_t){"reply-", rank})
+#define COMPLAINT(rank) ((slot_t){"error-", rank})
 #define TABLE ((slot_t){"table-", 0})
 
 typedef struct key {
@@ -206,11 +207,11 @@ static sw_status_t check_card(const meeting_t *meeting, int rank)
     if (card->group_size != meeting->mine.group_size)
         return SW_FAIL(SW_ERR_INVALID, "rank %d gives the group's size as %d, but rank %d as %d",
                        job_rank(meeting, 0), meeting->mine.group_size, other, card->group_size);
-    if (card->step == SW_LISTEN_FAILED)
-        return SW_FAIL(SW_ERR_SYSTEM,
-                       "rank %d (on %.63s) cannot listen for TCP; its error says why", other,
-                       card->host_name);
-    return SW_OK;
+    if (card->step != SW_LISTEN_FAILED)
+        return SW_OK;
+    reply_t complaint;
+    SW_TRY(fetch(meeting, COMPLAINT(rank), complaint.refusal, sizeof complaint.refusal));
+    return SW_FAIL(SW_ERR_SYSTEM, "%.*s", (int)sizeof complaint.refusal, complaint.refusal);
 }
 
 static sw_status_t have_members_listen(meeting_t *meeting, sw_listen_order_t order)
@@ -286,8 +287,12 @@ static sw_status_t heed_reply(meeting_t *meeting)
     if (reply.order.step <= meeting->mine.step)
         return SW_PENDING;
     sw_status_t status = listen_as_ordered(meeting, &reply.order);
+    sw_text_t error = sw_error_save();
+    if (status != SW_OK)
+        SW_TRY(
+            publish(meeting, COMPLAINT(meeting->config->rank), error.chars, strlen(error.chars)));
     SW_TRY(publish_card(meeting));
-    return status == SW_OK ? SW_PENDING : status;
+    return status == SW_OK ? SW_PENDING : SW_FAIL(status, "%s", error.chars);
 }
 
 static sw_status_t follow(meeting_t *meeting)

@@ -17,16 +17,18 @@
 #include <stdlib.h>
 #include <string.h>
 
-sw_status_t sw_request_new(sw_request_kind_t kind, sw_group_t *group, const sw_tensor_t *tensor,
-                           sw_route_t route, sw_request_t **request_out)
+sw_request_t *sw_request_allocate(const sw_layout_t *layout)
 {
-    sw_layout_t layout = {0};
-    if (tensor)
-        SW_TRY(sw_layout_of(tensor, &layout));
-    sw_request_t *request = malloc(sizeof *request + (size_t)layout.ndim * sizeof *request->shape);
-    if (!request)
-        return SW_FAIL_MEMORY();
-    memset(request, 0, sizeof *request);
+    return malloc(sizeof(sw_request_t) + (size_t)layout->ndim * sizeof(int64_t));
+}
+
+void sw_request_init(sw_request_t *request, sw_request_kind_t kind, sw_group_t *group,
+                     const sw_tensor_t *tensor, const sw_layout_t *layout, sw_route_t route)
+{
+    /* With a size that it cannot see, the compiler calls memset() and does not use `rep stos`,
+     * which takes several times as long to start. */
+    static volatile const size_t size = sizeof *request;
+    memset(request, 0, size);
     atomic_init(&request->references, 1);
     atomic_init(&request->status, SW_PENDING);
     atomic_init(&request->source, SW_ANY_SOURCE);
@@ -36,7 +38,7 @@ sw_status_t sw_request_new(sw_request_kind_t kind, sw_group_t *group, const sw_t
     request->rank = route.rank;
     request->channel = route.channel;
     request->tag = route.tag;
-    request->layout = sw_layout_copy(&layout, request->shape);
+    request->layout = sw_layout_copy(layout, request->shape);
     sw_list_init(&request->in_line);
     if (tensor) {
         request->data = tensor->data;
@@ -44,6 +46,18 @@ sw_status_t sw_request_new(sw_request_kind_t kind, sw_group_t *group, const sw_t
         request->device = tensor->device;
         request->stream = tensor->stream;
     }
+}
+
+sw_status_t sw_request_new(sw_request_kind_t kind, sw_group_t *group, const sw_tensor_t *tensor,
+                           sw_route_t route, sw_request_t **request_out)
+{
+    sw_layout_t layout = {0};
+    if (tensor)
+        SW_TRY(sw_layout_of(tensor, &layout));
+    sw_request_t *request = sw_request_allocate(&layout);
+    if (!request)
+        return SW_FAIL_MEMORY();
+    sw_request_init(request, kind, group, tensor, &layout, route);
     *request_out = request;
     return SW_OK;
 }
@@ -51,10 +65,12 @@ sw_status_t sw_request_new(sw_request_kind_t kind, sw_group_t *group, const sw_t
 void sw_request_release(sw_request_t *request)
 {
     /* The last holder sees every other holder's writes before it frees. */
-    if (atomic_fetch_sub_explicit(&request->references, 1, memory_order_acq_rel) == 1) {
+    if (atomic_load_explicit(&request->references, memory_order_acquire) == 1 ||
+        atomic_fetch_sub_explicit(&request->references, 1, memory_order_acq_rel) == 1) {
         if (request->channel & SW_CHANNEL_VALUE)
             free(request->data);
-        free(request->error);
+        if (request->error)
+            free(request->error);
         free(request);
     }
 }
@@ -134,7 +150,10 @@ void sw_request_complete(sw_request_t *request)
     sw_list_remove(&request->in_line);
     sw_request_unprepare(request);
     sw_engine.open_requests--;
-    sw_engine.open_receives -= request->kind == SW_RECEIVE;
+    if (request->kind == SW_RECEIVE) {
+        sw_engine.open_receives--;
+        sw_engine.eager_receives -= request->receive.eager;
+    }
     sw_engine.news |= sw_request_is_awaited(request) || request->group->state == SW_GROUP_CLOSING;
     sw_group_untrack(request->group, request);
     request->group = NULL;
@@ -184,6 +203,14 @@ void sw_request_fail(sw_request_t *request, sw_status_t status)
         sw_request_complete(request);
 }
 
+void sw_request_make_eager(sw_request_t *request)
+{
+    if (request->kind == SW_RECEIVE && request->group && !request->receive.eager) {
+        request->receive.eager = true;
+        sw_engine.eager_receives++;
+    }
+}
+
 bool sw_request_is_moving(const sw_request_t *request)
 {
     if (request->kind == SW_RECEIVE)
@@ -223,6 +250,7 @@ sw_status_t sw_request_set_callback(sw_request_t *request, sw_callback_t callbac
         return SW_FAIL(SW_ERR_INVALID, "the request already has a callback");
     request->callback = callback;
     request->callback_context = context;
+    sw_request_make_eager(request);
     if (!request->group) {
         atomic_fetch_add(&request->references, 1);
         sw_list_append(&sw_engine.callbacks, &request->in_line);

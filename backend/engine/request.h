@@ -96,6 +96,7 @@ struct sw_request {
             sw_lane_node_t in_lane;
             uint64_t order;
             sw_message_t *message;
+            bool eager; /* its message is worth a wake-up as soon as it comes */
         } receive;
         struct {
             sw_list_t parts;     /* those in flight */
@@ -127,6 +128,10 @@ struct sw_request {
  * reference; release it with sw_request_release(). */
 sw_status_t sw_request_new(sw_request_kind_t kind, sw_group_t *group, const sw_tensor_t *tensor,
                            sw_route_t route, sw_request_t **request_out);
+/* The same in two steps, for a checked layout. Until the second, release it with free(). */
+sw_request_t *sw_request_allocate(const sw_layout_t *layout);
+void sw_request_init(sw_request_t *request, sw_request_kind_t kind, sw_group_t *group,
+                     const sw_tensor_t *tensor, const sw_layout_t *layout, sw_route_t route);
 /* Needs no lock. */
 void sw_request_release(sw_request_t *request);
 
@@ -158,6 +163,9 @@ sw_status_t sw_request_outcome(const sw_request_t *request);
 void sw_request_run_callback(sw_request_t *request);
 
 sw_status_t sw_request_set_callback(sw_request_t *request, sw_callback_t callback, void *context);
+
+/* Someone may learn of the request's completion without calling us. */
+void sw_request_make_eager(sw_request_t *request);
 
 /* A transfer that needs nothing more of either application. */
 bool sw_request_is_moving(const sw_request_t *request);

@@ -79,13 +79,10 @@ bool sw_roll_call_is_answered(const sw_request_t *request)
 int sw_roll_call_suspect(const sw_request_t *request)
 {
     const sw_group_t *group = request->group;
-    int suspect = group->size;
     for (int i = 0; i < group->near_count; i++) {
         if (may_be_missing(request, group->near[i]))
-            suspect = SW_MIN(suspect, group->near[i]);
+            return group->near[i];
     }
-    if (suspect < group->size)
-        return suspect;
     int first = sw_group_first_child(group);
     for (int child = first; child < SW_MIN(first + 2, group->size); child++) {
         if (request->kind == SW_BARRIER && group->members[child].subtree_arrived < request->number)
@@ -98,8 +95,9 @@ sw_text_t sw_roll_call_text(const sw_request_t *request)
 {
     const sw_group_t *group = request->group;
     sw_rank_list_t elsewhere = {0}, silent = {0};
-    for (int rank = 0; rank < group->size; rank++) {
-        if (sw_group_is_near(group, rank) && may_be_missing(request, rank))
+    for (int i = 0; i < group->near_count; i++) {
+        int rank = group->near[i];
+        if (may_be_missing(request, rank))
             sw_rank_list_add(is_silent(request, rank) ? &silent : &elsewhere,
                              group->members[rank].job_rank);
     }

@@ -18,26 +18,37 @@ static sw_peer_t *peer_of(const sw_request_t *request)
     return request->group->members[request->rank].peer;
 }
 
+static sw_envelope_t envelope_for(const sw_group_t *group, sw_route_t route,
+                                  const sw_layout_t *layout)
+{
+    return (sw_envelope_t){.type = SW_FRAME_INLINE,
+                           .dtype = (uint8_t)layout->dtype,
+                           .ndim = (uint8_t)layout->ndim,
+                           .source = (uint16_t)group->rank,
+                           .channel = (uint16_t)route.channel,
+                           .group = group->members[route.rank].group_id,
+                           .tag = route.tag};
+}
+
+static void count_message(sw_request_t *request)
+{
+    sw_member_t *member = &request->group->members[request->rank];
+    if (SW_COUNTING) {
+        request->number = ++member->messages_sent;
+        member->bytes_sent += request->layout.size;
+    }
+}
+
 /* Without an offer the payload goes inline. */
 static void post_envelope(sw_request_t *request, const sw_offer_t *offer, uint8_t flags)
 {
     const sw_layout_t *layout = &request->layout;
     char head[sizeof(sw_envelope_t) + SW_MAX_DIMS * sizeof(int64_t) + sizeof *offer];
-    sw_envelope_t envelope = {
-        .type = offer ? SW_FRAME_ANNOUNCE : SW_FRAME_INLINE,
-        .flags = flags | (request->memory == SW_MEMORY_CUDA ? SW_FLAG_CUDA : 0),
-        .dtype = (uint8_t)layout->dtype,
-        .ndim = (uint8_t)layout->ndim,
-        .source = (uint16_t)request->group->rank,
-        .channel = (uint16_t)request->channel,
-        .group = request->group->members[request->rank].group_id,
-        .tag = request->tag,
-    };
-    if (SW_COUNTING) {
-        sw_member_t *member = &request->group->members[request->rank];
-        request->number = ++member->messages_sent;
-        member->bytes_sent += layout->size;
-    }
+    sw_envelope_t envelope = envelope_for(
+        request->group, (sw_route_t){request->rank, request->channel, request->tag}, layout);
+    envelope.type = offer ? SW_FRAME_ANNOUNCE : SW_FRAME_INLINE;
+    envelope.flags = flags | (request->memory == SW_MEMORY_CUDA ? SW_FLAG_CUDA : 0);
+    count_message(request);
     char *end = mempcpy(head, &envelope, sizeof envelope);
     end = mempcpy(end, layout->shape, (size_t)layout->ndim * sizeof(int64_t));
     if (offer)
@@ -46,6 +57,52 @@ static void post_envelope(sw_request_t *request, const sw_offer_t *offer, uint8_
                         flags & SW_FLAG_URGED ? SW_LINK_URGENT : 0};
     sw_peer_post(peer_of(request), &frame, offer ? NULL : request);
 }
+
+/* ---- The short way ---- */
+
+static bool way_is_clear(const sw_group_t *group, const sw_member_t *member, size_t size)
+{
+    const sw_peer_t *peer = member->peer;
+    return size <= SW_INLINE_MAX && group->state == SW_GROUP_OPEN && member->in_touch &&
+           member->presence == SW_MEMBER_PRESENT && !sw_peer_is_remote(peer) &&
+           sw_list_empty(&peer->backlog) && peer->charged + size <= peer->budget &&
+           sw_engine.setback == SW_OK && sw_list_empty(&sw_engine.cuda_requests);
+}
+
+bool sw_send_at_once(sw_request_t *request, sw_group_t *group, const sw_tensor_t *tensor,
+                     const sw_layout_t *layout, sw_route_t route)
+{
+    const sw_member_t *member = &group->members[route.rank];
+    if (tensor->memory != SW_MEMORY_CPU || !way_is_clear(group, member, layout->size))
+        return false;
+    int64_t posted_at = sw_tracing() ? sw_now() : 0;
+    size_t head_size = sizeof(sw_envelope_t) + (size_t)layout->ndim * sizeof(int64_t);
+    sw_envelope_t *envelope = sw_shm_reserve(&member->peer->link, head_size + layout->size);
+    if (!envelope)
+        return false;
+    /* The receiver polls the first line, so that is written last and all at once. */
+    sw_ring_copy((char *)envelope + head_size, tensor->data, layout->size);
+    *envelope = envelope_for(group, route, layout);
+    sw_layout_copy(layout, (int64_t *)(envelope + 1));
+    sw_ring_commit(&member->peer->link.shm.out, head_size + layout->size);
+
+    /* The rest is done while the message is on its way. */
+    member->peer->charged += layout->size;
+    member->peer->frames_posted++;
+    sw_request_init(request, SW_SEND, group, tensor, layout, route);
+    count_message(request);
+    request->trace.posted_at = posted_at;
+    if (sw_tracing())
+        sw_trace_request(request);
+    request->group = NULL;
+    atomic_store_explicit(&request->status, SW_OK, memory_order_relaxed);
+    if (SW_COUNTING)
+        sw_engine.posted_at = sw_roughly_now();
+    sw_shm_notify(&member->peer->link, false);
+    return true;
+}
+
+/* ---- The general way ---- */
 
 void sw_send_announce(sw_request_t *request, uint8_t flags)
 {

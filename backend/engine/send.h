@@ -4,6 +4,11 @@
 #include "engine/frames.h"
 #include "engine/request.h"
 
+/* If a small CPU message can go straight into a ring, put it there, and make `request`, which is
+ * only allocated, its completed handle. That leaves the engine nothing to hand over. */
+bool sw_send_at_once(sw_request_t *request, sw_group_t *group, const sw_tensor_t *tensor,
+                     const sw_layout_t *layout, sw_route_t route);
+
 sw_status_t sw_send_start(sw_request_t *request);
 /* Post the envelope of a payload that follows later. */
 void sw_send_announce(sw_request_t *request, uint8_t flags);

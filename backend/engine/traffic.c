@@ -196,8 +196,7 @@ static size_t read_bulk(sw_peer_t *peer)
     return size;
 }
 
-/* Returns what the frame cost, or 0 if there was none or it was malformed. */
-static size_t read_frame(sw_peer_t *peer)
+size_t sw_peer_read_frame(sw_peer_t *peer)
 {
     if (peer->bulk_left)
         return read_bulk(peer);
@@ -217,7 +216,7 @@ static size_t read_frame(sw_peer_t *peer)
 static bool read_frames(sw_peer_t *peer)
 {
     size_t read = 0, open_receives = sw_engine.open_receives;
-    for (size_t cost; read < STEP_BYTES && (cost = read_frame(peer));) {
+    for (size_t cost; read < STEP_BYTES && (cost = sw_peer_read_frame(peer));) {
         read += cost;
         if (open_receives > 0 && sw_engine.open_receives == 0)
             break;
@@ -232,7 +231,8 @@ static void read_last_frames(sw_peer_t *peer)
     if (sw_peer_is_remote(peer))
         return;
     sw_peer_accept();
-    for (int frames = 0; frames < SW_RING_CAPACITY / SW_CACHE_LINE && read_frame(peer); frames++)
+    for (int frames = 0; frames < SW_RING_CAPACITY / SW_CACHE_LINE && sw_peer_read_frame(peer);
+         frames++)
         continue;
 }
 

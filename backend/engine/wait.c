@@ -197,7 +197,8 @@ static bool is_queued(void *argument)
     return (each_transfer(request, queue_copy, wait->stream) == SW_OK && !held) || !request->group;
 }
 
-sw_status_t sw_request_await(sw_request_t *request, void *const *stream, int64_t timeout_ms)
+__attribute__((noinline)) static sw_status_t await(sw_request_t *request, void *const *stream,
+                                                   int64_t timeout_ms)
 {
     bool on_stream = stream && (request->cuda || request->kind == SW_COMPOUND);
     if (on_stream) {
@@ -210,7 +211,6 @@ sw_status_t sw_request_await(sw_request_t *request, void *const *stream, int64_t
         on_stream && sw_tracing()
             ? sw_stream_wait_begin(request, *stream, *stream == SW_OWN_STREAMS)
             : NULL;
-    int64_t began_at = sw_tracing() && request->group ? sw_now() : 0;
     sw_wait_begin(request);
     sw_status_t status =
         on_stream ? sw_progress_until(is_queued, &(queueing_t){request, *stream}, deadline)
@@ -221,8 +221,6 @@ sw_status_t sw_request_await(sw_request_t *request, void *const *stream, int64_t
             status = SW_OK;
     }
     sw_wait_end(request);
-    if (began_at && sw_tracing())
-        sw_trace_wait(request, began_at);
     bool ended = status == SW_OK;
     /* Also after a failure: the caller may reuse the memory on that stream. */
     if (ended && on_stream)
@@ -230,4 +228,14 @@ sw_status_t sw_request_await(sw_request_t *request, void *const *stream, int64_t
     if (traced)
         sw_stream_wait_end(traced, request);
     return ended && request->failure != SW_OK ? sw_request_failure(request) : status;
+}
+
+sw_status_t sw_request_await(sw_request_t *request, void *const *stream, int64_t timeout_ms)
+{
+    int64_t began_at = sw_tracing() && request->group ? sw_now() : 0;
+    sw_status_t status = sw_progress_glance(request) ? sw_request_outcome(request)
+                                                     : await(request, stream, timeout_ms);
+    if (began_at && sw_tracing())
+        sw_trace_wait(request, began_at);
+    return status;
 }

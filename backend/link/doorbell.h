@@ -27,7 +27,7 @@ static inline sw_attention_t sw_doorbell_attention(uint32_t state)
 static inline void sw_doorbell_set(sw_doorbell_t *doorbell, sw_attention_t attention)
 {
     uint32_t state = atomic_load_explicit(&doorbell->state, memory_order_relaxed);
-    /* Pairs with notify() in shm.c: either the peer sees this, or we see its frame. */
+    /* Pairs with sw_shm_notify(): either the peer sees this, or we see its frame. */
     if (sw_doorbell_attention(state) != attention)
         atomic_store(&doorbell->state, (state | 3) + 1 + attention);
 }

@@ -7,6 +7,8 @@
 
 /* A record is a length word and the frame, padded to whole cache lines. */
 enum { LENGTH_WORD = 8 };
+/* Room is handed back in steps. A blocked writer has left far more than one to read. */
+enum { RELEASE_STEP = 16 << 10, MOST_PREPARED = 9 << 10, READ_AHEAD = 1 << 10 };
 #define NOTHING_YET UINT64_C(0)
 #define CONTINUES_AT_START UINT64_MAX
 
@@ -48,19 +50,44 @@ void *sw_ring_reserve(sw_ring_writer_t *writer, size_t size)
     return (char *)length_at(ring, start) + LENGTH_WORD;
 }
 
+static void claim_line(const void *line)
+{
+#if defined(__x86_64__)
+    __asm__("prefetchw %0" : : "m"(*(const char *)line));
+#else
+    __builtin_prefetch(line, 1);
+#endif
+}
+
+/* The next record is likely to be of this size too. Fetching its lines now, while this one travels,
+ * leaves only the line that the reader polls to be fetched when it is due. */
+static void prepare_next(sw_ring_writer_t *writer, uint64_t size)
+{
+    uint64_t end = writer->position + size;
+    writer->cleared = 0;
+    if (size > MOST_PREPARED || end + LENGTH_WORD - writer->known_read_position > SW_RING_CAPACITY)
+        return;
+    atomic_store_explicit(length_at(writer->ring, end), NOTHING_YET, memory_order_relaxed);
+    writer->cleared = end;
+    for (uint64_t line = writer->position + SW_CACHE_LINE; line < end; line += SW_CACHE_LINE)
+        claim_line(length_at(writer->ring, line));
+}
+
 void sw_ring_commit(sw_ring_writer_t *writer, size_t size)
 {
     sw_ring_t *ring = writer->ring;
     uint64_t start = record_start(writer->position, size);
     uint64_t end = start + record_size(size);
     /* Otherwise the reader would take last lap's payload for a length. */
-    atomic_store_explicit(length_at(ring, end), NOTHING_YET, memory_order_relaxed);
+    if (end != writer->cleared)
+        atomic_store_explicit(length_at(ring, end), NOTHING_YET, memory_order_relaxed);
     /* Pairs with sw_ring_peek(): the frame is filled before its length shows. */
     atomic_store_explicit(length_at(ring, start), size, memory_order_release);
     if (start != writer->position)
         atomic_store_explicit(length_at(ring, writer->position), CONTINUES_AT_START,
                               memory_order_release);
     writer->position = end;
+    prepare_next(writer, end - start);
 }
 
 void sw_ring_mark_urgent(sw_ring_writer_t *writer)
@@ -97,13 +124,21 @@ const void *sw_ring_peek(sw_ring_reader_t *reader, size_t *size_out)
     }
     bool sane = size <= SW_RING_MAX_FRAME && record_size(size) <= room_before_end(reader->position);
     *size_out = sane ? size : 0;
-    return (char *)length_at(reader->ring, reader->position) + LENGTH_WORD;
+    const char *record = (char *)length_at(reader->ring, reader->position);
+    /* The payload can cross while the envelope is being matched. */
+    for (size_t at = SW_CACHE_LINE; at < LENGTH_WORD + *size_out && at < READ_AHEAD;
+         at += SW_CACHE_LINE)
+        __builtin_prefetch(record + at);
+    return record + LENGTH_WORD;
 }
 
 bool sw_ring_release(sw_ring_reader_t *reader, size_t size)
 {
     sw_ring_t *ring = reader->ring;
     reader->position += record_size(size);
+    if (reader->position - reader->released < RELEASE_STEP)
+        return false;
+    reader->released = reader->position;
     /* Pairs with sw_ring_reserve(): we have finished reading before the room is reused. */
     atomic_store(&ring->read_position, reader->position);
     return atomic_load(&ring->writer_blocked) && atomic_exchange(&ring->writer_blocked, false);

@@ -27,11 +27,12 @@ typedef struct sw_ring_writer {
     sw_ring_t *ring;
     uint64_t position;
     uint64_t known_read_position;
+    uint64_t cleared; /* a place ahead whose length word is zero already, or 0 */
 } sw_ring_writer_t;
 
 typedef struct sw_ring_reader {
     sw_ring_t *ring;
-    uint64_t position;
+    uint64_t position, released;
 } sw_ring_reader_t;
 
 /* Room for a frame, 8-byte aligned and valid until sw_ring_commit(). NULL if the ring is full; the

@@ -203,7 +203,7 @@ void sw_shm_take_fds(sw_link_t *link, int fds_out[SW_PACKET_FDS])
 
 /* ---- Frames ---- */
 
-static void notify(sw_link_t *link, bool urgent)
+void sw_shm_notify(sw_link_t *link, bool urgent)
 {
     if (!link->shm.doorbell || !link->shm.out.ring)
         return;
@@ -221,22 +221,25 @@ static void notify(sw_link_t *link, bool urgent)
         wake_progress_thread(link);
 }
 
+void *sw_shm_reserve(sw_link_t *link, size_t size)
+{
+    return link->shm.out.ring && !link->end ? sw_ring_reserve(&link->shm.out, size) : NULL;
+}
+
 static bool write_frame(sw_link_t *link, const sw_frame_t *frame)
 {
     sw_ring_writer_t *out = &link->shm.out;
-    if (!out->ring || link->end)
-        return false;
     size_t size = frame->head_size + frame->payload_size;
-    char *place = sw_ring_reserve(out, size);
+    char *place = sw_shm_reserve(link, size);
     if (place) {
         memcpy(place, frame->head, frame->head_size);
         sw_ring_copy(place + frame->head_size, frame->payload, frame->payload_size);
         sw_ring_commit(out, size);
     }
     bool urgent = !place || frame->flags & SW_LINK_URGENT;
-    if (urgent)
+    if (urgent && out->ring)
         sw_ring_mark_urgent(out);
-    notify(link, urgent);
+    sw_shm_notify(link, urgent);
     return place;
 }
 
@@ -260,7 +263,7 @@ static const void *peek(sw_link_t *link, size_t *size_out)
 static void release(sw_link_t *link, size_t size)
 {
     if (sw_ring_release(&link->shm.in, size))
-        notify(link, true);
+        sw_shm_notify(link, true);
 }
 
 const sw_link_ops_t sw_shm_ops = {.dial = dial,

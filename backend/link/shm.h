@@ -31,6 +31,10 @@ void sw_shm_probe(sw_link_t *link);
 /* Handle an epoll event of this link. */
 void sw_shm_on_event(sw_link_t *link);
 
+/* For writing a frame in place: room for it or NULL, then sw_ring_commit(), then the wake-up. */
+void *sw_shm_reserve(sw_link_t *link, size_t size);
+void sw_shm_notify(sw_link_t *link, bool urgent);
+
 /* Whether the peer has a thread inside the library, with time to copy. Only a hint. */
 bool sw_shm_peer_is_waiting(const sw_link_t *link);
 /* By a signal or a debugger. */

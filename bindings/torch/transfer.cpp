@@ -12,6 +12,20 @@
 
 namespace stagewire {
 
+namespace {
+
+// For a receive whose handle is dropped, which cancels nothing.
+void keepUntilCompletion(sw_request_t *request, c10::Storage storage) noexcept
+{
+    auto release = [](sw_request_t *, sw_status_t, void *kept) {
+        finisher::run(
+            [kept] { c10::raw::intrusive_ptr::decref(static_cast<c10::StorageImpl *>(kept)); });
+    };
+    sw_request_on_completion(request, release, storage.unsafeReleaseStorageImpl());
+}
+
+} // namespace
+
 // ---- Posting ----
 
 Transfer::Transfer(c10d::OpType type, const char *title, Timeout timeout)
@@ -21,6 +35,8 @@ Transfer::Transfer(c10d::OpType type, const char *title, Timeout timeout)
 
 Transfer::~Transfer()
 {
+    if (holdings_.borrowed && request_ && sw_request_status(request_) == SW_PENDING)
+        keepUntilCompletion(request_, std::move(holdings_.borrowed));
     sw_request_free(request_);
 }
 
@@ -66,7 +82,7 @@ void Transfer::post(sw_group_t *group, const Draft &draft)
     const sw_operation_t &operation = draft.operation;
     check((operation.sending ? sw_isend : sw_irecv)(group, &operation.tensor, operation.rank,
                                                     operation.tag, &draft.work->request_));
-    draft.work->follow();
+    draft.work->afterPosting();
 }
 
 void Transfer::post(sw_group_t *group, const std::vector<Draft> &batch)
@@ -78,7 +94,7 @@ void Transfer::post(sw_group_t *group, const std::vector<Draft> &batch)
     check(sw_post_batch(group, operations.data(), batch.size(), requests.data()));
     for (size_t i = 0; i < batch.size(); i++) {
         batch[i].work->request_ = requests[i];
-        batch[i].work->follow();
+        batch[i].work->afterPosting();
     }
 }
 
@@ -86,17 +102,27 @@ c10::intrusive_ptr<c10d::Work> Transfer::barrier(sw_group_t *group, Timeout time
 {
     auto self = c10::make_intrusive<Transfer>(c10d::OpType::BARRIER, "stagewire:barrier", timeout);
     check(sw_ibarrier(group, &self->request_));
-    self->follow();
+    self->afterPosting();
     return self;
+}
+
+// A callback makes every message wake a thread. A plain receive needs none: its handle keeps the
+// tensor until the caller asks, and the caller's wait or poll then settles it.
+void Transfer::afterPosting()
+{
+    bool plain = unclaimedResult_.defined() && !isStrided_ && device_.is_cpu() &&
+                 !recordFunctionEndCallback_;
+    if (sw_request_status(request_) != SW_PENDING)
+        settle();
+    else if (!plain)
+        follow();
 }
 
 // The callback holds a reference, so that dropping the handle cancels nothing.
 void Transfer::follow()
 {
-    if (sw_request_status(request_) != SW_PENDING) {
-        settle();
+    if (followed_.exchange(true))
         return;
-    }
     c10::raw::intrusive_ptr::incref(this);
     check(sw_request_on_completion(request_, onCompletion, this));
 }
@@ -276,8 +302,13 @@ std::vector<at::Tensor> Transfer::result()
 c10::intrusive_ptr<c10::ivalue::Future> Transfer::getFuture()
 {
     // Someone will wait for it, so an unmatched send should not linger.
-    if (sw_status_t status = sw_request_test(request_); status == SW_ERR_FORKED)
+    sw_status_t status = sw_request_test(request_);
+    if (status == SW_ERR_FORKED)
         check(status);
+    if (status == SW_PENDING)
+        follow();
+    else if (!followed_)
+        settle();
     {
         std::lock_guard state(state_);
         if (!future_)

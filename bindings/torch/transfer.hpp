@@ -52,6 +52,7 @@ private:
     };
 
     void remember(const at::Tensor &tensor);
+    void afterPosting();
     void follow();
     static void onCompletion(sw_request_t *request, sw_status_t outcome, void *context);
 
@@ -61,6 +62,7 @@ private:
     void forgetResult();
 
     sw_request_t *request_ = nullptr;
+    std::atomic<bool> followed_ = false;
     const Timeout timeout_;
     c10::Device device_{c10::kCPU};
     bool isStrided_ = false; // a receive that lands in a dense copy first
