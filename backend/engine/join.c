@@ -41,7 +41,8 @@ static sw_group_t *new_group(const sw_group_config_t *config)
     if (!group)
         return NULL;
     group->generation = sw_engine.generation;
-    group->rank = group->watched = config->rank;
+    group->rank = config->rank;
+    group->watched = (config->rank + 1) % config->size;
     group->size = config->size;
     group->timeout_ms = config->timeout_ms;
     group->first_leaver.barriers_passed = UINT64_MAX;

@@ -30,7 +30,8 @@ static sw_status_t blame(const char *ranks, const sw_member_t *member, sw_presen
     else if (link && link->end && strcmp(link->end, SW_LINK_DIED) != 0)
         sw_text_append(&text, "%s", link->end);
     else
-        sw_text_append(&text, how == SW_MEMBER_DIED ? SW_LINK_DIED : "died, or exited");
+        sw_text_append(&text, how == SW_MEMBER_DIED ? SW_LINK_DIED
+                                                    : "died, or closed the group and exited");
     if (member->abandoned_by_it)
         sw_text_append(&text, " with %" PRIu64 " send(s) to this rank undelivered",
                        member->abandoned_by_it);
@@ -67,18 +68,31 @@ static bool is_large(const sw_group_t *group)
     return group->size > 2 * SW_NEAR_DISTANCE + 1;
 }
 
+static bool receives_from_any(sw_group_t *group)
+{
+    SW_LIST_EACH (node, &group->transfers) {
+        if (!group->receives_from_any)
+            break;
+        if (SW_CONTAINER(node, sw_request_t, in_group)->rank == SW_ANY_SOURCE)
+            return true;
+    }
+    return false;
+}
+
+/* Past the near members a leaver has doomed every barrier already, so only a receive from any
+ * source is worth more links. Otherwise the last rank to close would call all the others. */
 static void watch_next_member(sw_group_t *group)
 {
     if (!is_large(group) || group->state != SW_GROUP_OPEN)
         return;
-    do
-        group->watched = (group->watched + 1) % group->size;
     while (group->watched != group->rank &&
-           group->members[group->watched].presence != SW_MEMBER_PRESENT);
-    if (!group->members[group->watched].in_touch)
+           group->members[group->watched].presence != SW_MEMBER_PRESENT)
+        group->watched = (group->watched + 1) % group->size;
+    const sw_member_t *member = &group->members[group->watched];
+    if (member->in_touch && group->watched != group->rank)
+        sw_peer_dial(member->peer);
+    else if (!member->in_touch && receives_from_any(group))
         sw_roll_call_member(group, group->watched);
-    else if (group->watched != group->rank)
-        sw_peer_dial(group->members[group->watched].peer);
 }
 
 static void spread(sw_group_t *group, const sw_departure_t *departure)
@@ -168,13 +182,24 @@ void sw_liveness_on_leave(sw_group_t *group, const sw_control_t *frame)
     depart(group, (sw_departure_t){frame->index, how, frame->count});
 }
 
+static sw_departure_t explain_exit(const sw_group_t *group, int rank)
+{
+    if (group->members[rank].will_tell)
+        return (sw_departure_t){rank, SW_MEMBER_DIED, 0};
+    const sw_departure_t *heard[] = {&group->first_leaver, &group->first_lost};
+    for (int i = 0; i < 2; i++) {
+        if (heard[i]->how != SW_MEMBER_PRESENT && heard[i]->rank == rank)
+            return *heard[i];
+    }
+    return (sw_departure_t){rank, SW_MEMBER_MISSING, 0};
+}
+
 static void review(sw_group_t *group)
 {
     for (int rank = 0; rank < group->size; rank++) {
         const sw_member_t *member = &group->members[rank];
         if (member->presence == SW_MEMBER_PRESENT && member->peer && member->peer->gone)
-            depart(group, (sw_departure_t){
-                              rank, member->will_tell ? SW_MEMBER_DIED : SW_MEMBER_MISSING, 0});
+            depart(group, explain_exit(group, rank));
     }
 }
 
@@ -297,13 +322,7 @@ static sw_status_t check_any_source(const sw_group_t *group, int64_t now)
 
 static bool waits_on_all(sw_group_t *group)
 {
-    if (!group->watched_since)
-        return false;
-    SW_LIST_EACH (node, &group->transfers) {
-        if (SW_CONTAINER(node, sw_request_t, in_group)->rank == SW_ANY_SOURCE)
-            return true;
-    }
-    return !sw_list_empty(&group->barriers);
+    return group->watched_since && (!sw_list_empty(&group->barriers) || receives_from_any(group));
 }
 
 static void fail_hopeless_waits(sw_group_t *group, int64_t now)
@@ -327,10 +346,12 @@ void sw_liveness_patrol(int64_t now)
 {
     SW_LIST_EACH (node, &sw_engine.groups) {
         sw_group_t *group = SW_CONTAINER(node, sw_group_t, in_groups);
-        if (waits_on_all(group))
+        if (waits_on_all(group)) {
             probe_near_members(group, now, fresh_probe_time(group, now));
-        else
+            watch_next_member(group);
+        } else {
             group->watched_since = 0;
+        }
     }
     sw_progress_step();
     SW_LIST_EACH (node, &sw_engine.groups) {

@@ -57,8 +57,7 @@ bool sw_tcp_admit(sw_link_t *link, int socket)
     if (sw_network_watch(tcp->network, socket, EPOLLIN, link) != SW_OK)
         return false;
     tcp->in_socket = socket;
-    if (tcp->out_socket >= 0)
-        sw_tcp_limit_unanswered_data(link);
+    sw_tcp_limit_unanswered_data(link);
     return true;
 }
 

@@ -17,21 +17,29 @@ void sw_tcp_end(sw_link_t *link, int error)
     bool hung_up = error == 0 || error == ECONNRESET || error == EPIPE || error == ECONNREFUSED;
     if (!link->end)
         link->tcp.error = error == ECONNREFUSED || !hung_up ? error : 0;
-    sw_link_end(link, hung_up ? SW_LINK_DIED : "is unreachable: its host does not answer");
+    sw_link_end(link, hung_up ? SW_LINK_DIED : "became unreachable: no answer from the host");
 }
 
 /* Three quarters of the setting, as for the keep-alive probes. */
 static int64_t patience(const sw_tcp_t *tcp)
 {
-    return tcp->network->host_timeout / 4 * 3;
+    return tcp->network->host_timeout / SW_SECOND * 3 / 4 * SW_SECOND;
+}
+
+static void limit_unanswered_data(int socket, int64_t time)
+{
+    unsigned milliseconds = (unsigned)(time / SW_MS);
+    if (socket >= 0)
+        setsockopt(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, &milliseconds, sizeof milliseconds);
 }
 
 void sw_tcp_limit_unanswered_data(const sw_link_t *link)
 {
-    /* Later it would also end the link to a stopped process whose buffer has filled. */
+    /* Kept on the outbound socket, it would end the link to a stopped process whose buffer is full.
+     */
     const sw_tcp_t *tcp = &link->tcp;
-    unsigned milliseconds = tcp->in_socket < 0 ? (unsigned)(patience(tcp) / SW_MS) : 0;
-    setsockopt(tcp->out_socket, IPPROTO_TCP, TCP_USER_TIMEOUT, &milliseconds, sizeof milliseconds);
+    limit_unanswered_data(tcp->in_socket, patience(tcp));
+    limit_unanswered_data(tcp->out_socket, tcp->in_socket < 0 ? patience(tcp) : 0);
 }
 
 void sw_tcp_fail_outbound(sw_link_t *link, int error)

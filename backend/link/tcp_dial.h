@@ -10,5 +10,6 @@ void sw_tcp_dial_advance(sw_link_t *link);
 void sw_tcp_fail_outbound(sw_link_t *link, int error);
 /* Ends the link, with the cause that `error` points to. */
 void sw_tcp_end(sw_link_t *link, int error);
-/* Until the peer has dialled us, only unanswered data can show that its host has vanished. */
+/* The kernel sends no keep-alive probes while data is unanswered: our welcome on the inbound
+ * socket, or frames on the outbound one before the peer has dialled us. */
 void sw_tcp_limit_unanswered_data(const sw_link_t *link);

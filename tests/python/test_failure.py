@@ -132,7 +132,7 @@ def test_a_timeout_says_who_waits_for_whom(link):
             assert "rank 3 timed out after 0.3 s waiting to receive" in str(error.value)
             assert "float32[2, 4] from rank 1 with tag 7" in str(error.value)
             assert "float32[3] from rank 1 with tag 6" in str(error.value)
-            with pytest.raises(RuntimeError, match=r"Not in the barrier: rank 0, rank 2$"):
+            with pytest.raises(RuntimeError, match=r"Not in the barrier: rank 0, rank 2\n"):
                 barrier.wait(seconds(0.3))
             me.expect(3, src=1, tag=6)
         me.meet()
