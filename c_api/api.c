@@ -184,19 +184,21 @@ sw_status_t sw_request_status(const sw_request_t *request)
 sw_status_t sw_request_test(sw_request_t *request)
 {
     sw_status_t status = sw_request_status(request);
-    return status == SW_PENDING ? LOCKED(sw_request_poll(request)) : status;
+    return told(status == SW_PENDING ? LOCKED(sw_request_poll(request)) : status);
 }
 
 sw_status_t sw_request_wait(sw_request_t *request, int64_t timeout_ms)
 {
     sw_status_t status = sw_request_status(request);
-    return status == SW_PENDING ? LOCKED(sw_request_await(request, NULL, timeout_ms)) : status;
+    return told(status == SW_PENDING ? LOCKED(sw_request_await(request, NULL, timeout_ms))
+                                     : status);
 }
 
 sw_status_t sw_request_wait_stream(sw_request_t *request, void *stream, int64_t timeout_ms)
 {
     sw_status_t status = sw_request_status(request);
-    return status == SW_PENDING ? LOCKED(sw_request_await(request, &stream, timeout_ms)) : status;
+    return told(status == SW_PENDING ? LOCKED(sw_request_await(request, &stream, timeout_ms))
+                                     : status);
 }
 
 int sw_request_source(const sw_request_t *request)
@@ -264,7 +266,7 @@ sw_status_t sw_queue_wait_any(sw_queue_t *queue, int64_t timeout_ms, sw_request_
 sw_status_t sw_queue_wait_all(sw_queue_t *queue, int64_t timeout_ms)
 {
     REQUIRE_HANDLE(queue);
-    return LOCKED(sw_queue_take_all(queue, timeout_ms));
+    return told(LOCKED(sw_queue_take_all(queue, timeout_ms)));
 }
 
 sw_status_t sw_queue_fd(sw_queue_t *queue, int *fd_out)

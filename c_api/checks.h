@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/group.h"
+#include "engine/loss.h"
 #include "engine/progress.h"
 
 #define IS_OURS(handle) ((handle)->generation == sw_engine.generation)
@@ -57,4 +58,15 @@ static inline sw_status_t post_request(sw_request_t *request, sw_request_t **req
     else
         sw_request_release(request);
     return status;
+}
+
+/* Passes on the outcome of a wait or a test. What the program posted before it heard of a death
+ * does not show that it carries on. */
+static inline sw_status_t told(sw_status_t outcome)
+{
+    if (outcome != SW_ERR_PEER_DIED)
+        return outcome;
+    sw_engine_lock();
+    sw_loss_note_setback(outcome);
+    return sw_engine_leave(outcome);
 }

@@ -39,7 +39,7 @@ sw_status_t sw_exchange(const sw_stage_t *stage, const sw_transfers_t *transfers
     SW_TRY(check_may_block());
     sw_request_t *request;
     SW_TRY(sw_stage_post(stage, transfers, &request));
-    sw_status_t status = LOCKED(sw_stage_finish(stage, request));
+    sw_status_t status = told(LOCKED(sw_stage_finish(stage, request)));
     sw_request_release(request);
     return status;
 }

@@ -44,8 +44,9 @@ typedef enum sw_frame_type {
     SW_FRAME_ARRIVE,    /* my subtree has entered `count` barriers */
     SW_FRAME_RELEASE,   /* everyone has entered `count` barriers */
     SW_FRAME_ROLL_CALL, /* member `detail`, answer to my group id `count` */
-    SW_FRAME_PRESENT,   /* I have entered `count` barriers and `detail` collectives */
-    SW_FRAME_LANE,      /* see nccl_lane.c */
+    SW_FRAME_PRESENT, /* I have entered `count` barriers and `detail` collectives; `flags` marks the
+                         last */
+    SW_FRAME_LANE,    /* see nccl_lane.c */
     SW_FRAME_COUNT
 } sw_frame_type_t;
 

@@ -28,6 +28,7 @@ typedef struct sw_member {
     bool answered;            /* in the latest roll call */
     int64_t departed_at;
     uint64_t barriers_entered, collectives_entered; /* as of that roll call */
+    uint8_t collective_mark;                        /* of the last that it entered */
     uint64_t subtree_arrived;                       /* for our children in the barrier's tree */
     uint64_t abandoned_by_it, abandoned_by_us;      /* sends that failed */
     uint64_t messages_sent, bytes_sent, messages_received;

@@ -50,7 +50,8 @@ bool sw_loss_on_rumour(const void *body, size_t size)
 
 void sw_loss_add_context(const sw_member_t *member)
 {
-    if (member->peer && is_relevant_at(member->departed_at) &&
+    int64_t time = member->presence == SW_MEMBER_PRESENT ? sw_now() : member->departed_at;
+    if (member->peer && is_relevant_at(time) &&
         sw_engine.first_loss.process != sw_peer_id(member->peer))
         sw_error_set("%s; after that, %s", sw_engine.first_loss.cause, sw_last_error());
 }

@@ -16,7 +16,7 @@ bool sw_loss_on_rumour(const void *body, size_t size);
 /* Tell a peer that has just dialled us what the others have been told. */
 void sw_loss_brief(sw_peer_t *peer);
 
-/* A request has failed with this thread's error. */
+/* A request has failed with this thread's error, or its caller is being told so. */
 void sw_loss_note_setback(sw_status_t status);
 /* A new request is posted after a setback. */
 void sw_loss_carry_on(void);

@@ -13,6 +13,15 @@ void sw_roll_call_member(sw_group_t *group, int rank)
                                  .detail = (uint64_t)rank});
 }
 
+/* Enough of a collective's name to tell most from each other. */
+static uint8_t mark_of(const char *name)
+{
+    uint8_t mark = 0;
+    while (*name)
+        mark = (uint8_t)(mark * 31 + *name++);
+    return mark;
+}
+
 /* The answer is addressed from the call, since a group that is being joined knows no members. */
 void sw_roll_call_on_call(sw_peer_t *peer, sw_group_t *group, const sw_control_t *frame)
 {
@@ -25,6 +34,7 @@ void sw_roll_call_on_call(sw_peer_t *peer, sw_group_t *group, const sw_control_t
         answer.type = SW_FRAME_PRESENT;
         answer.count = group->barriers_entered;
         answer.detail = group->collectives_entered;
+        answer.flags = mark_of(group->collective_name);
     }
     sw_peer_tell(peer, answer);
 }
@@ -35,6 +45,7 @@ void sw_roll_call_on_answer(sw_group_t *group, const sw_control_t *frame)
     member->answered = member->will_tell = true;
     member->barriers_entered = frame->count;
     member->collectives_entered = frame->detail;
+    member->collective_mark = frame->flags;
 }
 
 static bool may_be_missing(const sw_request_t *request, int rank)
@@ -42,6 +53,13 @@ static bool may_be_missing(const sw_request_t *request, int rank)
     const sw_member_t *member = &request->group->members[rank];
     return request->number >
            (request->kind == SW_BARRIER ? member->barriers_entered : member->collectives_entered);
+}
+
+static bool is_in_another_collective(const sw_request_t *request, int rank)
+{
+    const sw_member_t *member = &request->group->members[rank];
+    return request->kind == SW_COLLECTIVE && member->collectives_entered == request->number &&
+           member->collective_mark != mark_of(request->collective_name);
 }
 
 void sw_roll_call_start(const sw_request_t *request)
@@ -80,7 +98,8 @@ int sw_roll_call_suspect(const sw_request_t *request)
 {
     const sw_group_t *group = request->group;
     for (int i = 0; i < group->near_count; i++) {
-        if (may_be_missing(request, group->near[i]))
+        if (may_be_missing(request, group->near[i]) ||
+            is_in_another_collective(request, group->near[i]))
             return group->near[i];
     }
     int first = sw_group_first_child(group);

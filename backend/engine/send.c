@@ -3,6 +3,7 @@
 #include "engine/cuda.h"
 #include "engine/group.h"
 #include "engine/liveness.h"
+#include "engine/loss.h"
 #include "engine/peer.h"
 
 #include <inttypes.h>
@@ -250,9 +251,10 @@ void sw_send_on_answer(sw_peer_t *peer, const sw_control_t *frame)
         return;
     sw_request_t *request = SW_CONTAINER(entry, sw_request_t, send.by_id);
     if (frame->type == SW_FRAME_REFUSED) {
-        sw_request_fail(request,
-                        SW_FAIL(SW_ERR_PEER_LEFT, "rank %d closed the group or gave up the receive",
-                                request->group->members[request->rank].job_rank));
+        const sw_member_t *member = &request->group->members[request->rank];
+        sw_error_set("rank %d closed the group or gave up the receive", member->job_rank);
+        sw_loss_add_context(member);
+        sw_request_fail(request, SW_ERR_PEER_LEFT);
     } else if (frame->type == SW_FRAME_TAKEN) {
         sw_send_retract(request);
         if (request->cuda && request->cuda->copying)

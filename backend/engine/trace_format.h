@@ -2,6 +2,7 @@
  * the layout or to a field's meaning takes a new version, and the reader keeps reading the old. */
 #pragma once
 
+#include <assert.h>
 #include <stdint.h>
 
 #define SW_TRACE_MAGIC "SWTRACE"
@@ -55,4 +56,4 @@ typedef struct sw_trace_record {
     int64_t start, end;
 } sw_trace_record_t;
 
-_Static_assert(sizeof(sw_trace_header_t) == 128 && sizeof(sw_trace_record_t) == 64, "stored sizes");
+static_assert(sizeof(sw_trace_header_t) == 128 && sizeof(sw_trace_record_t) == 64, "stored sizes");
