@@ -107,13 +107,25 @@ sw_status_t sw_collective_begin(sw_group_t *group, const char *name, sw_request_
     return post_request(request, request_out);
 }
 
-sw_status_t sw_collective_end(sw_request_t *request)
+static sw_status_t end_collective(sw_request_t *request, bool only_queued)
 {
     REQUIRE_HANDLE(request);
     if (request->kind != SW_COLLECTIVE)
         return SW_FAIL(SW_ERR_INVALID, "the request is not from sw_collective_begin()");
     sw_engine_lock();
-    if (request->group)
+    if (request->group) {
+        request->group->collective_on_gpu = only_queued;
         sw_request_complete(request);
+    }
     return sw_engine_leave(SW_OK);
+}
+
+sw_status_t sw_collective_end(sw_request_t *request)
+{
+    return end_collective(request, false);
+}
+
+sw_status_t sw_collective_queued(sw_request_t *request)
+{
+    return end_collective(request, true);
 }

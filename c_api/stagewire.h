@@ -276,6 +276,8 @@ SW_API sw_status_t sw_post_batch(sw_group_t *group, const sw_operation_t *operat
 SW_API sw_status_t sw_collective_begin(sw_group_t *group, const char *name,
                                        sw_request_t **request_out);
 SW_API sw_status_t sw_collective_end(sw_request_t *request);
+/* The same for one that has only been queued on a GPU. A report on this rank then mentions it. */
+SW_API sw_status_t sw_collective_queued(sw_request_t *request);
 
 /* Enter the group's next barrier. The request completes once every member has entered it.
  * You own *request_out; release it with sw_request_free(). */

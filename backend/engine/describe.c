@@ -71,7 +71,9 @@ sw_text_t sw_heading_summary(const sw_heading_t *heading)
 sw_text_t sw_request_text(const sw_request_t *request)
 {
     if (request->kind == SW_BARRIER)
-        return (sw_text_t){"pass a barrier"};
+        return sw_list_empty(&request->group->collectives)
+                   ? (sw_text_t){"pass a barrier"}
+                   : (sw_text_t){"pass a collective and its barrier"};
     if (request->kind == SW_COMPOUND)
         return (sw_text_t){"place a value"}; /* otherwise a part speaks for it */
     sw_text_t text = {""};
@@ -95,6 +97,10 @@ sw_text_t sw_request_summary(const sw_request_t *request)
         return summarise(&heading, request->kind == SW_SEND ? "send to" : "recv from", ", tag");
     if (request->kind == SW_COMPOUND)
         sw_text_append(&text, "allocating a value's tensors");
+    else if (request->kind == SW_BARRIER && !sw_list_empty(&request->group->collectives))
+        sw_text_append(&text, "collective %" PRIu64 " (%s) and barrier %" PRIu64,
+                       request->group->collectives_entered, request->group->collective_name,
+                       request->number);
     else if (request->kind == SW_BARRIER)
         sw_text_append(&text, "barrier %" PRIu64, request->number);
     else

@@ -78,7 +78,7 @@ struct sw_group {
     _Atomic int64_t parts_sent; /* needs no lock */
     uint64_t barriers_entered, barriers_reported, barriers_passed;
     uint64_t collectives_entered;
-    int64_t collective_entered_at; /* of the last one */
+    bool collective_on_gpu; /* the last one, whose end we do not see */
     char collective_name[SW_COLLECTIVE_NAME];
     int64_t roll_called_at;
     uint64_t roll_called_for;

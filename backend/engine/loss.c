@@ -115,15 +115,26 @@ void sw_loss_on_timer(int64_t now)
     sw_peer_tell_all(stranded_frame(), NULL, 0);
 }
 
-bool sw_loss_give_up_on_stranded(const sw_request_t *transfer)
+static const sw_member_t *stranded_blocker(const sw_request_t *wait)
 {
-    if (transfer->rank == SW_ANY_SOURCE || sw_request_is_moving(transfer))
+    const sw_group_t *group = wait->group;
+    bool needs_all = wait->kind == SW_BARRIER || wait->kind == SW_COLLECTIVE;
+    for (int i = 0; needs_all && i < group->near_count; i++) {
+        if (group->members[group->near[i]].peer->stranded)
+            return &group->members[group->near[i]];
+    }
+    if (wait->rank == SW_ANY_SOURCE || sw_request_is_moving(wait))
+        return NULL;
+    return group->members[wait->rank].peer->stranded ? &group->members[wait->rank] : NULL;
+}
+
+bool sw_loss_give_up_on_stranded(const sw_request_t *wait)
+{
+    const sw_member_t *member = stranded_blocker(wait);
+    if (!member)
         return false;
-    const sw_member_t *member = &transfer->group->members[transfer->rank];
-    if (!member->peer->stranded)
-        return false;
-    /* Failing this transfer alone would pair that rank's next message with the wrong receive. */
-    sw_group_halt(transfer->group,
+    /* Failing one transfer alone would pair that rank's next message with the wrong receive. */
+    sw_group_halt(wait->group,
                   SW_FAIL(SW_ERR_PEER_DIED, "%s; after that, rank %d failed and has not carried on",
                           sw_engine.first_loss.cause, member->job_rank));
     return true;

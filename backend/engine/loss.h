@@ -23,5 +23,5 @@ void sw_loss_carry_on(void);
 /* A peer has gone. */
 void sw_loss_review(void);
 void sw_loss_on_timer(int64_t now);
-/* Fails the group if this transfer waits for a stranded rank. True if it did. */
-bool sw_loss_give_up_on_stranded(const sw_request_t *transfer);
+/* Fails the group if this request waits for a stranded rank. True if it did. */
+bool sw_loss_give_up_on_stranded(const sw_request_t *wait);

@@ -104,7 +104,7 @@ static void start_collective(sw_request_t *request)
     sw_group_t *group = request->group;
     sw_request_begin(request);
     request->number = ++group->collectives_entered;
-    group->collective_entered_at = sw_engine.posted_at = sw_now();
+    sw_engine.posted_at = sw_now();
     memcpy(group->collective_name, request->collective_name, sizeof group->collective_name);
 }
 

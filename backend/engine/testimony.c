@@ -149,12 +149,11 @@ static void remark_on_busy(sw_text_t *remark)
     }
     SW_LIST_EACH (node, &sw_engine.groups) {
         const sw_group_t *group = SW_CONTAINER(node, sw_group_t, in_groups);
-        if (group->collectives_entered && group->collective_entered_at == sw_engine.posted_at) {
-            sw_text_append(remark,
-                           "last began collective %" PRIu64 " (%s)%s. One on NCCL may still be "
-                           "running on the GPU.",
-                           group->collectives_entered, group->collective_name,
-                           sw_group_suffix(group).chars);
+        if (group->collective_on_gpu) {
+            sw_text_append(
+                remark,
+                "may be waiting for its GPU, where it has queued collective %" PRIu64 " (%s)%s.",
+                group->collectives_entered, group->collective_name, sw_group_suffix(group).chars);
             return;
         }
     }

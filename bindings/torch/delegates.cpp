@@ -71,12 +71,14 @@ Delegates::WorkPtr Delegates::run(const char *name, c10::Device device,
                                   const std::function<WorkPtr(c10d::Backend &)> &collective)
 {
     check(sw_group_check(group_.get()));
-    BackendPtr backend = backendFor(device);
     Collective noted(group_.get(), name);
+    BackendPtr backend = backendFor(device);
     WorkPtr inner = collective(*backend);
-    // Its end on a GPU is not followed: asking about an event would break a graph capture.
-    if (backend->getBackendName() != "gloo")
+    if (backend->getBackendName() != "gloo") {
+        // Its end is not followed: asking about an event would break a graph capture.
+        sw_collective_queued(noted.request());
         return inner;
+    }
     auto work = GlooWork::follow(inner, device, std::move(outputs), group_, std::move(noted));
     std::lock_guard lock(mutex_);
     running_.emplace_back(work);
