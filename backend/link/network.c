@@ -140,12 +140,16 @@ static bool say(int socket, const void *message, size_t size)
 /* False once the stranger is admitted or dropped. */
 static bool hear(sw_network_t *network, sw_stranger_t *stranger, bool overdue)
 {
-    size_t missing = sizeof stranger->response - stranger->response_size;
-    ssize_t size =
-        recv(stranger->socket, (char *)&stranger->response + stranger->response_size, missing, 0);
-    stranger->response_size += size > 0 ? (size_t)size : 0;
-    bool whole = size == (ssize_t)missing;
-    if (!whole && !overdue && (size > 0 || (size < 0 && errno == EAGAIN)))
+    /* To the end, since a hang-up behind the bytes gives no event of its own. */
+    char *response = (char *)&stranger->response;
+    size_t *heard = &stranger->response_size;
+    ssize_t size = 1;
+    while (*heard < sizeof stranger->response &&
+           (size = recv(stranger->socket, response + *heard, sizeof stranger->response - *heard,
+                        0)) > 0)
+        *heard += (size_t)size;
+    bool whole = size > 0;
+    if (!overdue && size < 0 && errno == EAGAIN)
         return true;
     epoll_ctl(network->epoll, EPOLL_CTL_DEL, stranger->socket, NULL);
     sw_proof_t welcome;
