@@ -64,7 +64,7 @@ static inline sw_status_t post_request(sw_request_t *request, sw_request_t **req
  * does not show that it carries on. */
 static inline sw_status_t told(sw_status_t outcome)
 {
-    if (outcome != SW_ERR_PEER_DIED)
+    if (!sw_loss_is_of_a_peer(outcome))
         return outcome;
     sw_engine_lock();
     sw_loss_note_setback(outcome);

@@ -1,6 +1,7 @@
 #include "engine/compound.h"
 
 #include "engine/group.h"
+#include "engine/loss.h"
 #include "engine/nccl_lane.h"
 #include "engine/progress.h"
 
@@ -187,8 +188,7 @@ void sw_compound_on_part_failure(const sw_request_t *part)
 {
     sw_request_t *compound = part->whole;
     sw_request_record_failure(compound, part->failure);
-    bool lost_peer = part->failure == SW_ERR_PEER_DIED || part->failure == SW_ERR_PEER_LEFT;
-    if (lost_peer && !compound->compound.stranded_at) {
+    if (sw_loss_is_of_a_peer(part->failure) && !compound->compound.stranded_at) {
         compound->compound.stranded_at = sw_now() + STRANDED_GRACE;
         sw_engine_wake_by(SW_TIMER_PATROL, compound->compound.stranded_at);
     }

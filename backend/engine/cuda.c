@@ -2,6 +2,7 @@
 
 #include "engine/group.h"
 #include "engine/liveness.h"
+#include "engine/loss.h"
 #include "engine/nccl_lane.h"
 #include "engine/peer.h"
 
@@ -99,6 +100,16 @@ sw_status_t sw_cuda_record_copy(sw_request_t *request, void *stream, size_t size
     return SW_CU(cuEventRecord, transfer->event->handle, stream);
 }
 
+sw_status_t sw_cuda_blame_sender(const sw_request_t *request, const char *consequence)
+{
+    const sw_member_t *member = &request->group->members[request->rank];
+    bool left = member->presence == SW_MEMBER_LEFT || member->presence == SW_MEMBER_ABORTED;
+    sw_error_set("rank %d %s before its GPU had produced the message%s", member->job_rank,
+                 left ? "exited" : "died", consequence);
+    sw_loss_add_context(member);
+    return SW_ERR_PEER_DIED;
+}
+
 void sw_cuda_fail_group(sw_request_t *request, sw_status_t status)
 {
     sw_request_withdraw(request, status);
@@ -143,10 +154,7 @@ static void notice_forced_wait(sw_request_t *request)
 {
     if (request->failure != SW_OK || !atomic_load(&request->cuda->watch.forced))
         return;
-    sw_cuda_fail_group(request, SW_FAIL(SW_ERR_PEER_DIED,
-                                        "rank %d died before its GPU had produced the "
-                                        "message, and the tensor holds garbage",
-                                        request->group->members[request->rank].job_rank));
+    sw_cuda_fail_group(request, sw_cuda_blame_sender(request, ", and the tensor holds garbage"));
 }
 
 /* Fails the request if its frames will never be read. */

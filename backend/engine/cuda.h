@@ -47,6 +47,8 @@ bool sw_cuda_is_ready(sw_request_t *request);
 sw_status_t sw_cuda_follow(sw_request_t *request, void *stream);
 /* Note that a copy of `size` more bytes has been queued on `stream`. */
 sw_status_t sw_cuda_record_copy(sw_request_t *request, void *stream, size_t size);
+/* For a receive whose sender has gone with its copy unfinished. */
+sw_status_t sw_cuda_blame_sender(const sw_request_t *request, const char *consequence);
 /* The peer can no longer be kept in step, so the group fails with the request. */
 void sw_cuda_fail_group(sw_request_t *request, sw_status_t status);
 

@@ -201,13 +201,6 @@ void sw_cuda_discard_pieces(sw_message_t *message)
 
 /* ---- Copying out ---- */
 
-static void fail_for_dead_sender(sw_request_t *request)
-{
-    sw_request_fail(request, SW_FAIL(SW_ERR_PEER_DIED,
-                                     "rank %d died before its GPU had produced the message",
-                                     request->group->members[request->rank].job_rank));
-}
-
 /* The arena must stay mapped until the request's copies have finished. */
 static void hold_inbox(sw_cuda_transfer_t *transfer, inbox_t *inbox)
 {
@@ -259,7 +252,7 @@ void sw_cuda_receive_pieces(sw_request_t *request)
     for (const piece_t *piece; (piece = first_piece(message));) {
         if (!sw_arena_is_filled(&piece->inbox->arena, &piece->slot)) {
             if (message->heading.peer->gone)
-                fail_for_dead_sender(request);
+                sw_request_fail(request, sw_cuda_blame_sender(request, ""));
             return;
         }
         if (!sw_cuda_is_ready(request) ||
@@ -297,7 +290,7 @@ void sw_cuda_receive_on(sw_request_t *request, void *stream)
         transfer->watch.slot = piece->slot;
         sw_sentry_watch(&inbox->sentry, &transfer->watch);
         if (inbox->peer->gone || atomic_load(&transfer->watch.forced)) {
-            fail_for_dead_sender(request);
+            sw_request_fail(request, sw_cuda_blame_sender(request, ""));
             return;
         }
     }

@@ -74,7 +74,7 @@ void sw_loss_brief(sw_peer_t *peer)
 
 void sw_loss_note_setback(sw_status_t status)
 {
-    if (sw_engine.setback == SW_ERR_PEER_DIED)
+    if (sw_loss_is_of_a_peer(sw_engine.setback))
         return;
     sw_engine.setback = status;
     sw_engine.setback_at = sw_now();
@@ -94,7 +94,7 @@ void sw_loss_carry_on(void)
 
 void sw_loss_review(void)
 {
-    if (sw_engine.setback == SW_ERR_PEER_DIED && sw_engine.settings.recovery_time > 0)
+    if (sw_loss_is_of_a_peer(sw_engine.setback) && sw_engine.settings.recovery_time > 0)
         sw_engine_wake_by(SW_TIMER_STRANDED,
                           sw_engine.setback_at + sw_engine.settings.recovery_time);
 }
@@ -103,13 +103,19 @@ void sw_loss_on_timer(int64_t now)
 {
     const sw_peer_t *first = sw_peer_find(sw_engine.first_loss.process);
     bool someone_died = sw_engine.first_loss.died || (first && first->gone);
-    if (sw_engine.setback != SW_ERR_PEER_DIED || sw_engine.stranded || !someone_died)
+    if (!sw_loss_is_of_a_peer(sw_engine.setback) || sw_engine.stranded || !someone_died)
         return;
     if (sw_wait_current(now))
         sw_engine.setback_at = now;
     if (now < sw_engine.setback_at + sw_engine.settings.recovery_time) {
         sw_loss_review();
         return;
+    }
+    /* Those that share only collectives with us may have no link yet. */
+    SW_LIST_EACH (node, &sw_engine.groups) {
+        const sw_group_t *group = SW_CONTAINER(node, sw_group_t, in_groups);
+        for (int i = 0; group->state == SW_GROUP_OPEN && i < group->near_count; i++)
+            sw_peer_dial(group->members[group->near[i]].peer);
     }
     sw_engine.stranded = true;
     sw_peer_tell_all(stranded_frame(), NULL, 0);

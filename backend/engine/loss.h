@@ -16,6 +16,12 @@ bool sw_loss_on_rumour(const void *body, size_t size);
 /* Tell a peer that has just dialled us what the others have been told. */
 void sw_loss_brief(sw_peer_t *peer);
 
+/* A peer may close its group because another has died, so both count. */
+static inline bool sw_loss_is_of_a_peer(sw_status_t status)
+{
+    return status == SW_ERR_PEER_DIED || status == SW_ERR_PEER_LEFT;
+}
+
 /* A request has failed with this thread's error, or its caller is being told so. */
 void sw_loss_note_setback(sw_status_t status);
 /* A new request is posted after a setback. */

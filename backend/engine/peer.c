@@ -93,6 +93,10 @@ static void start_polling(sw_peer_t *peer)
 
 sw_status_t sw_peer_dial(sw_peer_t *peer)
 {
+    if (!peer->briefed) { /* the first loss must go ahead of any failure of ours */
+        peer->briefed = true;
+        sw_loss_brief(peer);
+    }
     if (peer->link.dialled || peer->gone)
         return SW_OK;
     start_polling(peer);
@@ -113,7 +117,6 @@ static void welcome(sw_peer_t *peer)
 {
     start_polling(peer);
     sw_peer_dial(peer); /* it needs our doorbell to wake us, and our socket to watch our host */
-    sw_loss_brief(peer);
 }
 
 void sw_peer_admit_local(const sw_address_t *sender, int socket, const int fds[SW_PACKET_FDS])

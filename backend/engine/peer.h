@@ -13,6 +13,7 @@ struct sw_peer {
     sw_link_t link;
     bool gone;     /* the link has ended, and its last frames have been read */
     bool stranded; /* a death has failed it, and it has not carried on; see loss.h */
+    bool briefed;
     int64_t probed_at;
 
     /* From its card. */

@@ -19,6 +19,12 @@
 #define INTERRUPT_PERIOD (100 * SW_MS)
 /* After this long without a frame, a spinning thread offers its core to others between looks. */
 #define SELFISH_SPIN (2 * SW_US)
+/* A thread that computes keeps an offered core for its whole time slice, whereas a sleeper gets it
+ * back when it is woken. So once an offer has cost this much, threads spin briefly and then sleep.
+ */
+#define COSTLY_YIELD (500 * SW_US)
+#define CROWDED_SPIN (20 * SW_US)
+#define CROWDED_FOR (200 * SW_MS)
 
 /* A small receive is nearly always waited for soon, and the wait takes its frame from the ring.
  * Only after this long is its arrival worth waking a thread for. */
@@ -190,17 +196,25 @@ bool sw_progress_glance(sw_request_t *receive)
     return !receive->group;
 }
 
-static void spin_once(int64_t idle_time)
+/* False if it is time to sleep. */
+static bool spin_once(int64_t now, int64_t idle_time)
 {
-    if (idle_time < SELFISH_SPIN) {
+    bool crowded = now < sw_engine.crowded_until;
+    if (idle_time >= sw_engine.settings.spin_time || (crowded && idle_time >= CROWDED_SPIN))
+        return false;
+    if (crowded || idle_time < SELFISH_SPIN) {
         sw_cpu_relax();
         sw_engine_let_others_in();
-        return;
+        return true;
     }
     /* With more ranks than cores, the peer that we wait for may need this one. */
     sw_engine_unlock();
     sched_yield();
+    int64_t back_at = sw_now();
     sw_engine_lock();
+    if (back_at - now > COSTLY_YIELD)
+        sw_engine.crowded_until = back_at + CROWDED_FOR;
+    return true;
 }
 
 static void start_polling(void)
@@ -250,10 +264,7 @@ static sw_status_t poll_until(sw_condition_fn done, void *argument, int64_t now,
         if (moved) {
             sw_engine_let_others_in();
             *moved_at = sw_now();
-        } else if (now - *moved_at < sw_engine.settings.spin_time &&
-                   sw_engine.polling_callers == 1) {
-            spin_once(now - *moved_at);
-        } else {
+        } else if (sw_engine.polling_callers > 1 || !spin_once(now, now - *moved_at)) {
             sleep_until(until);
         }
     }
@@ -293,17 +304,15 @@ static void poll_for_callers(void)
 {
     sw_engine.thread_polling = true;
     sw_doorbell_set(sw_engine.endpoint.doorbell, SW_POLLING);
-    int64_t spin_until = 0;
+    int64_t bulk_moved_at = 0;
     while (!sw_engine.polling_callers && !sw_engine.stopping) {
         int64_t now = sw_now();
         run_timers(now);
         sw_engine.moved_bulk = false;
         if (sw_progress_step()) {
-            spin_until = sw_engine.moved_bulk ? sw_now() + sw_engine.settings.spin_time : 0;
+            bulk_moved_at = sw_engine.moved_bulk ? sw_now() : 0;
             sw_engine_let_others_in();
-        } else if (now < spin_until) {
-            spin_once(SELFISH_SPIN);
-        } else {
+        } else if (!spin_once(now, now - bulk_moved_at)) {
             break;
         }
     }
