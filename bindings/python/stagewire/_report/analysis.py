@@ -73,9 +73,10 @@ def analyse(run: Run, messages: Messages) -> Analysis:
     for rank, rows in run.rows_by_rank().items():
         records = run.records[rows]
         traced = Spans.union(*np.array(extents[rank]).T)
-        timelines[rank] = _timeline(rank, hosts[rank], traced, records)
+        counted = _counted_waits(records)
+        timelines[rank] = _timeline(rank, hosts[rank], traced, records, counted)
         if traced.within(chosen.start, chosen.end).total():
-            shares[rank] = _shares(timelines[rank], records, chosen)
+            shares[rank] = _shares(timelines[rank], records, counted, chosen)
 
     # A rank that passes no messages never waits for one, and would seem the busiest.
     members = {rank: share for rank, share in shares.items() if share.in_pipeline} or shares
@@ -89,13 +90,24 @@ def analyse(run: Run, messages: Messages) -> Analysis:
     return Analysis(run, messages, chosen, timelines, shares, bubble, holdups, verdict)
 
 
-def _is_wait(records: Array) -> Array:
-    return np.isin(records["kind"], (Kind.WAIT, Kind.STREAM_WAIT))
+def _counted_waits(records: Array) -> Array:
+    """Where a stream waited for a transfer, the host's wait is left out: its GPU may have been
+    working meanwhile."""
+    counted = np.isin(records["kind"], (Kind.WAIT, Kind.STREAM_WAIT))
+    on_stream = records["kind"] == Kind.STREAM_WAIT
+    if on_stream.any():
+        rows = np.flatnonzero(counted)
+        keys = [records[field][rows] for field in ("number", "peer", "group", "subject", "memory")]
+        order = np.lexsort(keys)
+        rows = rows[order]
+        transfer = np.r_[0, np.cumsum(np.any([np.diff(key[order]) != 0 for key in keys], axis=0))]
+        counted[rows] = on_stream[rows] | ~np.isin(transfer, transfer[on_stream[rows]])
+    return counted
 
 
-def _timeline(rank: int, host: str, traced: Spans, records: Array) -> Timeline:
+def _timeline(rank: int, host: str, traced: Spans, records: Array, counted: Array) -> Timeline:
     joining = records["kind"] == Kind.GROUP  # which waits for every member, as a barrier does
-    waiting = _is_wait(records) | joining
+    waiting = counted | joining
     subject = np.where(joining, Kind.BARRIER, records["subject"])[waiting]
     starts, ends = records["start"][waiting], records["end"][waiting]
     busy, waits = traced, {}
@@ -109,11 +121,11 @@ def _timeline(rank: int, host: str, traced: Spans, records: Array) -> Timeline:
     return Timeline(rank, host, traced, busy, waits)
 
 
-def _shares(timeline: Timeline, records: Array, chosen: Window) -> Shares:
+def _shares(timeline: Timeline, records: Array, counted: Array, chosen: Window) -> Shares:
     starts, ends = (np.clip(records[field], chosen.start, chosen.end) for field in ("start", "end"))
     inside = (records["end"] >= chosen.start) & (records["start"] <= chosen.end)
     transfers = np.flatnonzero(inside & np.isin(records["kind"], (Kind.SEND, Kind.RECEIVE)))
-    for_peer = _is_wait(records) & (records["peer"] >= 0) & (starts < ends)
+    for_peer = counted & (records["peer"] >= 0) & (starts < ends)
     peers, which = np.unique(records["peer"][for_peer], return_inverse=True)
     waited = np.bincount(which, (ends - starts)[for_peer])
 
