@@ -16,7 +16,7 @@ import harness
 import pytest
 import torch.distributed as dist
 from harness import LARGE, SMALL, Link, eventually
-from stagewire import _status
+from stagewire import _shim, _status
 from stagewire._errors import CommandError
 
 NOBODY = 65534
@@ -84,7 +84,7 @@ def test_waits_queues_bytes_and_paths_are_shown(kind, path):
             eventually(lambda: states(*pids) == [[(0, "waiting"), (1, "waiting"), (2, "busy")]])
             eventually(lambda: re.search(r"(?m)^ +2 +0 .* 2 \(4 MiB\)", status(*pids)))
             lines = [" ".join(line.split()) for line in status(*pids).splitlines()]
-            time, group = r"[\d.]+ .?s", r"\S*"
+            time = r"[\d.]+ .?s"
             patterns = [
                 "Job 1: 3 ranks",
                 "rank pid state",
@@ -93,9 +93,9 @@ def test_waits_queues_bytes_and_paths_are_shown(kind, path):
                 rf"2 {pids[2]} busy outside Stagewire for {time}",
                 "",
                 "rank peer group sent received open sends open recvs unreceived path",
-                rf"0 2 {group} ?2 \(4 MiB\) 0 1 0 0 {path}.*",
-                rf"1 2 {group} ?0 0 0 1 0 {path}.*",
-                rf"2 0 {group} ?0 2 \(400 B\) 0 0 2 \(4 MiB\) {path}.*",
+                rf"0 2 2 \(4 MiB\) 0 1 0 0 {path}.*",
+                rf"1 2 0 0 0 1 0 {path}.*",
+                rf"2 0 0 2 \(400 B\) 0 0 2 \(4 MiB\) {path}.*",
             ]
             for line, pattern in zip(lines, patterns, strict=True):
                 assert re.fullmatch(pattern, line)
@@ -155,22 +155,22 @@ def test_a_dead_peer_and_a_group_in_the_making_are_shown(cpu):
 
 
 def test_names_from_a_job_stay_text(cpu):
-    @cpu.ranks(1, init=False)
+    @cpu.ranks(1)
     def _(me):
         name = "\x1b[2J\n\x9bwait=1"
-        store = dist.FileStore(me.store_path, -1)
-        dist.distributed_c10d._process_group_name = lambda *_, **__: name
-        dist.init_process_group("stagewire", store=store, rank=0, world_size=1)
-        dist.isend(me.values(1), 0).wait()
+        named = _shim.load().create(dist.HashStore(), name, 0, [0], harness.seconds(20))
+        pending = named.recv([me.blank(1)], 0, 0)
+        assert not pending.is_completed()
         text = status(os.getpid())
         assert r"\x1b[2J\n\x9bwait=1" in text
         assert text.replace("\n", "").isprintable()
-        assert status(os.getpid(), as_json=True)[0]["ranks"][0]["groups"][0]["name"] == name
+        assert status(os.getpid(), as_json=True)[0]["ranks"][0]["links"][0]["group"] == name
 
 
 def test_watching_prints_a_line_of_json_each_time_and_needs_no_torch(cpu):
     @cpu.ranks(1)
     def _(me):
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # "ignore" would be inherited
         command = sys.executable, "-X", "importtime", "-m", "stagewire", "status", "--watch"
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         with subprocess.Popen([*command, "--json", str(os.getpid())], **pipes) as watcher:
