@@ -11,11 +11,9 @@
 #include <regex>
 #include <thread>
 
+#include "engine/trace_format.h"
 #include "job.h"
 #include "sim_cuda/sim_cuda.h"
-
-#define _Static_assert static_assert // NOLINT
-#include "engine/trace_format.h"
 
 namespace {
 
@@ -625,11 +623,28 @@ TEST_P(Death, IsNamedByARankThatOnlyLaterTurnsToItsNeighbour)
             me.expect(kSmall, 1, 0);
             EXPECT_ERROR(me.wait(receive(me, 0)), SW_ERR_PEER_DIED, "rank 0 died");
             sw_group_abort(me.group.get());
+            me.group.reset();
         }
         arrive(board->ready, 2);
         if (me.rank == 2) {
             EXPECT_ERROR(me.wait(receive(me, 1)), SW_ERR_PEER_DIED, "rank 0 died");
         }
+    });
+}
+
+TEST_P(Death, FailsTheCollectivesOfARankThatLingers)
+{
+    Job job{.size = 3, .environment = {{"STAGEWIRE_RECOVERY_TIME", "50ms"}}, .killed = {0}};
+    job.environment["STAGEWIRE_HANG_REPORT"] = "0"; // a report's roll call would bring the news
+    run(job, [&](Rank &me) {
+        Group data = subgroup(me, "data", {1, 2});
+        EXPECT_OK(me.wait(me.ibarrier()));
+        me.meet();
+        if (me.rank == 0)
+            me.die();
+        Request request = me.rank == 1 ? receive(me, 0) : collective(data, "allreduce");
+        EXPECT_ERROR(me.wait(request), SW_ERR_PEER_DIED, "rank 0 died");
+        arrive(board->finished, 2);
     });
 }
 

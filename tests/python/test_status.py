@@ -93,9 +93,9 @@ def test_waits_queues_bytes_and_paths_are_shown(kind, path):
                 rf"2 {pids[2]} busy outside Stagewire for {time}",
                 "",
                 "rank peer group sent received open sends open recvs unreceived path",
-                rf"0 2 2 \(4 MiB\) 0 1 0 0 {path}.*",
-                rf"1 2 0 0 0 1 0 {path}.*",
-                rf"2 0 0 2 \(400 B\) 0 0 2 \(4 MiB\) {path}.*",
+                rf"0 2 - 2 \(4 MiB\) 0 1 0 0 {path}.*",
+                rf"1 2 - 0 0 0 1 0 {path}.*",
+                rf"2 0 - 0 2 \(400 B\) 0 0 2 \(4 MiB\) {path}.*",
             ]
             for line, pattern in zip(lines, patterns, strict=True):
                 assert re.fullmatch(pattern, line)

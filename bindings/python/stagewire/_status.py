@@ -274,7 +274,7 @@ def _link_row(rank: Rank, link: Link) -> list[object]:
     return [
         rank.rank,
         link.peer,
-        link.group,
+        link.group or "-",
         traffic(link.messages_sent, link.bytes_sent),
         traffic(link.messages_received, link.bytes_received),
         link.pending_sends,
