@@ -179,7 +179,10 @@ sw_testimony_t sw_testimony_give(const sw_request_t *wait, int64_t now)
 
 sw_testimony_t sw_testimony_of_transfer(void)
 {
-    return (sw_testimony_t){.process = sw_engine.endpoint.address.id,
-                            .ending = SW_ENDING_SLOW_TRANSFER,
-                            .state = "answers, and has matched the message"};
+    sw_testimony_t testimony = {.process = sw_engine.endpoint.address.id,
+                                .ending = SW_ENDING_SLOW_TRANSFER,
+                                .state = "answers, and has posted its side"};
+    if (!sw_list_empty(&sw_engine.cuda_requests))
+        STORE(testimony.remark, "has transfers that wait for work on its GPU.");
+    return testimony;
 }

@@ -457,7 +457,55 @@ TEST_P(Hang, AMessageOnAnotherDeviceTypeIsPointedOut)
         << found;
 }
 
+TEST_P(Hang, AGpuThatHasNotReachedATransferIsNamedFromBothEnds)
+{
+    for (int sender : {0, 1}) {
+        run(
+            {.environment = {{"STAGEWIRE_NCCL", "0"}}},
+            [sender](Rank &me) {
+                Buffer &buffer = me.buffer(8);
+                Gate producing(me.stream);
+                if (me.rank != sender)
+                    producing.open();
+                Request request =
+                    me.rank == sender ? me.isend(buffer, me.peer) : me.irecv(buffer, me.peer);
+                me.meet();
+                if (me.rank == 0) {
+                    EXPECT_ERROR(sw_request_wait(request.get(), 500), SW_ERR_TIMEOUT,
+                                 sender == 0
+                                     ? "rank 0, whose GPU has not reached a transfer"
+                                     : "rank 1 has transfers that wait for work on its GPU");
+                }
+                me.meet();
+                producing.open();
+                EXPECT_OK(sw_request_wait(request.get(), kPatience));
+            },
+            true);
+    }
+}
+
 // ---- Collectives and barriers ----
+
+TEST_P(Hang, ACollectiveThatAllHaveEnteredIsCalledStuck)
+{
+    string found = report({}, [](Rank &me) { return collective(me.group, "allreduce"); });
+    EXPECT_EQ(found,
+              "rank 0 has waited T s. The waits end at rank 0, which is stuck in a collective "
+              "that the others have entered too:\n  rank 0  collective 1 (allreduce)");
+}
+
+TEST_P(Hang, ACollectiveQueuedOnAGpuIsMentioned)
+{
+    string found = report({.size = 2}, [](Rank &me) -> Request {
+        if (me.rank == 0)
+            return receive(me, 1);
+        EXPECT_OK(sw_collective_queued(collective(me.group, "allreduce").get()));
+        return nullptr;
+    });
+    EXPECT_TRUE(found.ends_with(
+        "\nrank 1 may be waiting for its GPU, where it has queued collective 1 (allreduce)."))
+        << found;
+}
 
 TEST_P(Hang, ACollectiveLeadsToTheRankThatIsMissingFromIt)
 {
