@@ -1,18 +1,17 @@
 """The ways to select the backend, and what runs beside a pipeline."""
 
-import ctypes
 import os
 from unittest import mock
 
 import pytest
+import stagewire
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
-from harness import LARGE, SMALL, Link, run, seconds
+from harness import LARGE, SMALL, Link, seconds
+from hosts import two_hosts
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
-
-CLONE_NEWNET = 0x40000000
 
 
 def exchange(me, group=None):
@@ -214,13 +213,16 @@ def test_a_malformed_setting_is_named(cpu):
             me.init()
 
 
-def test_a_peer_on_another_host_is_refused(cpu):
-    if run("unshare", "--net", "true", check=False).returncode != 0:
-        pytest.skip("network namespaces cannot be made here")
+def test_a_peer_in_another_network_namespace_is_reached_over_tcp(tmp_path):
+    with two_hosts(tmp_path) as hosts:
 
-    @cpu.ranks(init=False)
-    def _(me):
-        if me.rank == 1:
-            assert ctypes.CDLL(None).unshare(CLONE_NEWNET) == 0
-        with pytest.raises(RuntimeError, match=rf"and rank {me.peer} \(on .*different hosts"):
-            me.init()
+        @hosts.ranks("aab")
+        def _(me):
+            exchange(me)
+            for peer in {0, 1, 2} - {me.rank}:
+                path = stagewire.counters(peer).path
+                if 2 in (me.rank, peer):
+                    assert path.endswith("because it is in another network namespace")
+                else:
+                    assert path.startswith("shared memory")
+            me.meet()
