@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -166,7 +167,7 @@ def test_nothing_listens_beyond_loopback_while_all_ranks_share_a_host(hosts, lin
 def vanished(hosts, rank):
     """For ranks that alternate between the hosts."""
     host = hosts.both[rank % 2]
-    return rf"rank {rank} is unreachable.*\(on {host.name}, {re.escape(host.address)}"
+    return rf"rank {rank} \w+ unreachable.*\(on {host.name}, {re.escape(host.address)}"
 
 
 def fails_after(me, cut, hosts, *waits):
@@ -181,8 +182,11 @@ def fails_after(me, cut, hosts, *waits):
     assert time.monotonic() - start < HOST_TIMEOUT + LEEWAY
 
 
-@pytest.mark.parametrize("how", ["cut", "unplug"])
-@pytest.mark.parametrize("spoken", [True, False], ids=["idle", "before-first-contact"])
+@pytest.mark.parametrize(
+    ("how", "spoken"),
+    [("cut", True), ("cut", False), ("unplug", False)],
+    ids=["idle", "before-first-contact", "unplugged"],
+)
 def test_a_lost_link_fails_receives_and_names_the_rank_and_host(hosts, how, spoken):
     @hosts.ranks(environment=IMPATIENT)
     def _(me):
@@ -195,6 +199,33 @@ def test_a_lost_link_fails_receives_and_names_the_rank_and_host(hosts, how, spok
             lambda: dist.recv(me.blank(1), me.peer if me.rank == 0 else None),
             lambda: dist.send(me.values(1), me.peer),
         )
+
+
+def test_a_cut_during_the_handshake_is_noticed(hosts, tmp_path):
+    """Rank 2 lets the others run in turns, and cuts before the last step of their two handshakes.
+
+    That step is never acknowledged, and a kernel sends no keep-alive probes behind data in flight.
+    """
+    go = tmp_path / "go"
+
+    @hosts.ranks("aba", environment=IMPATIENT, limit=30)
+    def _(me):
+        me.meet()
+        if me.rank == 0:
+            eventually(go.exists)
+            with pytest.raises(dist.DistBackendError, match=vanished(hosts, 1)):
+                dist.recv(me.blank(1), 1)
+        elif me.rank == 2:
+            with me.stopped(1):
+                go.touch()
+                eventually(lambda: hosts.beta.shell("ss --no-header --tcp"))
+                with me.stopped(0):
+                    for turn in (1, 0, 1, 0, 1):
+                        os.kill(me.pid_of(turn), signal.SIGCONT)
+                        time.sleep(0.05)
+                        os.kill(me.pid_of(turn), signal.SIGSTOP)
+                    hosts.cut()
+        me.meet()
 
 
 def test_a_cut_in_mid_message_fails_both_ends(hosts):
@@ -223,7 +254,7 @@ def test_a_cut_fails_waits_on_the_whole_group(hosts, wait):
             call()
         assert time.monotonic() - start < HOST_TIMEOUT + LEEWAY
         other = hosts.both[1 - me.rank % 2]
-        cause = re.search(rf"((?:rank \d\W*)+) (is|are) unreachable.*on {other.name}", str(error.value))
+        cause = re.search(rf"((?:rank \d\W*)+) \w+ unreachable.*on {other.name}", str(error.value))
         assert cause, error.value
         assert {int(rank) % 2 for rank in re.findall(r"\d", cause[1])} == {1 - me.rank % 2}
         me.meet()

@@ -1,0 +1,151 @@
+"""`stagewire doctor`."""
+
+import os
+import platform
+import re
+import sys
+from importlib.metadata import version
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness import seconds, stagewire
+from hosts import two_hosts
+from stagewire import _cli, _doctor
+
+
+def checks_in(output, device="CPU"):
+    """{(rank, peer): (verdict, path)}"""
+    rows = re.findall(rf"^rank (\d+) with (\d+) +{device} +(\w+) +(.*)", output, re.MULTILINE)
+    return {(int(rank), int(peer)): (verdict, path) for rank, peer, verdict, path in rows}
+
+
+def run_as_launched(me):
+    """What torchrun would start, without the cost of importing torch again."""
+    os.environ.update(RANK=str(me.rank), WORLD_SIZE=str(me.size), MASTER_PORT="29500")
+    with mock.patch.object(sys, "argv", ["stagewire", "doctor"]):
+        return _cli.main()
+
+
+def test_alone_it_checks_two_local_ranks():
+    output = stagewire("doctor", environment={"STAGEWIRE_SINGLE_COPY": "0"}).stdout
+    for subject, value in {
+        "Stagewire": version("stagewire"),
+        "torch": torch.__version__,
+        "Python": platform.python_version(),
+        "CUDA": torch.version.cuda or "none",
+        "Kernel": platform.release(),
+    }.items():
+        assert re.search(rf"^{subject} +{re.escape(value)}$", output, re.MULTILINE)
+    assert re.search(r"^NCCL +(\d+\.\d+|none)", output, re.MULTILINE)
+    path = "shared memory, without the single copy, because STAGEWIRE_SINGLE_COPY is 0"
+    assert checks_in(output) == {(0, 1): ("ok", path), (1, 0): ("ok", path)}
+
+
+def test_under_torchrun_it_checks_the_jobs_ranks(tmp_path):
+    with two_hosts(tmp_path) as hosts:
+        output, other_output = hosts.torchrun(1, "-m", "stagewire", "doctor")
+    because = "because it is in another network namespace"
+    assert checks_in(output) == {
+        (0, 1): ("ok", f"TCP to {hosts.beta.address} (beta), {because}"),
+        (1, 0): ("ok", f"TCP to {hosts.alpha.address} (alpha), {because}"),
+    }
+    assert other_output == ""
+
+
+def test_every_neighbouring_pair_is_checked_and_differences_are_shown(tmp_path, capfd):
+    with two_hosts(tmp_path) as hosts:
+
+        @hosts.ranks("aabbb", init=False)
+        def _(me):
+            with mock.patch("platform.release", return_value="5.4" if me.rank == 3 else "6.8"):
+                assert run_as_launched(me) == 0
+
+    output = capfd.readouterr().out
+    assert "alpha on ranks 0-1; beta on ranks 2-4" in output
+    assert "DIFFERS: 6.8 on ranks 0-2, 4; 5.4 on rank 3" in output
+    assert output.count("DIFFERS") == 1
+    ways = {(0, 1): "shared", (1, 2): "TCP", (2, 3): "shared", (3, 4): "shared", (4, 0): "TCP"}
+    found = {
+        ends: (verdict, path.split()[0]) for ends, (verdict, path) in checks_in(output).items()
+    }
+    assert found == {ends: ("ok", way) for pair, way in ways.items() for ends in (pair, pair[::-1])}
+
+
+def test_a_path_that_is_blocked_fails_the_command_on_every_rank(tmp_path, capfd):
+    """The store is reached by one link, and the ranks are told to use another."""
+    with two_hosts(tmp_path) as hosts:
+        hosts.add_decoy()
+        settings = {"STAGEWIRE_SOCKET_IFNAME": "eth0", "STAGEWIRE_HOST_TIMEOUT": "3s"}
+
+        @hosts.ranks(init=False, environment=settings)
+        def _(me):
+            assert run_as_launched(me) == 1
+
+    output, errors = capfd.readouterr()
+    assert [verdict for verdict, _ in checks_in(output).values()] == ["FAILED"] * 2
+    assert re.search(
+        r"^    .*rank 1 \w+ unreachable.*on beta, 203\.0\.113\.2", output, re.MULTILINE
+    )
+    assert errors.count("stagewire: a check failed") == 2
+
+
+def test_a_job_that_cannot_start_gets_its_reason_and_no_traceback(tmp_path, capfd):
+    with two_hosts(tmp_path) as hosts:
+
+        @hosts.ranks(init=False, environment={"GLOO_SOCKET_IFNAME": "absent0"})
+        def _(me):
+            assert run_as_launched(me) == 1
+
+    assert 'GLOO_SOCKET_IFNAME is "absent0"' in capfd.readouterr().err
+
+
+def test_wrong_data_fails_the_check(cpu, capfd):
+    @cpu.ranks()
+    def _(me):
+        post = dist.batch_isend_irecv
+
+        def flip_a_bit(batch):
+            if me.rank == 1:
+                batch[0].tensor[-1] ^= 1
+            return post(batch)
+
+        with mock.patch.object(dist, "batch_isend_irecv", flip_a_bit):
+            assert not _doctor.examine()
+
+    output = capfd.readouterr().out
+    verdicts = {ends: verdict for ends, (verdict, _) in checks_in(output).items()}
+    assert verdicts == {(0, 1): "FAILED", (1, 0): "ok"}
+    assert "from rank 1 arrived with the wrong contents" in output
+
+
+def test_a_rank_that_dies_is_reported(cpu, capfd):
+    @cpu.ranks(killed=[1])
+    def _(me):
+        me.meet()
+        if me.rank == 1:
+            me.die()
+        with mock.patch.object(_doctor, "PATIENCE", seconds(0.25)):
+            with pytest.raises(RuntimeError, match="rank 1 died"):
+                dist.barrier()
+            assert not _doctor.examine()
+
+    output = capfd.readouterr().out
+    assert "rank 1 died" in output
+    assert "No findings came from rank 1." in output
+
+
+def test_a_job_of_one_rank_has_only_versions(cpu, capfd):
+    @cpu.ranks(1)
+    def _(me):
+        assert _doctor.examine()
+
+    assert "no path to check" in capfd.readouterr().out
+
+
+@pytest.mark.gpu
+def test_cuda_tensors_are_checked_where_there_is_a_gpu():
+    checks = checks_in(stagewire("doctor").stdout, "CUDA")
+    assert [verdict for verdict, _ in checks.values()] == ["ok", "ok"]
+    assert all("CUDA IPC" in path for _, path in checks.values())
