@@ -19,8 +19,8 @@ extern "C" {
 
 // The library does not export it.
 namespace hash {
-#define _Static_assert static_assert // NOLINT(bugprone-reserved-identifier,cert-dcl*)
-#include "base/siphash.c"            // NOLINT(bugprone-suspicious-include)
+#define _Static_assert(...) // NOLINT(bugprone-reserved-identifier,cert-dcl*)
+#include "base/siphash.c"   // NOLINT(bugprone-suspicious-include)
 } // namespace hash
 
 namespace {

@@ -133,8 +133,9 @@ class Hosts:
             host.shell(f"ip neighbour delete {other.address} dev {WIRE}")
 
     def unplug(self):
-        """Beta loses its route, and alpha its carrier."""
-        self.beta.shell(f"ip link set {WIRE} down")
+        """Beta's connections fail for want of a route, and alpha's go unanswered."""
+        self.cut()
+        self.beta.shell(f"ip address flush dev {WIRE}")
 
     def slow_down(self, bytes_a_second):
         try:

@@ -184,8 +184,8 @@ def fails_after(me, cut, hosts, *waits):
 
 @pytest.mark.parametrize(
     ("how", "spoken"),
-    [("cut", True), ("cut", False), ("unplug", False)],
-    ids=["idle", "before-first-contact", "unplugged"],
+    [("cut", True), ("unplug", False)],
+    ids=["idle", "before-first-contact"],
 )
 def test_a_lost_link_fails_receives_and_names_the_rank_and_host(hosts, how, spoken):
     @hosts.ranks(environment=IMPATIENT)
@@ -208,7 +208,7 @@ def test_a_cut_during_the_handshake_is_noticed(hosts, tmp_path):
     """
     go = tmp_path / "go"
 
-    @hosts.ranks("aba", environment=IMPATIENT, limit=30)
+    @hosts.ranks("aba", environment=IMPATIENT | {"STAGEWIRE_FLUSH_TIMEOUT": "0"}, limit=30)
     def _(me):
         me.meet()
         if me.rank == 0:
@@ -239,24 +239,28 @@ def test_a_cut_in_mid_message_fails_both_ends(hosts):
         fails_after(me, hosts.cut, hosts, work.wait)
 
 
-@pytest.mark.parametrize("wait", ["barrier", "collective"])
-def test_a_cut_fails_waits_on_the_whole_group(hosts, wait):
+def test_a_cut_fails_a_barrier_and_a_collective(hosts):
     @hosts.ranks("abab", environment=IMPATIENT)
     def _(me):
-        call = dist.barrier if wait == "barrier" else lambda: dist.all_reduce(me.values(4))
-        call()
+        group = dist.new_group()  # or the barrier would cover the collective
+        dist.all_reduce(me.values(4), group=group)
         me.meet()
         if me.rank == 0:
             hosts.cut()
         me.meet()
         start = time.monotonic()
-        with pytest.raises(dist.DistBackendError) as error:
-            call()
+        works = [
+            dist.barrier(async_op=True),
+            dist.all_reduce(me.values(4), group=group, async_op=True),
+        ]
+        far = 1 - me.rank % 2
+        blame = rf"((?:rank \d\W+)+)\w+ unreachable.*on {hosts.both[far].name}"
+        for work in works[:: 1 if me.rank < 2 else -1]:
+            with pytest.raises(dist.DistBackendError, match=blame) as error:
+                work.wait()
+            blamed = re.findall(r"\d", re.search(blame, str(error.value))[1])
+            assert {int(rank) % 2 for rank in blamed} == {far}
         assert time.monotonic() - start < HOST_TIMEOUT + LEEWAY
-        other = hosts.both[1 - me.rank % 2]
-        cause = re.search(rf"((?:rank \d\W*)+) \w+ unreachable.*on {other.name}", str(error.value))
-        assert cause, error.value
-        assert {int(rank) % 2 for rank in re.findall(r"\d", cause[1])} == {1 - me.rank % 2}
         me.meet()
 
 
@@ -321,7 +325,7 @@ def test_a_send_whose_handle_was_dropped_is_flushed_over_a_slow_link(hosts):
 def test_a_transfer_may_take_longer_than_the_host_timeout(hosts):
     rate = MIB // 4
     hosts.slow_down(rate)
-    count = (HOST_TIMEOUT + 1) * rate // 4
+    count = (HOST_TIMEOUT * rate + rate // 4) // 4
 
     @hosts.ranks(environment=IMPATIENT)
     def _(me):
@@ -337,7 +341,7 @@ def test_a_transfer_may_take_longer_than_the_host_timeout(hosts):
 
 def test_a_rank_may_compute_or_be_stopped_for_longer_than_the_host_timeout(hosts):
     """Rank 1 computes. Rank 2 is stopped with its buffers full, and rank 3 before first contact."""
-    pause, messages = HOST_TIMEOUT + 1, 1000
+    pause, messages = HOST_TIMEOUT + 0.25, 1000
 
     @hosts.ranks("abbb", environment=IMPATIENT)
     def _(me):

@@ -3,6 +3,7 @@
 NCCL refuses two ranks on one GPU of one host, so each rank claims a host of its own.
 """
 
+import contextlib
 import ctypes
 import os
 import re
@@ -57,6 +58,12 @@ def open_lane(me):
 
 def bytes_by_path(me):
     return stagewire.counters(me.peer).bytes_received_by_path
+
+
+def wait_on_the_host(work):
+    """wait() alone returns once the stream is ordered, which may be before the failure."""
+    eventually(work.is_completed)
+    work.wait()
 
 
 def run_batch(*operations):
@@ -140,21 +147,14 @@ def test_a_mismatch_fails_the_lane_and_nothing_else(count, dtype):
                 dist.recv(me.blank(SMALL), 0)
         else:
             tensor = me.values(LARGE)
+            with contextlib.suppress(RuntimeError):  # NCCL may have delivered it
+                wait_on_the_host(dist.isend(tensor, 1))
             with pytest.raises(RuntimeError, match=sent):
-                wait_on_the_host(lambda: dist.isend(tensor, 1))
+                wait_on_the_host(dist.isend(tensor, 1))
         torch.cuda.synchronize()  # no kernel is left waiting
         me.meet()
-        run_batch(
-            (dist.isend, torch.ones(1), me.peer), (dist.irecv, other := torch.zeros(1), me.peer)
-        )
-        assert other.item() == 1
-
-
-def wait_on_the_host(post):
-    """wait() alone returns once the stream is ordered, which may be before the failure."""
-    work = post()
-    eventually(work.is_completed)
-    work.wait()
+        dist.send(me.values(SMALL, 2), me.peer, tag=1)
+        me.expect(SMALL, 2, src=me.peer, tag=1)
 
 
 @pytest.mark.gpu
@@ -170,7 +170,7 @@ def test_a_death_aborts_the_lane_and_frees_the_gpu(victim):
         work = dist.isend(tensor, 1) if me.rank == 0 else dist.irecv(tensor, 0)
         me.meet()
         with pytest.raises(RuntimeError, match=f"rank {victim} died"):
-            wait_on_the_host(lambda: work)
+            wait_on_the_host(work)
         torch.cuda.synchronize()
 
 
