@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import socket
 import sys
 from importlib.metadata import version
 from unittest import mock
@@ -10,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from harness import seconds, stagewire
+from harness import seconds, stagewire, torchrun
 from hosts import two_hosts
 from stagewire import _cli, _doctor
 
@@ -43,15 +44,11 @@ def test_alone_it_checks_two_local_ranks():
     assert checks_in(output) == {(0, 1): ("ok", path), (1, 0): ("ok", path)}
 
 
-def test_under_torchrun_it_checks_the_jobs_ranks(tmp_path):
-    with two_hosts(tmp_path) as hosts:
-        output, other_output = hosts.torchrun(1, "-m", "stagewire", "doctor")
-    because = "because it is in another network namespace"
-    assert checks_in(output) == {
-        (0, 1): ("ok", f"TCP to {hosts.beta.address} (beta), {because}"),
-        (1, 0): ("ok", f"TCP to {hosts.alpha.address} (alpha), {because}"),
-    }
-    assert other_output == ""
+def test_under_torchrun_it_checks_the_jobs_ranks():
+    output = torchrun(2, "-m", "stagewire", "doctor", environment={"STAGEWIRE_LINK": "tcp"}).stdout
+    path = f"TCP to 127.0.0.1 ({socket.gethostname()[:63]}), because STAGEWIRE_LINK is tcp"
+    assert checks_in(output) == {(0, 1): ("ok", path), (1, 0): ("ok", path)}
+    assert output.count("checks passed") == 1
 
 
 def test_every_neighbouring_pair_is_checked_and_differences_are_shown(tmp_path, capfd):

@@ -206,16 +206,18 @@ def test_a_cut_during_the_handshake_is_noticed(hosts, tmp_path):
 
     That step is never acknowledged, and a kernel sends no keep-alive probes behind data in flight.
     """
-    go = tmp_path / "go"
+    ready, go = tmp_path / "ready", tmp_path / "go"  # a stopped rank can hold the lock of meet()
 
     @hosts.ranks("aba", environment=IMPATIENT | {"STAGEWIRE_FLUSH_TIMEOUT": "0"}, limit=30)
     def _(me):
         me.meet()
         if me.rank == 0:
+            ready.touch()
             eventually(go.exists)
             with pytest.raises(dist.DistBackendError, match=vanished(hosts, 1)):
                 dist.recv(me.blank(1), 1)
         elif me.rank == 2:
+            eventually(ready.exists)
             with me.stopped(1):
                 go.touch()
                 eventually(lambda: hosts.beta.shell("ss --no-header --tcp"))
@@ -225,7 +227,10 @@ def test_a_cut_during_the_handshake_is_noticed(hosts, tmp_path):
                         time.sleep(0.05)
                         os.kill(me.pid_of(turn), signal.SIGSTOP)
                     hosts.cut()
+            start = time.monotonic()
         me.meet()
+        if me.rank == 2:
+            assert time.monotonic() - start < HOST_TIMEOUT + LEEWAY
 
 
 def test_a_cut_in_mid_message_fails_both_ends(hosts):
