@@ -1,0 +1,312 @@
+/* Bytes from a proven TCP peer, through the link's framing and the dispatcher into a real engine.
+ *
+ * The links are socket pairs and the peers' cards have no address, so nothing is ever dialled. We
+ * count as a polling caller throughout, which keeps the progress thread out of the way. */
+#include "frames.h"
+
+#include "../soak/gpu.h"
+#include "base/system.h"
+#include "engine/card.h"
+#include "engine/group.h"
+#include "engine/peer.h"
+#include "engine/progress.h"
+#include "fuzz.h"
+
+#include <fcntl.h>
+#include <sys/epoll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+enum { MOST_POSTS = 16, LARGEST = UINT16_MAX * SIZE_UNIT, LARGEST_PART = 4096, MOST_PARTS = 4 };
+
+/* Our ends of a link. */
+typedef struct wire {
+    int to_library, from_library;
+} wire_t;
+
+typedef struct posted {
+    sw_request_t *request;
+    bool from_bystander;
+    void *memory[MOST_PARTS];
+    sw_value_t *value;
+} posted_t;
+
+static struct run {
+    input_t input;
+    sw_card_t leader;
+    sw_group_t *group;
+    bool heard_before_joining;
+    wire_t peer, bystander;
+    posted_t posts[MOST_POSTS];
+    int post_count;
+} run;
+
+static void *stream, *device_memory;
+
+/* ---- The peer ---- */
+
+static void let_library_run(void)
+{
+    sw_engine_lock();
+    while (sw_progress_step())
+        continue;
+    sw_engine_leave(SW_OK);
+}
+
+static void send_bytes(const void *bytes, size_t size)
+{
+    /* Each piece fits in the socket, which the library then empties or closes. */
+    for (input_t left = {bytes, size}; left.size > 0; let_library_run()) {
+        input_t piece = take(&left, 32 << 10);
+        if (send(run.peer.to_library, piece.data, piece.size, MSG_NOSIGNAL) != (ssize_t)piece.size)
+            return;
+    }
+}
+
+static void send_frame(input_t frame)
+{
+    static char bytes[sizeof(uint32_t) + UINT16_MAX];
+    memcpy(mempcpy(bytes, &(uint32_t){frame.size}, sizeof(uint32_t)), frame.data, frame.size);
+    send_bytes(bytes, sizeof(uint32_t) + frame.size);
+}
+
+static void read_all(void)
+{
+    static char bytes[256 << 10];
+    while (read(run.peer.from_library, bytes, sizeof bytes) > 0)
+        let_library_run();
+}
+
+static void hang_up(wire_t *wire)
+{
+    if (wire->to_library < 0)
+        return;
+    close(wire->to_library);
+    close(wire->from_library);
+    *wire = (wire_t){-1, -1};
+    let_library_run();
+}
+
+/* As both handshakes would leave it. */
+static wire_t attach(uint64_t process)
+{
+    int in[2], out[2];
+    CHECK(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, in) == 0);
+    CHECK(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, out) == 0);
+    CHECK(sw_peer_admit_remote(process, sw_fd_own(in[0])));
+    sw_link_t *link = &sw_peer_find(process)->link;
+    link->tcp.out_socket = sw_fd_own(out[0]);
+    link->tcp.stage = SW_TCP_OPEN;
+    link->tcp.writable = link->dialled = true;
+    CHECK(sw_network_watch(&sw_engine.network, out[0], EPOLLIN | EPOLLOUT | EPOLLET,
+                           (char *)link + 1) == SW_OK);
+    return (wire_t){in[1], out[1]};
+}
+
+/* ---- The application ---- */
+
+static const char *place(void *context, sw_value_t *value)
+{
+    posted_t *posted = context;
+    posted->value = value;
+    for (size_t i = 0, parts = 0; i < value->count; i++) {
+        sw_tensor_t *tensor = &value->items[i].tensor;
+        sw_layout_t layout;
+        if (value->items[i].kind != SW_KIND_TENSOR)
+            continue;
+        CHECK(sw_layout_init(&layout, tensor->dtype, tensor->ndim, tensor->shape) == SW_OK);
+        if (layout.size > LARGEST_PART || parts == MOST_PARTS)
+            return "it is too large";
+        tensor->stream = stream;
+        tensor->data = tensor->memory == SW_MEMORY_CUDA
+                           ? device_memory
+                           : (posted->memory[parts++] = malloc(layout.size));
+    }
+    return NULL;
+}
+
+static void post(action_t action, input_t bytes)
+{
+    post_t what;
+    take_into(&bytes, &what, sizeof what);
+    if (run.post_count == MOST_POSTS)
+        return;
+    posted_t *posted = &run.posts[run.post_count++];
+    int rank = what.rank % (GROUP_SIZE + 1);
+    rank = rank == GROUP_SIZE ? SW_ANY_SOURCE : SW_MAX(rank, 1);
+    int64_t size = (int64_t)what.units * SIZE_UNIT;
+    sw_tensor_t tensor = {device_memory, &size, 1, SW_UINT8, what.on_gpu & 1, 0, stream};
+    if (tensor.memory == SW_MEMORY_CPU && action <= POST_RECEIVE)
+        tensor.data = posted->memory[0] = calloc(1, size);
+    posted->from_bystander = rank == BYSTANDER && action == POST_RECEIVE;
+    if (action == POST_SEND)
+        sw_isend(run.group, &tensor, rank, what.tag, &posted->request);
+    else if (action == POST_RECEIVE)
+        sw_irecv(run.group, &tensor, rank, what.tag, &posted->request);
+    else if (action == POST_VALUE_RECEIVE)
+        sw_irecv_value(run.group, &(sw_placer_t){place, posted}, rank, what.tag, &posted->request);
+    else
+        sw_ibarrier(run.group, &posted->request);
+}
+
+static bool never(void *unused)
+{
+    return unused;
+}
+
+/* The simulated GPU catches up first, so that its delays matter less. */
+static void poll_last_request(void)
+{
+    if (run.post_count > 0 && run.posts[run.post_count - 1].request)
+        sw_request_test(run.posts[run.post_count - 1].request);
+    sw_engine_lock();
+    if (!sw_list_empty(&sw_engine.cuda_requests))
+        gpu_synchronize(stream);
+    for (int timer = 0; timer < SW_TIMER_COUNT; timer++)
+        sw_engine.timers[timer] = sw_engine.timers[timer] == SW_NEVER ? SW_NEVER : 0;
+    sw_progress_until(never, NULL, 0);
+    sw_engine_leave(SW_OK);
+}
+
+/* Unlike sw_group_abort(), this does not wait for the peer to read our last frames. */
+static void abort_group(void)
+{
+    sw_engine_lock();
+    sw_group_halt(run.group, SW_FAIL(SW_ERR_CLOSED, "the input is over"));
+    sw_engine_leave(SW_OK);
+}
+
+/* Until the input ends or, while the group is being made, until it says to go on with that. */
+static void take_steps(void)
+{
+    static const char filler[UINT8_MAX * FILLER_UNIT];
+    while (run.input.size > 0) {
+        step_t step;
+        take_into(&run.input, &step, sizeof step);
+        input_t bytes = take(&run.input, step.size_low | step.size_high << 8);
+        action_t action = step.action % ACTION_COUNT;
+        if (action == JOIN && !run.group)
+            return;
+        run.heard_before_joining |= !run.group;
+        if (action == SEND_FRAME)
+            send_frame(bytes);
+        else if (action == SEND_BYTES)
+            send_bytes(bytes.data, bytes.size);
+        else if (action == SEND_FILLER)
+            send_bytes(filler, bytes.size ? (size_t)bytes.data[0] * FILLER_UNIT : 0);
+        else if (action == READ_ALL)
+            read_all();
+        else if (action == HANG_UP)
+            hang_up(&run.peer);
+        else if (action == POLL && run.group)
+            poll_last_request();
+        else if (action == ABORT && run.group)
+            abort_group();
+        else if (action != JOIN && run.group)
+            post(action, bytes);
+    }
+}
+
+/* ---- A store in which the other members have answered already ---- */
+
+/* The first key to be set is our card, and from then on frames may come. */
+static const char *set(void *context, const char *key, const void *value, size_t size)
+{
+    (void)context, (void)key, (void)size;
+    if (run.leader.protocol)
+        return NULL;
+    memcpy(&run.leader, value, sizeof run.leader);
+    sw_listen_order_t order = {SW_LISTEN_TOWARD_RENDEZVOUS, SW_REACH_LOOPBACK, {0}};
+    sw_card_t card = run.leader;
+    CHECK(sw_card_listen(&card, &order, NULL) == SW_OK);
+    sw_engine_lock();
+    sw_engine.polling_callers++;
+    sw_engine.next_message_id = FIRST_MESSAGE_ID;
+    sw_group_t *group = sw_group_find(run.leader.group_id);
+    sw_table_remove(&sw_engine.groups_by_id, &group->by_id);
+    sw_table_insert(&sw_engine.groups_by_id, &group->by_id, GROUP_ID, 0);
+    run.peer = attach(PEER_PROCESS);
+    run.bystander = attach(BYSTANDER_PROCESS);
+    sw_engine_leave(SW_OK);
+    take_steps();
+    /* No card that the input wrote may be seated. The others are yet to be fetched. */
+    group->table[0] = run.leader;
+    return NULL;
+}
+
+static const char *get(void *context, const char *key, void *value, size_t capacity,
+                       size_t *size_out)
+{
+    (void)context;
+    sw_card_t card = run.leader;
+    bool bystander = strtol(strrchr(key, '/') + 1, NULL, 10) == BYSTANDER;
+    card.address = (sw_address_t){.id = bystander ? BYSTANDER_PROCESS : PEER_PROCESS};
+    card.reach = SW_REACH_LOOPBACK;
+    card.inet = (sw_inet_t){0};
+    memcpy(value, &card, *size_out = SW_MIN(capacity, sizeof card));
+    return NULL;
+}
+
+/* ---- A run ---- */
+
+static void set_up(void)
+{
+    setenv("STAGEWIRE_LINK", "tcp", 1);
+    setenv("STAGEWIRE_NCCL", "0", 1);
+    setenv("STAGEWIRE_SEND_BUDGET", "512KiB", 1);
+    setenv("STAGEWIRE_CUDA_STAGING", "2MiB", 1);
+    /* Otherwise each engine's side stream would leave a thread of the simulation behind. */
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1", 1);
+    stream = gpu_create_stream();
+    device_memory = gpu_allocate(LARGEST);
+}
+
+/* Every request must end once its peer has gone and its group is closed. */
+static void finish(void)
+{
+    hang_up(&run.peer);
+    hang_up(&run.bystander);
+    abort_group();
+    sw_engine_lock();
+    sw_engine.polling_callers--;
+    sw_engine_leave(SW_OK);
+    for (posted_t *posted = run.posts; posted < run.posts + run.post_count; posted++) {
+        if (posted->request) {
+            sw_status_t status = sw_request_wait(posted->request, PATIENCE / SW_MS);
+            CHECK(status != SW_ERR_TIMEOUT);
+            /* A group that is being joined cannot tell who holds which rank. */
+            CHECK(status != SW_OK || !posted->from_bystander || run.heard_before_joining);
+        }
+        sw_request_free(posted->request);
+        sw_value_free(posted->value);
+        for (int i = 0; i < MOST_PARTS; i++)
+            free(posted->memory[i]);
+    }
+    sw_group_destroy(run.group);
+    CHECK(!sw_engine.running);
+}
+
+static int count_descriptors(void)
+{
+    int count = 0;
+    for (int fd = 0; fd < 32; fd++)
+        count += fcntl(fd, F_GETFD) >= 0;
+    return count;
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    if (!stream)
+        set_up();
+    int descriptors = count_descriptors();
+    run = (struct run){.input = {data, size}};
+    sw_group_config_t config = {.struct_size = sizeof config,
+                                .store = &(sw_store_t){NULL, set, get},
+                                .size = GROUP_SIZE,
+                                .timeout_ms = PATIENCE / SW_MS};
+    CHECK(sw_group_create(&config, &run.group) == SW_OK);
+    take_steps();
+    finish();
+    CHECK(count_descriptors() == descriptors);
+    return 0;
+}

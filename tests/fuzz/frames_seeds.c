@@ -1,0 +1,231 @@
+/* Sound exchanges, which between them use every type of frame. */
+#include "frames.h"
+
+#include "engine/card.h"
+#include "engine/frames.h"
+#include "engine/testimony.h"
+#include "fuzz.h"
+#include "pipeline/value.h"
+
+enum { PEER = 1, THEIR_ID = 9, SMALL = 32, LARGE = 160 << 10, MIRROR_SIZE = 2 << 20 };
+
+static struct {
+    char bytes[4096];
+    size_t size;
+} seed;
+
+static void append(const void *bytes, size_t size)
+{
+    CHECK(size <= sizeof seed.bytes - seed.size);
+    if (size)
+        memcpy(seed.bytes + seed.size, bytes, size);
+    seed.size += size;
+}
+
+static void begin_step(action_t action, size_t size)
+{
+    append(&(step_t){action, size & 0xff, size >> 8}, sizeof(step_t));
+}
+
+static void act(action_t action)
+{
+    begin_step(action, 0);
+}
+
+/* The next seed starts in an open group. */
+static void end_seed(void)
+{
+    add_seed(seed.bytes, seed.size);
+    seed.size = 0;
+    act(JOIN);
+}
+
+static void post(action_t action, int rank, size_t size, bool on_gpu)
+{
+    begin_step(action, sizeof(post_t));
+    append(&(post_t){.rank = rank, .on_gpu = on_gpu, .units = size / SIZE_UNIT}, sizeof(post_t));
+}
+
+static void control(sw_control_t frame, const void *body, size_t size)
+{
+    begin_step(SEND_FRAME, sizeof frame + size);
+    append(&frame, sizeof frame);
+    append(body, size);
+}
+
+static void tell(sw_frame_type_t type, uint64_t subject, uint64_t count)
+{
+    control((sw_control_t){.type = type, .index = PEER, .subject = subject, .count = count}, NULL,
+            0);
+}
+
+static void envelope(sw_envelope_t head, int64_t length, const void *body, size_t size)
+{
+    head.ndim = 1;
+    head.source = PEER;
+    head.group = GROUP_ID;
+    begin_step(SEND_FRAME, sizeof head + sizeof length + size);
+    append(&head, sizeof head);
+    append(&length, sizeof length);
+    append(body, size);
+}
+
+static void send_inline(sw_channel_t channel, int64_t tag)
+{
+    envelope((sw_envelope_t){.type = SW_FRAME_INLINE, .channel = channel, .tag = tag}, SMALL,
+             (char[SMALL]){0}, SMALL);
+}
+
+static void announce(int64_t size, uint8_t flags)
+{
+    envelope((sw_envelope_t){.type = SW_FRAME_ANNOUNCE, .flags = flags}, size,
+             &(sw_offer_t){.id = THEIR_ID}, sizeof(sw_offer_t));
+}
+
+static void filler(size_t size)
+{
+    begin_step(SEND_FILLER, 1);
+    append(&(uint8_t){size / FILLER_UNIT}, 1);
+}
+
+/* With the receive posted before the envelope, inside the payload, after it, or never. */
+static void seed_receives(void)
+{
+    for (int moment = 0; moment < 4; moment++) {
+        if (moment == 0)
+            post(POST_RECEIVE, PEER, LARGE, false);
+        announce(LARGE, 0);
+        tell(SW_FRAME_URGE, THEIR_ID, 0);
+        tell(SW_FRAME_DATA, THEIR_ID, LARGE);
+        filler(LARGE / 2);
+        if (moment == 1)
+            post(POST_RECEIVE, GROUP_SIZE, LARGE, false);
+        if (moment == 3)
+            act(ABORT);
+        filler(LARGE / 2);
+        if (moment == 2)
+            post(POST_RECEIVE, PEER, LARGE, false);
+        end_seed();
+    }
+    post(POST_RECEIVE, BYSTANDER, SMALL, false);
+    post(POST_RECEIVE, PEER, SMALL, false);
+    send_inline(SW_CHANNEL_TAGGED, 0);
+    send_inline(SW_CHANNEL_TAGGED, 0);
+    announce(LARGE, SW_FLAG_URGED);
+    act(HANG_UP);
+    post(POST_RECEIVE, PEER, SMALL, false);
+    post(POST_RECEIVE, PEER, LARGE, false);
+    end_seed();
+}
+
+static void seed_value(void)
+{
+    int64_t length = SMALL;
+    sw_item_t item = {SW_KIND_TENSOR, .tensor = {.data = &length, .shape = &length, .ndim = 1}};
+    void *bytes;
+    size_t size;
+    CHECK(sw_value_encode(&(sw_value_t){&item, 1}, 1, &bytes, &size) == SW_OK);
+    post(POST_VALUE_RECEIVE, PEER, 0, false);
+    envelope((sw_envelope_t){.type = SW_FRAME_INLINE, .channel = SW_CHANNEL_VALUE}, (int64_t)size,
+             bytes, size);
+    send_inline(SW_CHANNEL_PART, 1);
+    free(bytes);
+    end_seed();
+}
+
+static void seed_sends(void)
+{
+    for (sw_frame_type_t answer = SW_FRAME_CLEAR; answer <= SW_FRAME_REFUSED; answer++) {
+        for (int on_gpu = 0; on_gpu < 2; on_gpu++) {
+            post(POST_SEND, PEER, (size_t)4 * LARGE, on_gpu);
+            post(POST_SEND, PEER, SMALL, false);
+            act(POLL);
+            tell(SW_FRAME_CLEAR, FIRST_MESSAGE_ID, 0);
+            tell(answer, FIRST_MESSAGE_ID, 0);
+            act(READ_ALL);
+            tell(SW_FRAME_CREDIT, 0, LARGE);
+            if (on_gpu)
+                control((sw_control_t){.type = SW_FRAME_FREED, .slot = {0, 2, SMALL}}, NULL, 0);
+            end_seed();
+        }
+    }
+}
+
+static void seed_gpu(void)
+{
+    enum { PIECE = 2 * FILLER_UNIT };
+    post(POST_RECEIVE, PEER, (size_t)2 * PIECE, true);
+    control((sw_control_t){.type = SW_FRAME_ARENA, .count = MIRROR_SIZE}, NULL, 0);
+    announce((int64_t)2 * PIECE, SW_FLAG_CUDA);
+    for (uint32_t cell = 0; cell <= 8; cell += 8) {
+        control(
+            (sw_control_t){.type = SW_FRAME_PIECE, .subject = THEIR_ID, .slot = {cell, 2, PIECE}},
+            NULL, 0);
+        filler(PIECE);
+        act(POLL);
+    }
+    end_seed();
+    announce(PIECE, SW_FLAG_CUDA | SW_FLAG_NCCL);
+    for (uint8_t news = 0; news < 4; news++)
+        control((sw_control_t){SW_FRAME_LANE, news, PEER, GROUP_ID, .detail = 1}, "why", 3);
+    post(POST_RECEIVE, PEER, PIECE, true);
+    act(POLL);
+    end_seed();
+}
+
+static void seed_group(void)
+{
+    for (sw_frame_type_t type = SW_FRAME_LEAVE; type <= SW_FRAME_PRESENT; type++) {
+        post(POST_BARRIER, 0, 0, false);
+        control((sw_control_t){type, type == SW_FRAME_HEARSAY, PEER, GROUP_ID, .count = 1}, NULL,
+                0);
+        control((sw_control_t){SW_FRAME_ARRIVE, 0, PEER + 1, GROUP_ID, .count = 1}, NULL, 0);
+        act(POLL);
+        end_seed();
+    }
+    seed.size = 0;
+    control((sw_control_t){SW_FRAME_TABLE, 0, PEER, .subject = GROUP_ID}, &(sw_card_t){0},
+            sizeof(sw_card_t));
+    send_inline(SW_CHANNEL_TAGGED, 0);
+    announce(LARGE, SW_FLAG_URGED);
+    tell(SW_FRAME_ROLL_CALL, GROUP_ID, 1);
+    act(JOIN);
+    post(POST_RECEIVE, PEER, SMALL, false);
+    end_seed();
+}
+
+static void seed_job(void)
+{
+    struct {
+        sw_testimony_t testimony;
+        uint64_t path[2];
+    } letter = {{.process = PEER_PROCESS, .state = "waits"}, {BYSTANDER_PROCESS, PEER_PROCESS}};
+    for (action_t wait = POST_SEND; wait <= POST_BARRIER; wait++) {
+        post(wait, PEER, LARGE, false);
+        send_inline(SW_CHANNEL_FORWARD, 1);
+        act(POLL);
+        tell(SW_FRAME_CLAIM, PEER_PROCESS, 1);
+        control((sw_control_t){SW_FRAME_QUESTION, .count = 2}, &letter, sizeof letter);
+        control((sw_control_t){SW_FRAME_TESTIMONY, 0, 1, .count = 2}, &letter, sizeof letter);
+        sw_loss_t loss = {BYSTANDER_PROCESS, 1, true, "rank 19 died"};
+        control((sw_control_t){.type = SW_FRAME_FIRST_LOSS}, &loss, sizeof loss);
+        tell(SW_FRAME_STRANDED, 0, 1);
+        act(POLL);
+        end_seed();
+    }
+}
+
+void make_seeds(void)
+{
+    act(JOIN);
+    begin_step(SEND_BYTES, sizeof(uint32_t));
+    append(&(uint32_t){SW_LINK_MAX_FRAME}, sizeof(uint32_t));
+    filler(SW_LINK_MAX_FRAME);
+    end_seed();
+    seed_receives();
+    seed_value();
+    seed_sends();
+    seed_gpu();
+    seed_group();
+    seed_job();
+}

@@ -1,0 +1,194 @@
+/* The steps of a job. Every rank works out the same ones from the seed, and so knows each byte that
+ * it should receive. */
+#include "gpu.h"
+#include "soak.h"
+
+#include <stdio.h>
+#include <string.h>
+
+enum { MOST_AT_ONCE = 3, LARGEST = 3 << 20, BARRIER_PERIOD = 6, ANY_SOURCE_TAGS = 1000 };
+
+typedef struct buffer {
+    _Alignas(uint64_t) char host[LARGEST];
+    void *device;
+    int64_t size;
+    sw_tensor_t tensor;
+} buffer_t;
+
+static buffer_t outgoing[MOST_AT_ONCE], incoming[MOST_AT_ONCE];
+
+typedef struct step {
+    uint64_t number, random;
+    int to, from;
+} step_t;
+
+/* ---- Bytes ---- */
+
+/* Around each size at which a message takes another path. */
+static int64_t draw_size(uint64_t *random)
+{
+    static const int bounds[] = {1, 64, 64, 4096, 4096, 128 << 10, 256 << 10, 1 << 20, LARGEST};
+    int bound = bounds[draw(random, sizeof bounds / sizeof *bounds)];
+    return draw(random, 16) == 0 ? (128 << 10) - 1 + draw(random, 3) : draw(random, bound);
+}
+
+static uint64_t key_of(const rank_t *me, const step_t *step, int sender, int index)
+{
+    return mix(mix(me->board->seed + step->number) + (uint64_t)(sender * MOST_AT_ONCE + index));
+}
+
+static uint64_t word_at(uint64_t key, int64_t offset)
+{
+    return key + (uint64_t)offset * 0x9e3779b97f4a7c15;
+}
+
+static void shape(const rank_t *me, buffer_t *buffer, int64_t size, bool on_gpu)
+{
+    if (on_gpu && !buffer->device)
+        buffer->device = gpu_allocate(LARGEST);
+    buffer->size = size;
+    buffer->tensor = (sw_tensor_t){.data = on_gpu ? buffer->device : buffer->host,
+                                   .shape = &buffer->size,
+                                   .ndim = 1,
+                                   .dtype = SW_UINT8,
+                                   .memory = on_gpu ? SW_MEMORY_CUDA : SW_MEMORY_CPU,
+                                   .stream = me->stream};
+}
+
+static void fill(const rank_t *me, buffer_t *buffer, uint64_t key)
+{
+    for (int64_t at = 0; at < buffer->size; at += 8)
+        memcpy(buffer->host + at, &(uint64_t){word_at(key, at)}, 8);
+    if (buffer->tensor.memory == SW_MEMORY_CUDA)
+        gpu_copy(me->stream, buffer->device, buffer->host, (size_t)buffer->size);
+}
+
+static void verify(const rank_t *me, buffer_t *buffer, uint64_t key)
+{
+    if (buffer->tensor.memory == SW_MEMORY_CUDA)
+        gpu_copy(me->stream, buffer->host, buffer->device, (size_t)buffer->size);
+    for (int64_t at = 0; at < buffer->size; at += 8) {
+        uint64_t word = word_at(key, at);
+        if (buffer->size - at >= 8 ? memcmp(buffer->host + at, &word, 8) == 0
+                                   : memcmp(buffer->host + at, &word, buffer->size - at) == 0)
+            continue;
+        char place[64];
+        snprintf(place, sizeof place, "at %ld of %ld", at, buffer->size);
+        complain(me, "received a wrong byte", place);
+    }
+    me->board->messages++;
+    me->board->bytes += (uint64_t)buffer->size;
+}
+
+/* ---- Steps ---- */
+
+/* Receives are posted in the other order, and before or after the sends. */
+static sw_status_t exchange_tensors(const rank_t *me, step_t *step)
+{
+    int count = 1 + draw(&step->random, MOST_AT_ONCE);
+    bool from_any = draw(&step->random, 12) == 0, receives_first = draw(&step->random, 2);
+    /* A receive from any rank must not take the message of a later step. */
+    int64_t first_tag = from_any ? ANY_SOURCE_TAGS + (int64_t)step->number * MOST_AT_ONCE : 0;
+    for (int i = 0; i < count; i++) {
+        int64_t size = draw_size(&step->random);
+        bool on_gpu = me->stream && draw(&step->random, 3);
+        shape(me, &outgoing[i], size, on_gpu);
+        shape(me, &incoming[i], size, on_gpu);
+        fill(me, &outgoing[i], key_of(me, step, me->number, i));
+    }
+    sw_request_t *sends[MOST_AT_ONCE] = {0}, *receives[MOST_AT_ONCE] = {0};
+    sw_status_t status = SW_OK;
+    for (int turn = 0; turn < 2 * count && status == SW_OK; turn++) {
+        int i = turn % count, back = count - 1 - i;
+        if ((turn < count) == receives_first)
+            status =
+                sw_irecv(me->group, &incoming[back].tensor, from_any ? SW_ANY_SOURCE : step->from,
+                         first_tag + back, &receives[back]);
+        else
+            status = sw_isend(me->group, &outgoing[i].tensor, step->to, first_tag + i, &sends[i]);
+    }
+    for (int i = 0; i < count && status == SW_OK; i++) {
+        if ((status = await(me, sends[i], false)) == SW_OK)
+            fill(me, &outgoing[i], 0); /* a completed send must not depend on it */
+    }
+    for (int i = 0; i < count && status == SW_OK; i++) {
+        if ((status = await(me, receives[i], from_any)) == SW_OK)
+            verify(me, &incoming[i], key_of(me, step, step->from, i));
+    }
+    for (int i = 0; i < count; i++) {
+        sw_request_free(sends[i]);
+        sw_request_free(receives[i]);
+    }
+    return status;
+}
+
+/* A list of the step's number and a tensor. */
+enum { ITEMS = 3 };
+
+static const char *place(void *value_out, sw_value_t *value)
+{
+    *(sw_value_t **)value_out = value;
+    const sw_item_t *items = value->items;
+    if (value->count != ITEMS || items[1].kind != SW_KIND_INT || items[2].kind != SW_KIND_TENSOR ||
+        items[2].tensor.ndim != 1 || items[2].tensor.shape[0] != incoming->size)
+        return "its structure is wrong";
+    value->items[2].tensor.data = incoming->tensor.data;
+    value->items[2].tensor.stream = incoming->tensor.stream;
+    return NULL;
+}
+
+static sw_status_t exchange_values(const rank_t *me, step_t *step)
+{
+    static sw_value_t *received; /* after a failure, the placer may yet run */
+    int64_t size = draw_size(&step->random);
+    shape(me, outgoing, size, me->stream);
+    shape(me, incoming, size, me->stream);
+    fill(me, outgoing, key_of(me, step, me->number, 0));
+    sw_item_t items[ITEMS] = {{SW_KIND_LIST, .length = ITEMS - 1},
+                              {SW_KIND_INT, .integer = (int64_t)step->number},
+                              {SW_KIND_TENSOR, .tensor = outgoing->tensor}};
+    sw_request_t *send = NULL, *receive = NULL;
+    sw_status_t status = sw_isend_value(me->group, &(sw_value_t){items, ITEMS}, step->to, 0, &send);
+    if (status == SW_OK)
+        status =
+            sw_irecv_value(me->group, &(sw_placer_t){place, &received}, step->from, 0, &receive);
+    if (status == SW_OK && (status = await(me, receive, false)) == SW_OK) {
+        if (received->items[1].integer != items[1].integer)
+            complain(me, "received a wrong value", "it is another step's");
+        verify(me, incoming, key_of(me, step, step->from, 0));
+        sw_value_free(received);
+        status = await(me, send, false);
+    }
+    sw_request_free(send);
+    sw_request_free(receive);
+    return status;
+}
+
+/* Rank 0 decides before a barrier whether it is the last, so that all know after it. */
+static sw_status_t pass_barrier(const rank_t *me, const step_t *step)
+{
+    if (me->number == 0 && me->board->finish)
+        me->board->last_step = step->number;
+    sw_request_t *barrier = NULL;
+    sw_status_t status = sw_ibarrier(me->group, &barrier);
+    if (status == SW_OK)
+        status = await(me, barrier, false);
+    sw_request_free(barrier);
+    return status;
+}
+
+sw_status_t run_traffic(const rank_t *me)
+{
+    int size = me->board->size;
+    sw_status_t status = SW_OK;
+    for (uint64_t number = 1; status == SW_OK && number <= me->board->last_step; number++) {
+        step_t step = {.number = number, .random = mix(me->board->seed) + number};
+        int shift = draw(&step.random, 2) ? 1 : 1 + draw(&step.random, size - 1);
+        step.to = (me->number + shift) % size;
+        step.from = (me->number + size - shift) % size;
+        status = number % BARRIER_PERIOD == 0 ? pass_barrier(me, &step)
+                 : draw(&step.random, 4) == 0 ? exchange_values(me, &step)
+                                              : exchange_tensors(me, &step);
+    }
+    return status;
+}
