@@ -53,6 +53,7 @@ if(STAGEWIRE_TESTS)
     enable_testing()
     add_subdirectory(tests/c)
     add_subdirectory(tests/soak)
+    add_subdirectory(tests/scale EXCLUDE_FROM_ALL)
     add_subdirectory(tests/fuzz EXCLUDE_FROM_ALL) # for the linter
     add_subdirectory(tests/bench EXCLUDE_FROM_ALL) # for the linter; ./dev bench builds it itself
 endif()

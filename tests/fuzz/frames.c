@@ -136,7 +136,7 @@ static void post(action_t action, input_t bytes)
     rank = rank == GROUP_SIZE ? SW_ANY_SOURCE : SW_MAX(rank, 1);
     int64_t size = (int64_t)what.units * SIZE_UNIT;
     sw_tensor_t tensor = {device_memory, &size, 1, SW_UINT8, what.on_gpu & 1, 0, stream};
-    if (tensor.memory == SW_MEMORY_CPU && action <= POST_RECEIVE)
+    if (tensor.memory == SW_MEMORY_CPU && action <= POST_RECEIVE && size > 0)
         tensor.data = posted->memory[0] = calloc(1, size);
     posted->from_bystander = rank == BYSTANDER && action == POST_RECEIVE;
     if (action == POST_SEND)
@@ -179,11 +179,11 @@ static void abort_group(void)
 /* Until the input ends or, while the group is being made, until it says to go on with that. */
 static void take_steps(void)
 {
-    static const char filler[UINT8_MAX * FILLER_UNIT];
+    static char filler[UINT8_MAX * FILLER_UNIT];
     while (run.input.size > 0) {
         step_t step;
         take_into(&run.input, &step, sizeof step);
-        input_t bytes = take(&run.input, step.size_low | step.size_high << 8);
+        input_t bytes = take(&run.input, step.size_low + (size_t)256 * step.size_high);
         action_t action = step.action % ACTION_COUNT;
         if (action == JOIN && !run.group)
             return;

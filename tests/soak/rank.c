@@ -12,6 +12,8 @@
 /* The shortest timeout that the library explains. */
 enum { TIMEOUT_MS = 100 };
 
+#define HEDGE ", or closed the group and exited"
+
 static rank_t self;
 
 _Noreturn void complain(const rank_t *me, const char *what, const char *detail)
@@ -59,8 +61,7 @@ static void judge_failure(const rank_t *me, sw_status_t status)
         snprintf(verdict, sizeof verdict, "rank %d died", rank);
         const char *found = strstr(error, verdict);
         /* Of a far rank that it had no word from, the library says only that it is gone. */
-        bool hedged = found && strncmp(found + strlen(verdict), ", or exited", 11) == 0 &&
-                      strncmp(found + strlen(verdict), ", or exited without", 19) != 0;
+        bool hedged = found && strncmp(found + strlen(verdict), HEDGE, strlen(HEDGE)) == 0;
         if (rank == me->board->killed ? !found : found && !hedged)
             complain(me, "did not blame the killed rank alone", error);
     }
