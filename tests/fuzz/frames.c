@@ -53,21 +53,27 @@ static void let_library_run(void)
     sw_engine_leave(SW_OK);
 }
 
+static void put(const void *bytes, size_t size)
+{
+    if (run.peer.to_library >= 0)
+        send(run.peer.to_library, bytes, size, MSG_NOSIGNAL);
+}
+
 static void send_bytes(const void *bytes, size_t size)
 {
     /* Each piece fits in the socket, which the library then empties or closes. */
-    for (input_t left = {bytes, size}; left.size > 0; let_library_run()) {
+    input_t left = {bytes, size};
+    do {
         input_t piece = take(&left, 32 << 10);
-        if (send(run.peer.to_library, piece.data, piece.size, MSG_NOSIGNAL) != (ssize_t)piece.size)
-            return;
-    }
+        put(piece.data, piece.size);
+        let_library_run();
+    } while (left.size > 0);
 }
 
 static void send_frame(input_t frame)
 {
-    static char bytes[sizeof(uint32_t) + UINT16_MAX];
-    memcpy(mempcpy(bytes, &(uint32_t){frame.size}, sizeof(uint32_t)), frame.data, frame.size);
-    send_bytes(bytes, sizeof(uint32_t) + frame.size);
+    put(&(uint32_t){frame.size}, sizeof(uint32_t));
+    send_bytes(frame.data, frame.size);
 }
 
 static void read_all(void)
