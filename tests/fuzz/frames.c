@@ -8,6 +8,7 @@
 #include "base/system.h"
 #include "engine/card.h"
 #include "engine/group.h"
+#include "engine/inquiry.h"
 #include "engine/peer.h"
 #include "engine/progress.h"
 #include "fuzz.h"
@@ -39,6 +40,8 @@ static struct run {
     wire_t peer, bystander;
     posted_t posts[MOST_POSTS];
     int post_count;
+    sw_request_t *last_request;
+    sw_inquiry_t *inquiry;
 } run;
 
 static void *stream, *device_memory;
@@ -50,6 +53,8 @@ static void let_library_run(void)
     sw_engine_lock();
     while (sw_progress_step())
         continue;
+    /* Otherwise the progress thread would spin. */
+    CHECK(!sw_peer_has_work(sw_peer_find(PEER_PROCESS), false) || sw_peer_find(PEER_PROCESS)->gone);
     sw_engine_leave(SW_OK);
 }
 
@@ -153,6 +158,7 @@ static void post(action_t action, input_t bytes)
         sw_irecv_value(run.group, &(sw_placer_t){place, posted}, rank, what.tag, &posted->request);
     else
         sw_ibarrier(run.group, &posted->request);
+    run.last_request = posted->request;
 }
 
 static bool never(void *unused)
@@ -163,14 +169,29 @@ static bool never(void *unused)
 /* The simulated GPU catches up first, so that its delays matter less. */
 static void poll_last_request(void)
 {
-    if (run.post_count > 0 && run.posts[run.post_count - 1].request)
-        sw_request_test(run.posts[run.post_count - 1].request);
+    if (run.last_request && run.last_request->kind != SW_BARRIER) /* its timeout takes a while */
+        sw_request_wait_stream(run.last_request, stream, 0);
+    if (run.last_request)
+        sw_request_test(run.last_request);
     sw_engine_lock();
     if (!sw_list_empty(&sw_engine.cuda_requests))
         gpu_synchronize(stream);
-    for (int timer = 0; timer < SW_TIMER_COUNT; timer++)
-        sw_engine.timers[timer] = sw_engine.timers[timer] == SW_NEVER ? SW_NEVER : 0;
+    for (sw_timer_t timer = 0; timer < SW_TIMER_COUNT; timer++) {
+        if (sw_engine.timers[timer] != SW_NEVER)
+            sw_engine_wake_by(timer, 0);
+    }
     sw_progress_until(never, NULL, 0);
+    sw_engine_leave(SW_OK);
+}
+
+/* Reports on the answers to the last inquiry, and then starts one if there is a `request`. */
+static void inquire(sw_request_t *request)
+{
+    sw_report_t report;
+    sw_engine_lock();
+    if (run.inquiry && sw_inquiry_end(run.inquiry, &report))
+        CHECK(strstr(report.text.chars, "rank 0 has waited"));
+    run.inquiry = request && request->group ? sw_inquiry_begin(request) : NULL;
     sw_engine_leave(SW_OK);
 }
 
@@ -206,6 +227,8 @@ static void take_steps(void)
             hang_up(&run.peer);
         else if (action == POLL && run.group)
             poll_last_request();
+        else if (action == INQUIRE)
+            inquire(run.last_request);
         else if (action == ABORT && run.group)
             abort_group();
         else if (action != JOIN && run.group)
@@ -270,6 +293,7 @@ static void set_up(void)
 /* Every request must end once its peer has gone and its group is closed. */
 static void finish(void)
 {
+    inquire(NULL);
     hang_up(&run.peer);
     hang_up(&run.bystander);
     abort_group();

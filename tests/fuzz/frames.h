@@ -23,7 +23,8 @@ typedef enum action {
     POST_RECEIVE,
     POST_VALUE_RECEIVE,
     POST_BARRIER,
-    POLL, /* the last request, and run the timers */
+    POLL,    /* the last request, and run the timers */
+    INQUIRE, /* into the last request */
     ABORT,
     ACTION_COUNT
 } action_t;

@@ -176,6 +176,7 @@ static void seed_gpu(void)
 static void seed_group(void)
 {
     for (sw_frame_type_t type = SW_FRAME_LEAVE; type <= SW_FRAME_PRESENT; type++) {
+        post(POST_RECEIVE, GROUP_SIZE, SMALL, false);
         post(POST_BARRIER, 0, 0, false);
         control((sw_control_t){type, type == SW_FRAME_HEARSAY, PEER, GROUP_ID, .count = 1}, NULL,
                 0);
@@ -202,6 +203,10 @@ static void seed_job(void)
     } letter = {{.process = PEER_PROCESS, .state = "waits"}, {BYSTANDER_PROCESS, PEER_PROCESS}};
     for (action_t wait = POST_SEND; wait <= POST_BARRIER; wait++) {
         post(wait, PEER, LARGE, false);
+        act(INQUIRE);
+        uint64_t inquiry = FIRST_MESSAGE_ID + (wait == POST_SEND);
+        control((sw_control_t){SW_FRAME_TESTIMONY, .subject = inquiry, .count = 2}, &letter,
+                sizeof letter);
         send_inline(SW_CHANNEL_FORWARD, 1);
         act(POLL);
         tell(SW_FRAME_CLAIM, PEER_PROCESS, 1);
