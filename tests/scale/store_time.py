@@ -21,18 +21,27 @@ def serve(parent: Connection) -> None:
         HOST, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
     parent.send(store.port)
-    parent.recv()
+    while parent.recv():
+        parent.send(time.process_time())
 
 
-def report(name: str, store: TCPStore, call: Callable[[str], object]) -> None:
+def processor_time(server: Connection) -> float:
+    server.send(True)
+    return server.recv()
+
+
+def report(name: str, call: Callable[[str], object], store: TCPStore, server: Connection) -> None:
     times = []
+    served = processor_time(server)
     for _ in range(ROUNDS):
         start = time.perf_counter()
         for key in range(KEYS):
             call(str(key))
         store.num_keys()  # a set does not wait for the server
         times.append((time.perf_counter() - start) / KEYS * 1e6)
-    print(f"{name}: {statistics.median(times):.0f} us ({min(times):.0f} to {max(times):.0f})")
+    served = (processor_time(server) - served) / (ROUNDS * KEYS) * 1e6
+    spread = f"{min(times):.0f} to {max(times):.0f}"
+    print(f"{name}: {statistics.median(times):.0f} us ({spread}); the server uses {served:.0f} us")
 
 
 def main() -> None:
@@ -40,10 +49,14 @@ def main() -> None:
     server = multiprocessing.Process(target=serve, args=(theirs,), daemon=True)
     server.start()
     store = TCPStore(HOST, ours.recv())
-    report("set", store, lambda key: store.set(key, REPLY))
-    report("read a key that is there", store, lambda key: store.check([key]) and store.get(key))
-    report("look for one that is not", store, lambda key: store.check([f"no-{key}"]))
-    ours.send(None)
+    calls = {
+        "set": lambda key: store.set(key, REPLY),
+        "read a key that is there": lambda key: store.check([key]) and store.get(key),
+        "look for one that is not": lambda key: store.check([f"no-{key}"]),
+    }
+    for name, call in calls.items():
+        report(name, call, store, ours)
+    ours.send(False)
     server.join()
 
 
