@@ -46,6 +46,21 @@ static struct run {
 
 static void *stream, *device_memory;
 
+/* The linker puts this before the dispatcher. In the link's large buffer, the sanitizer would not
+ * see a read past the end of a frame. */
+// NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl*)
+bool __real_sw_dispatch(sw_peer_t *peer, const void *frame, size_t size);
+
+bool __wrap_sw_dispatch(sw_peer_t *peer, const void *frame, size_t size)
+{
+    char *room = malloc(size + 1); /* the first byte misaligns it, as on the wire */
+    CHECK(room);
+    bool sound = __real_sw_dispatch(peer, memcpy(room + 1, frame, size), size);
+    free(room);
+    return sound;
+}
+// NOLINTEND(bugprone-reserved-identifier,cert-dcl*)
+
 /* ---- The peer ---- */
 
 static void let_library_run(void)

@@ -1,4 +1,4 @@
-/* Sound exchanges, which between them use every type of frame. */
+/* Exchanges that between them use every type of frame, and some that go just too far. */
 #include "frames.h"
 
 #include "engine/card.h"
@@ -118,6 +118,23 @@ static void seed_receives(void)
     end_seed();
 }
 
+static void seed_overruns(void)
+{
+    post(POST_RECEIVE, PEER, SMALL, false);
+    announce(SMALL, 0);
+    tell(SW_FRAME_DATA, THEIR_ID, SMALL + 1);
+    filler(FILLER_UNIT);
+    end_seed();
+    post(POST_RECEIVE, PEER, SMALL, false);
+    envelope((sw_envelope_t){.type = SW_FRAME_INLINE}, SMALL, (char[SMALL]){0}, SMALL - 1);
+    end_seed();
+    control((sw_control_t){.type = SW_FRAME_ARENA, .count = MIRROR_SIZE}, NULL, 0);
+    sw_slot_t last_cell = {MIRROR_SIZE / 512 - 1, 2, LARGE};
+    control((sw_control_t){.type = SW_FRAME_PIECE, .slot = last_cell}, NULL, 0);
+    filler(LARGE);
+    end_seed();
+}
+
 static void seed_value(void)
 {
     int64_t length = SMALL;
@@ -228,6 +245,7 @@ void make_seeds(void)
     filler(SW_LINK_MAX_FRAME);
     end_seed();
     seed_receives();
+    seed_overruns();
     seed_value();
     seed_sends();
     seed_gpu();
