@@ -67,7 +67,7 @@ typedef struct sw_engine {
     int64_t next_timer; /* no later than any of them */
     int polling_callers, sleeping_callers;
     bool thread_polling;
-    int64_t crowded_until; /* other threads have lately wanted our cores */
+    int64_t crowded_until, crowded_spell; /* other threads have lately wanted our cores */
     bool moved_bulk;       /* a long transfer has just advanced, so more of it is about to come */
     bool news;             /* sleeping callers should look at their requests again */
     size_t open_receives;

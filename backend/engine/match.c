@@ -142,6 +142,13 @@ sw_request_t *sw_match_take_receive(const sw_heading_t *heading)
     return request;
 }
 
+bool sw_match_is_next(const sw_request_t *receive)
+{
+    const sw_lane_node_t *place = &receive->receive.in_lane;
+    return place->lane && place->lane->receives.next == &place->node &&
+           !receive->group->receives_from_any;
+}
+
 sw_message_t *sw_match_take_message(const sw_request_t *request)
 {
     lane_t *lane = find_lane(request->group, receive_key(request));

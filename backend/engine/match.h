@@ -10,6 +10,9 @@ typedef struct sw_heading sw_heading_t;
 sw_request_t *sw_match_take_receive(const sw_heading_t *heading);
 sw_message_t *sw_match_take_message(const sw_request_t *request);
 
+/* Whether the next message under this receive's own source and tag is sure to be its. */
+bool sw_match_is_next(const sw_request_t *receive);
+
 /* Leave one to be found. False without memory. Release with the remove function, which is harmless
  * if it has been taken or was never added. */
 bool sw_match_add_receive(sw_request_t *request);

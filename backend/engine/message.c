@@ -122,18 +122,21 @@ void sw_message_hold(sw_message_t *message)
         sw_list_move_to_end(&message->heading.peer->urged, &message->in_line);
 }
 
-void sw_budget_refund(const sw_heading_t *heading)
+void sw_budget_refund(sw_peer_t *peer, size_t size)
 {
-    sw_peer_t *peer = heading->peer;
-    if (heading->memory != SW_MEMORY_CPU)
-        return;
     /* A sender that has not heard yet only announces what it could have sent inline. */
-    peer->owed += heading->layout.size;
+    peer->owed += size;
     if (peer->owed > sw_engine.settings.send_budget / 4) {
         sw_control_t credit = {.type = SW_FRAME_CREDIT, .count = peer->owed};
         peer->owed = 0;
         sw_peer_post(peer, &(sw_frame_t){.head = &credit, .head_size = sizeof credit}, NULL);
     }
+}
+
+void sw_budget_refund_for(const sw_heading_t *heading)
+{
+    if (heading->memory == SW_MEMORY_CPU)
+        sw_budget_refund(heading->peer, heading->layout.size);
 }
 
 static void drop_payload(sw_message_t *message)
@@ -171,6 +174,6 @@ void sw_message_free(sw_message_t *message, sw_frame_type_t answer)
     sw_match_remove_message(message);
     sw_list_remove(&message->in_group);
     drop_payload(message);
-    sw_budget_refund(&message->heading);
+    sw_budget_refund_for(&message->heading);
     free(message);
 }

@@ -65,4 +65,5 @@ void sw_message_stream(sw_message_t *message);
 void sw_message_hold(sw_message_t *message);
 
 /* The message is dealt with, so its sender may use the budget again. */
-void sw_budget_refund(const sw_heading_t *heading);
+void sw_budget_refund_for(const sw_heading_t *heading);
+void sw_budget_refund(sw_peer_t *peer, size_t size);

@@ -24,7 +24,8 @@
  */
 #define COSTLY_YIELD (500 * SW_US)
 #define CROWDED_SPIN (20 * SW_US)
-#define CROWDED_FOR (200 * SW_MS)
+#define SHORTEST_CROWDED_SPELL (2 * SW_MS)
+#define LONGEST_CROWDED_SPELL (500 * SW_MS)
 
 /* A small receive is nearly always waited for soon, and the wait takes its frame from the ring.
  * Only after this long is its arrival worth waking a thread for. */
@@ -188,12 +189,27 @@ bool sw_progress_glance(sw_request_t *receive)
     if (sw_peer_is_remote(peer) || !peer->link.shm.in.ring)
         return false;
     for (int glances = 0; glances < GLANCES && !sw_engine_is_wanted(); glances++) {
-        if (!sw_ring_has_frame(&peer->link.shm.in))
+        size_t size;
+        const void *frame = sw_ring_peek(&peer->link.shm.in, &size);
+        if (!frame) {
             sw_cpu_relax();
-        else if (!sw_peer_read_frame(peer) || !receive->group)
+        } else if (sw_receive_if_expected(receive, frame, size)) {
+            sw_shm_ops.release(&peer->link, size);
+            return true;
+        } else if (!sw_peer_read_frame(peer) || !receive->group) {
             break;
+        }
     }
     return !receive->group;
+}
+
+/* One costly offer may be chance, so the spell starts short and grows while they follow each other. */
+static void note_crowding(int64_t offered_at, int64_t back_at)
+{
+    bool again = offered_at - sw_engine.crowded_until < sw_engine.crowded_spell;
+    sw_engine.crowded_spell =
+        again ? SW_MIN(4 * sw_engine.crowded_spell, LONGEST_CROWDED_SPELL) : SHORTEST_CROWDED_SPELL;
+    sw_engine.crowded_until = back_at + sw_engine.crowded_spell;
 }
 
 /* False if it is time to sleep. */
@@ -213,7 +229,7 @@ static bool spin_once(int64_t now, int64_t idle_time)
     int64_t back_at = sw_now();
     sw_engine_lock();
     if (back_at - now > COSTLY_YIELD)
-        sw_engine.crowded_until = back_at + CROWDED_FOR;
+        note_crowding(now, back_at);
     return true;
 }
 

@@ -200,7 +200,7 @@ static void halt_for_memory(sw_group_t *group)
 void sw_receive_on_inline(const sw_heading_t *heading, const void *payload)
 {
     if (!heading->group) {
-        sw_budget_refund(heading);
+        sw_budget_refund_for(heading);
         return;
     }
     sw_group_count_bytes(heading, sw_peer_is_remote(heading->peer) ? SW_PATH_TCP : SW_PATH_INLINE,
@@ -219,14 +219,44 @@ void sw_receive_on_inline(const sw_heading_t *heading, const void *payload)
     } else {
         sw_request_fail(request, status);
     }
-    sw_budget_refund(heading);
+    sw_budget_refund_for(heading);
+}
+
+bool sw_receive_if_expected(sw_request_t *request, const void *frame, size_t size)
+{
+    const sw_envelope_t *envelope = frame;
+    const int64_t *shape = (const int64_t *)(envelope + 1);
+    const sw_layout_t *layout = &request->layout;
+    sw_group_t *group = request->group;
+    if (size != sizeof *envelope + (size_t)layout->ndim * sizeof *shape + layout->size ||
+        envelope->type != SW_FRAME_INLINE || envelope->flags != 0 ||
+        envelope->group != group->by_id.key[0] || envelope->source != request->rank ||
+        envelope->channel != request->channel || envelope->tag != request->tag ||
+        envelope->dtype != layout->dtype || envelope->ndim != layout->ndim ||
+        request->memory != SW_MEMORY_CPU || !sw_match_is_next(request))
+        return false;
+    for (int i = 0; i < layout->ndim; i++) {
+        if (shape[i] != layout->shape[i])
+            return false;
+    }
+    sw_ring_copy(request->data, shape + layout->ndim, layout->size);
+    sw_member_t *member = &group->members[request->rank];
+    if (SW_COUNTING) {
+        request->number = ++member->messages_received;
+        member->bytes_received[SW_PATH_INLINE] += layout->size;
+    }
+    atomic_store_explicit(&request->source, request->rank, memory_order_relaxed);
+    sw_match_remove_receive(request);
+    sw_budget_refund(member->peer, layout->size);
+    sw_request_complete(request);
+    return true;
 }
 
 void sw_receive_on_announce(const sw_heading_t *heading, const sw_offer_t *offer, uint8_t flags)
 {
     if (!heading->group) {
         sw_peer_tell(heading->peer, (sw_control_t){.type = SW_FRAME_REFUSED, .subject = offer->id});
-        sw_budget_refund(heading);
+        sw_budget_refund_for(heading);
         return;
     }
     sw_message_t *message = sw_message_new_announced(heading, offer, flags & SW_FLAG_NCCL);

@@ -10,6 +10,9 @@ void sw_receive_explain(const sw_request_t *request, sw_text_t *text);
 
 /* Arguments are borrowed only for the call. */
 void sw_receive_on_inline(const sw_heading_t *heading, const void *payload);
+/* A short cut for a wait: if the frame is the very message that this CPU receive expects, shape and
+ * all, complete it. Otherwise the frame is left to sw_dispatch(). */
+bool sw_receive_if_expected(sw_request_t *request, const void *frame, size_t size);
 void sw_receive_on_announce(const sw_heading_t *heading, const sw_offer_t *offer, uint8_t flags);
 void sw_receive_on_urge(sw_peer_t *peer, uint64_t id);
 /* False if the bytes were not asked for. */

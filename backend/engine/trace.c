@@ -34,6 +34,9 @@ static sw_status_t map_window(trace_t *trace)
     if (window == MAP_FAILED)
         return SW_FAIL_ERRNO("cannot map the file");
     madvise(window, WINDOW, MADV_DONTFORK);
+#ifdef MADV_POPULATE_WRITE
+    madvise(window, WINDOW, MADV_POPULATE_WRITE); /* cheaper than a fault for each page */
+#endif
     trace->window = window;
     return SW_OK;
 }
