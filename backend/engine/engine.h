@@ -68,8 +68,8 @@ typedef struct sw_engine {
     int polling_callers, sleeping_callers;
     bool thread_polling;
     int64_t crowded_until, crowded_spell; /* other threads have lately wanted our cores */
-    bool moved_bulk;       /* a long transfer has just advanced, so more of it is about to come */
-    bool news;             /* sleeping callers should look at their requests again */
+    bool moved_bulk; /* a long transfer has just advanced, so more of it is about to come */
+    bool news;       /* sleeping callers should look at their requests again */
     size_t open_receives;
     size_t eager_receives; /* while there are any, every frame is worth a wake-up */
     bool attentive;        /* the others have been left alone for a while, so it is for them too */

@@ -203,7 +203,8 @@ bool sw_progress_glance(sw_request_t *receive)
     return !receive->group;
 }
 
-/* One costly offer may be chance, so the spell starts short and grows while they follow each other. */
+/* One costly offer may be chance, so the spell starts short and grows while they follow each other.
+ */
 static void note_crowding(int64_t offered_at, int64_t back_at)
 {
     bool again = offered_at - sw_engine.crowded_until < sw_engine.crowded_spell;

@@ -10,8 +10,10 @@
 #include <string.h>
 
 /* How long an announced send waits for its receive before it is buffered, which costs a second
- * copy: briefly if a caller is blocked on it, and otherwise about as long as a pipeline step. */
+ * copy on the busy receiver's cores. If a caller is blocked on it, about as long as that would
+ * take, so that it loses at most twice what it must. Otherwise about as long as a pipeline step. */
 #define HURRIED_GRACE (500 * SW_US)
+enum { BYTES_BUFFERED_PER_NS = 2, MOST_PASSED = 64 };
 #define PATIENT_GRACE (200 * SW_MS)
 
 static sw_peer_t *peer_of(const sw_request_t *request)
@@ -134,7 +136,15 @@ void sw_send_retract(sw_request_t *request)
 static void urge_after(sw_request_t *request, sw_list_t *line, int64_t grace)
 {
     request->send.urge_at = sw_now() + grace;
-    sw_list_move_to_end(line, &request->in_line);
+    sw_list_remove(&request->in_line);
+    /* One that would have to pass many others waits its turn. */
+    sw_list_t *position = line->prev;
+    for (int passed = 0;
+         passed < MOST_PASSED && position != line &&
+         SW_CONTAINER(position, sw_request_t, in_line)->send.urge_at > request->send.urge_at;
+         passed++)
+        position = position->prev;
+    sw_list_insert_after(position, &request->in_line);
     sw_engine_wake_by(SW_TIMER_URGE, request->send.urge_at);
 }
 
@@ -211,7 +221,8 @@ void sw_send_hurry(sw_request_t *request)
     if (request->kind != SW_SEND || !request->group || request->send.stage != SW_SEND_PATIENT)
         return;
     request->send.stage = SW_SEND_HURRIED;
-    urge_after(request, &sw_engine.hurried_sends, HURRIED_GRACE);
+    int64_t grace = HURRIED_GRACE + (int64_t)(request->layout.size / BYTES_BUFFERED_PER_NS);
+    urge_after(request, &sw_engine.hurried_sends, SW_MIN(grace, PATIENT_GRACE));
 }
 
 static void urge_line(sw_list_t *line, int64_t now)

@@ -146,8 +146,8 @@ bool sw_ring_release(sw_ring_reader_t *reader, size_t size)
 
 #if defined(__x86_64__)
 /* From about 2 KiB glibc uses `rep movsb`, which on AMD cores is several times slower than vector
- * moves when the lines sit in another core's cache. */
-enum { VECTOR_COPY_MIN = 2048, VECTOR = sizeof(__m256i), STRIDE = 4 * VECTOR };
+ * moves when the lines sit in another core's cache. Aligned stores win below that too. */
+enum { VECTOR_COPY_MIN = 256, VECTOR = sizeof(__m256i), STRIDE = 4 * VECTOR };
 
 __attribute__((target("avx2"))) static void copy_vectors(char *to, const char *from, size_t size)
 {
