@@ -2,7 +2,9 @@
 
 #include <string.h>
 
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "so are the frames and the trace files");
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "this hash, the frames and the trace files are little-endian"
+#endif
 
 static uint64_t rotate(uint64_t word, int bits)
 {

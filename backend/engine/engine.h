@@ -66,14 +66,14 @@ typedef struct sw_engine {
     int64_t timers[SW_TIMER_COUNT], timer_fd_expiry;
     int64_t next_timer; /* no later than any of them */
     int polling_callers, sleeping_callers;
-    bool thread_polling;
     int64_t crowded_until, crowded_spell; /* other threads have lately wanted our cores */
-    bool moved_bulk; /* a long transfer has just advanced, so more of it is about to come */
-    bool news;       /* sleeping callers should look at their requests again */
     size_t open_receives;
     size_t eager_receives; /* while there are any, every frame is worth a wake-up */
     bool attentive;        /* the others have been left alone for a while, so it is for them too */
-    sw_list_t callbacks;   /* completed requests whose callback runs at the next unlock */
+    bool thread_polling;
+    bool moved_bulk;     /* a long transfer has just advanced, so more of it is about to come */
+    bool news;           /* sleeping callers should look at their requests again */
+    sw_list_t callbacks; /* completed requests whose callback runs at the next unlock */
 
     sw_table_t peers_by_id;
     sw_list_t peers, linked_peers;
@@ -93,9 +93,9 @@ typedef struct sw_engine {
     sw_loss_t first_loss;
     int64_t first_loss_learnt_at;
     sw_status_t setback; /* a request's failure since the last post */
+    bool stranded;
     int64_t setback_at;
     char setback_text[320];
-    bool stranded;
 
     sw_list_t cuda_requests, outboxes, landed_pieces, nccl_lanes, unlaunched, stream_waits;
     uint64_t nccl_batches;

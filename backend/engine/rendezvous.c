@@ -246,8 +246,10 @@ static sw_status_t complete_table(meeting_t *meeting)
         sw_reach_t reach = sw_card_reach_between(&meeting->mine, &meeting->cards[rank]);
         order.reach = SW_MAX(order.reach, (uint8_t)reach);
     }
-    for (order.step = SW_LISTEN_TOWARD_RENDEZVOUS; order.step < SW_LISTEN_FAILED; order.step++)
+    for (int step = SW_LISTEN_TOWARD_RENDEZVOUS; step < SW_LISTEN_FAILED; step++) {
+        order.step = (uint8_t)step;
         SW_TRY(have_members_listen(meeting, order));
+    }
     if (sw_rendezvous_readers(size) == 1)
         return SW_OK;
     return publish(meeting, TABLE, meeting->cards, table_size(meeting));

@@ -92,12 +92,12 @@ void GlooWork::end(const std::exception_ptr &error)
 {
     if (ended_.exchange(true))
         return;
-    noted_.end();
     if (error)
         future_->setError(error);
     else
         future_->markCompleted(outputs_);
     finish(error);
+    noted_.end();
 }
 
 bool GlooWork::wait(std::chrono::milliseconds timeout)

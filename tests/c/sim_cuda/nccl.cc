@@ -79,6 +79,7 @@ struct Communicator {
         std::memcpy(address.sun_path + 1, id.bytes, sizeof address.sun_path - 1);
         const auto *name = reinterpret_cast<const sockaddr *>(&address);
         int own = ::socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0);
+        require(own >= 0, "out of descriptors");
         if (rank == 0) {
             require(bind(own, name, sizeof address) == 0 && listen(own, 1) == 0, "an id is reused");
             while (!aborted && (socket = accept(own, nullptr, nullptr)) < 0)
