@@ -12,6 +12,10 @@ sw_status_t sw_request_poll(sw_request_t *request);
 /* With `stream`, returns once that stream is ordered after the request's CUDA copies. */
 sw_status_t sw_request_await(sw_request_t *request, void *const *stream, int64_t timeout_ms);
 
+/* ---- What the process waits for: awaited.c ---- */
+
+/* A caller looks at a request in flight. Its wait starts now, unless it is under way. */
+void sw_wait_note(sw_request_t *request, int64_t now);
 /* A caller is about to block on a request in flight. Release with sw_wait_end(). */
 void sw_wait_begin(sw_request_t *request);
 void sw_wait_end(sw_request_t *request);

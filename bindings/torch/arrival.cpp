@@ -37,7 +37,7 @@ private:
         bool isDict = item.kind == SW_KIND_DICT;
         if (isDict || item.kind == SW_KIND_LIST || item.kind == SW_KIND_TUPLE) {
             for (size_t i = 0; i < item.length; i++)
-                walk(c10::str(path, "[", isDict ? keyText() : std::to_string(i), "]"));
+                walk(path + "[" + (isDict ? keyText() : std::to_string(i)) + "]");
         }
     }
 
