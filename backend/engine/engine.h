@@ -122,6 +122,13 @@ void sw_engine_let_others_in(void);
 /* Whether this thread is inside a completion callback. Needs no lock. */
 bool sw_engine_in_callback(void);
 
+/* While the timer for small receives is pending, it bounds the time without a look at the clock. */
+static inline void sw_engine_note_post(void)
+{
+    if (SW_COUNTING && sw_engine.timers[SW_TIMER_ATTEND] > sw_engine.posted_at + 20 * SW_MS)
+        sw_engine.posted_at = sw_roughly_now();
+}
+
 static inline void sw_engine_wake_by(sw_timer_t timer, int64_t time)
 {
     sw_engine.timers[timer] = SW_MIN(sw_engine.timers[timer], time);

@@ -123,8 +123,7 @@ sw_status_t sw_request_start(sw_request_t *request)
         sw_receive_start(request);
     else
         sw_barrier_start(request);
-    if (SW_COUNTING) /* last, when a message is already on its way */
-        sw_engine.posted_at = sw_roughly_now();
+    sw_engine_note_post();
     return status;
 }
 

@@ -99,8 +99,7 @@ bool sw_send_at_once(sw_request_t *request, sw_group_t *group, const sw_tensor_t
         sw_trace_request(request);
     request->group = NULL;
     atomic_store_explicit(&request->status, SW_OK, memory_order_relaxed);
-    if (SW_COUNTING)
-        sw_engine.posted_at = sw_roughly_now();
+    sw_engine_note_post();
     sw_shm_notify(&member->peer->link, false);
     return true;
 }
