@@ -13,6 +13,7 @@
 
 /* Bytes copied in one step. Pulls start smaller, since the sender may be about to wait. */
 enum { SLICE = 512 << 10, FIRST_PULL = 32 << 10 };
+enum { LARGER_THAN_CACHES = 32 << 20 };
 
 /* ---- Moving CPU payloads ---- */
 
@@ -106,7 +107,10 @@ bool sw_receive_on_data(sw_peer_t *peer, uint64_t id, const void *bytes, size_t 
     char *place = sw_receive_place(peer, id, size);
     if (!place)
         return !sw_message_find(peer, id); /* sent before our refusal got there */
-    sw_ring_copy(place, bytes, size);
+    if (sw_message_find(peer, id)->heading.layout.size >= LARGER_THAN_CACHES)
+        sw_ring_copy_past_cache(place, bytes, size);
+    else
+        sw_ring_copy(place, bytes, size);
     sw_receive_on_placed(peer, id, size);
     return true;
 }

@@ -179,3 +179,21 @@ void sw_ring_copy(void *to, const void *from, size_t size)
     if (size)
         memcpy(to, from, size);
 }
+
+void sw_ring_copy_past_cache(void *to, const void *from, size_t size)
+{
+    size_t done = 0;
+#if defined(__x86_64__)
+    if (size >= VECTOR_COPY_MIN) {
+        done = -(uintptr_t)to % SW_CACHE_LINE;
+        memcpy(to, from, done);
+        for (; done + SW_CACHE_LINE <= size; done += SW_CACHE_LINE) {
+            const __m128i *source = (const __m128i *)((const char *)from + done);
+            for (size_t i = 0; i < SW_CACHE_LINE / sizeof *source; i++)
+                _mm_stream_si128((__m128i *)((char *)to + done) + i, _mm_loadu_si128(source + i));
+        }
+        _mm_sfence(); /* nothing else orders these stores before the completion */
+    }
+#endif
+    memcpy((char *)to + done, (const char *)from + done, size - done);
+}

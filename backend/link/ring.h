@@ -53,3 +53,5 @@ bool sw_ring_release(sw_ring_reader_t *reader, size_t size);
 
 /* memcpy() for bytes that another core wrote last, or will read next. */
 void sw_ring_copy(void *to, const void *from, size_t size);
+/* The same for part of a payload that no cache could hold, whose target is not read in first. */
+void sw_ring_copy_past_cache(void *to, const void *from, size_t size);

@@ -7,6 +7,7 @@
 
 #include <atomic>
 #include <csignal>
+#include <cstring>
 #include <filesystem>
 
 #include "job.h"
@@ -77,6 +78,27 @@ TEST(Process, HoldsLinksOnlyToThePeersThatItUses)
         EXPECT_LE(countEntries("/proc/self/fd"), before + size_t{2} * 3);
         EXPECT_EQ(countEntries("/proc/self/task"), threads);
         me.meet();
+    });
+}
+
+TEST(Ring, WritesAMessageLargerThanTheCachesToAnyAddressAndNoFurther)
+{
+    Job{.link = linkNamed("Ring")}.run([](Rank &me) {
+        const size_t size = 32 * kMiB + 333, offset = 7;
+        Buffer &sent = me.buffer(size, 1);
+        if (me.rank == 0) {
+            EXPECT_OK(me.wait(me.isend(sent, 1)));
+            return;
+        }
+        std::string room(size + 2 * offset, '#');
+        sw_tensor_t target = sent.tensor;
+        target.data = &room[offset];
+        sw_request_t *request = nullptr;
+        ASSERT_OK(sw_irecv(me.group.get(), &target, 0, 0, &request));
+        EXPECT_OK(me.wait(Request(request, sw_request_free)));
+        EXPECT_EQ(std::memcmp(target.data, sent.tensor.data, size), 0);
+        EXPECT_EQ(room.substr(0, offset) + room.substr(offset + size),
+                  std::string(2 * offset, '#'));
     });
 }
 
