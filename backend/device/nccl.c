@@ -4,6 +4,7 @@
 
 #include <dlfcn.h>
 #include <limits.h>
+#include <time.h>
 
 sw_nccl_t sw_nccl;
 
@@ -49,10 +50,11 @@ sw_status_t sw_comm_test(const sw_comm_t *comm)
 
 static void *run_abort(void *argument)
 {
-    const sw_comm_t *comm = argument;
+    sw_comm_t *comm = argument;
     int entered = sw_gpu_enter(comm->gpu);
     sw_nccl.ncclCommAbort(comm->aborted_handle);
     sw_gpu_leave(entered);
+    __atomic_store_n(&comm->aborting, false, __ATOMIC_RELEASE);
     return NULL;
 }
 
@@ -61,22 +63,25 @@ void sw_comm_abort(sw_comm_t *comm)
     if (!comm->handle)
         return;
     comm->aborted_handle = comm->handle;
-    comm->has_aborter = sw_thread_start("sw-nccl-abort", run_abort, comm, &comm->aborter) == SW_OK;
-    if (comm->has_aborter)
-        comm->handle = NULL;
+    pthread_t thread;
+    comm->aborting = true;
+    if (sw_thread_start("sw-nccl-abort", run_abort, comm, &thread) != SW_OK) {
+        comm->aborting = false;
+        return;
+    }
+    pthread_detach(thread); /* the process may exit before anyone looks again */
+    comm->handle = NULL;
 }
 
-bool sw_comm_is_idle(sw_comm_t *comm)
+bool sw_comm_is_idle(const sw_comm_t *comm)
 {
-    if (comm->has_aborter && pthread_tryjoin_np(comm->aborter, NULL) == 0)
-        comm->has_aborter = false;
-    return !comm->handle && !comm->has_aborter;
+    return !comm->handle && !__atomic_load_n(&comm->aborting, __ATOMIC_ACQUIRE);
 }
 
 void sw_comm_close(sw_comm_t *comm)
 {
-    if (comm->has_aborter)
-        pthread_join(comm->aborter, NULL);
+    while (__atomic_load_n(&comm->aborting, __ATOMIC_ACQUIRE))
+        nanosleep(&(struct timespec){.tv_nsec = 200000}, NULL);
     if (!comm->stream)
         return;
     int entered = sw_gpu_enter(comm->gpu);

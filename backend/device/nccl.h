@@ -4,8 +4,6 @@
 
 #include "device/gpu.h"
 
-#include <pthread.h>
-
 enum { SW_NCCL_SUCCESS = 0, SW_NCCL_IN_PROGRESS = 7, SW_NCCL_UINT8 = 1 };
 
 typedef struct sw_nccl_id {
@@ -57,8 +55,7 @@ typedef struct sw_comm {
     void *stream;
     void *handle; /* NULL before it is opened, and once it is aborted */
     void *aborted_handle;
-    pthread_t aborter;
-    bool has_aborter;
+    bool aborting; /* cleared by the abort's thread, as its last access */
 } sw_comm_t;
 
 enum { SW_COMM_SENDER = 0, SW_COMM_RECEIVER = 1 };
@@ -72,6 +69,6 @@ sw_status_t sw_comm_test(const sw_comm_t *comm);
  * thread nothing happens; call it again. */
 void sw_comm_abort(sw_comm_t *comm);
 /* Whether it is not open, and no abort is under way. */
-bool sw_comm_is_idle(sw_comm_t *comm);
+bool sw_comm_is_idle(const sw_comm_t *comm);
 /* Waits for an abort to end. */
 void sw_comm_close(sw_comm_t *comm);
