@@ -175,8 +175,10 @@ static void advance_opening(sw_nccl_lane_t *lane)
     if (status == SW_PENDING)
         return;
     lane->here = status == SW_OK ? SW_VERDICT_READY : SW_VERDICT_DECLINED;
-    if (status != SW_OK)
+    if (status != SW_OK) {
         keep_cause(lane);
+        sw_cuda_poll_soon(); /* which aborts a half-made communicator */
+    }
     tell(lane, status == SW_OK ? READY : DECLINED, lane->cause, strlen(lane->cause));
     if (status != SW_OK && lane->sending && sw_engine.settings.nccl != SW_CHOICE_ON)
         sw_log("%s sends CUDA tensors to rank %d through host memory, since NCCL failed: %s",
@@ -207,6 +209,18 @@ static sw_status_t claim_gpu(sw_nccl_lane_t *lane, const sw_request_t *part)
     return status;
 }
 
+static sw_status_t claim_lane(sw_nccl_lane_t *lane, const sw_request_t *part)
+{
+    if (sw_engine_in_callback())
+        return SW_FAIL(SW_ERR_INVALID,
+                       "an NCCL transfer cannot be posted from a completion callback");
+    SW_TRY(sw_liveness_check_member(part->group, part->rank));
+    if (lane->failure != SW_OK)
+        return SW_FAIL(lane->failure, "its NCCL lane has failed: %s", lane->cause);
+    SW_TRY(claim_gpu(lane, part));
+    return sw_request_reach_peer(part);
+}
+
 /* SW_PENDING until it is known which way the part goes, and that way is free. */
 static sw_status_t find_way(sw_request_t *part)
 {
@@ -227,16 +241,9 @@ static sw_status_t find_way(sw_request_t *part)
         get_lane(group, (sw_route_t){part->rank, part->channel, part->tag}, part->kind == SW_SEND);
     if (!lane)
         return SW_FAIL_MEMORY();
-    if (is_declined(lane) && lane->here != SW_VERDICT_NONE)
-        return go_without(lane->cause);
-    if (sw_engine_in_callback())
-        return SW_FAIL(SW_ERR_INVALID,
-                       "an NCCL transfer cannot be posted from a completion callback");
-    SW_TRY(sw_liveness_check_member(group, part->rank));
-    if (lane->failure != SW_OK)
-        return SW_FAIL(lane->failure, "its NCCL lane has failed: %s", lane->cause);
-    SW_TRY(claim_gpu(lane, part));
-    SW_TRY(sw_request_reach_peer(part));
+    /* A rank that has declined may have sent through host memory, and left. */
+    if (!is_declined(lane))
+        SW_TRY(claim_lane(lane, part));
     advance_opening(lane);
     if (is_declined(lane))
         return go_without(lane->cause);

@@ -1,5 +1,6 @@
 // CUDA tensors between hosts, against the simulated NCCL.
 #include <algorithm>
+#include <future>
 #include <random>
 #include <thread>
 
@@ -289,6 +290,28 @@ TEST_P(Nccl, APairThatItCannotServeUsesHostMemoryAndSaysWhy)
             });
         }
     }
+}
+
+TEST_P(Nccl, WhatWentThroughHostMemoryArrivesThoughItsSenderLeftWhileTheLaneOpened)
+{
+    job(2, {{"SIM_NCCL_REFUSE", "1"}}).run([](Rank &me) {
+        me.send(kSmall, 1, me.peer, 1); // opens the links
+        me.expect(kSmall, 1, me.peer, 1);
+        me.meet();
+        if (me.rank == 1) {
+            me.expect(kSmall, 2, 0);
+            return;
+        }
+        // Rank 1 asks for the lane. Then it hears the refusal, the message and the close at once.
+        sleepMs(200);
+        stopProcess(me.pidOf(1));
+        auto leaving = std::async(std::launch::async, [&] {
+            me.send(kSmall, 2, 1);
+            EXPECT_OK(sw_group_close(me.group.get()));
+        });
+        leaving.wait_for(std::chrono::seconds(2)); // expires only if rank 1 had not asked yet
+        kill(me.pidOf(1), SIGCONT);
+    });
 }
 
 TEST_P(Nccl, CanBeRequired)
