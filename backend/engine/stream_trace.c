@@ -4,6 +4,7 @@
  * events, so a third, on our idle side stream, ties them to the host's clock. */
 #include "engine/cuda.h"
 
+#include <sched.h>
 #include <stdlib.h>
 
 enum { BEFORE, AFTER, ANCHOR, EVENTS };
@@ -82,22 +83,27 @@ static bool elapsed(const sw_stream_wait_t *wait, int from, int to, int64_t *tim
     return result != SW_CU_NOT_READY;
 }
 
+/* The anchor gives `end`. A late anchor makes the wait look early, but no event passes before it is
+ * recorded. */
+static void write_and_free(sw_stream_wait_t *wait, int64_t length, int64_t end)
+{
+    int64_t earliest = SW_MAX(wait->recorded_at[AFTER], wait->recorded_at[BEFORE] + length);
+    wait->record.end = SW_MAX(end, earliest);
+    wait->record.start = wait->record.end - length;
+    if (sw_tracing())
+        sw_trace_write(&wait->record);
+    free_wait(wait);
+}
+
 /* False if its stream has not got past it. */
 static bool advance(sw_stream_wait_t *wait)
 {
     int64_t length, since;
     if (!elapsed(wait, BEFORE, AFTER, &length))
         return false;
-    if ((!wait->events[ANCHOR] && !record(wait, ANCHOR, wait->gpu->side_stream)) ||
-        !elapsed(wait, AFTER, ANCHOR, &since))
-        return true;
-    /* A late anchor makes the wait look early, but no event passes before it is recorded. */
-    int64_t earliest = SW_MAX(wait->recorded_at[AFTER], wait->recorded_at[BEFORE] + length);
-    wait->record.end = SW_MAX(wait->recorded_at[ANCHOR] - since, earliest);
-    wait->record.start = wait->record.end - length;
-    if (sw_tracing())
-        sw_trace_write(&wait->record);
-    free_wait(wait);
+    if ((wait->events[ANCHOR] || record(wait, ANCHOR, wait->gpu->side_stream)) &&
+        elapsed(wait, AFTER, ANCHOR, &since))
+        write_and_free(wait, length, wait->recorded_at[ANCHOR] - since);
     return true;
 }
 
@@ -113,7 +119,13 @@ bool sw_stream_waits_poll(void)
 void sw_stream_waits_close(void)
 {
     for (int64_t deadline = sw_now() + 20 * SW_MS; sw_stream_waits_poll() && sw_now() < deadline;)
-        continue;
-    for (sw_list_t *node; (node = sw_list_pop(&sw_engine.stream_waits));)
-        free_wait(SW_CONTAINER(node, sw_stream_wait_t, in_engine));
+        sched_yield();
+    for (sw_list_t *node; (node = sw_list_pop(&sw_engine.stream_waits));) {
+        sw_stream_wait_t *wait = SW_CONTAINER(node, sw_stream_wait_t, in_engine);
+        int64_t length;
+        if (elapsed(wait, BEFORE, AFTER, &length)) /* only its anchor is missing */
+            write_and_free(wait, length, 0);
+        else
+            free_wait(wait);
+    }
 }
