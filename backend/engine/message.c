@@ -33,7 +33,7 @@ sw_message_t *sw_message_new_inline(const sw_heading_t *heading, const void *pay
     message->held = (char *)(message->shape + heading->layout.ndim);
     message->arrived = size;
     heading->peer->held += size;
-    sw_ring_copy(message->held, payload, size);
+    sw_copy(message->held, payload, size);
     return message;
 }
 

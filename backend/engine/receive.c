@@ -108,9 +108,9 @@ bool sw_receive_on_data(sw_peer_t *peer, uint64_t id, const void *bytes, size_t 
     if (!place)
         return !sw_message_find(peer, id); /* sent before our refusal got there */
     if (sw_message_find(peer, id)->heading.layout.size >= LARGER_THAN_CACHES)
-        sw_ring_copy_past_cache(place, bytes, size);
+        sw_copy_past_cache(place, bytes, size);
     else
-        sw_ring_copy(place, bytes, size);
+        sw_copy(place, bytes, size);
     sw_receive_on_placed(peer, id, size);
     return true;
 }
@@ -218,7 +218,7 @@ void sw_receive_on_inline(const sw_heading_t *heading, const void *payload)
     }
     sw_status_t status = check_fit(request, heading);
     if (status == SW_OK) {
-        sw_ring_copy(request->data, payload, heading->layout.size);
+        sw_copy(request->data, payload, heading->layout.size);
         sw_request_complete(request);
     } else {
         sw_request_fail(request, status);
@@ -243,7 +243,7 @@ bool sw_receive_if_expected(sw_request_t *request, const void *frame, size_t siz
         if (shape[i] != layout->shape[i])
             return false;
     }
-    sw_ring_copy(request->data, shape + layout->ndim, layout->size);
+    sw_copy(request->data, shape + layout->ndim, layout->size);
     sw_member_t *member = &group->members[request->rank];
     if (SW_COUNTING) {
         request->number = ++member->messages_received;

@@ -84,7 +84,8 @@ bool sw_send_at_once(sw_request_t *request, sw_group_t *group, const sw_tensor_t
     if (!envelope)
         return false;
     /* The receiver polls the first line, so that is written last and all at once. */
-    sw_ring_copy((char *)envelope + head_size, tensor->data, layout->size);
+    sw_ring_fill(&member->peer->link.shm.out, (char *)envelope + head_size, tensor->data,
+                 layout->size);
     *envelope = envelope_for(group, route, layout);
     sw_layout_copy(layout, (int64_t *)(envelope + 1));
     sw_ring_commit(&member->peer->link.shm.out, head_size + layout->size);

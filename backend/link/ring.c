@@ -1,10 +1,5 @@
 #include "link/ring.h"
 
-#include <string.h>
-#if defined(__x86_64__)
-#include <immintrin.h>
-#endif
-
 /* A record is a length word and the frame, padded to whole cache lines. */
 enum { LENGTH_WORD = 8 };
 /* Room is handed back in steps. A blocked writer has left far more than one to read. */
@@ -71,6 +66,14 @@ static void prepare_next(sw_ring_writer_t *writer, uint64_t size)
     writer->cleared = end;
     for (uint64_t line = writer->position + SW_CACHE_LINE; line < end; line += SW_CACHE_LINE)
         claim_line(length_at(writer->ring, line));
+}
+
+void sw_ring_fill(sw_ring_writer_t *writer, void *place, const void *bytes, size_t size)
+{
+    if (size > MOST_PREPARED)
+        sw_copier_copy(&writer->copier, place, bytes, size);
+    else
+        sw_copy(place, bytes, size);
 }
 
 void sw_ring_commit(sw_ring_writer_t *writer, size_t size)
@@ -142,58 +145,4 @@ bool sw_ring_release(sw_ring_reader_t *reader, size_t size)
     /* Pairs with sw_ring_reserve(): we have finished reading before the room is reused. */
     atomic_store(&ring->read_position, reader->position);
     return atomic_load(&ring->writer_blocked) && atomic_exchange(&ring->writer_blocked, false);
-}
-
-#if defined(__x86_64__)
-/* From about 2 KiB glibc uses `rep movsb`, which on AMD cores is several times slower than vector
- * moves when the lines sit in another core's cache. Aligned stores win below that too. */
-enum { VECTOR_COPY_MIN = 256, VECTOR = sizeof(__m256i), STRIDE = 4 * VECTOR };
-
-__attribute__((target("avx2"))) static void copy_vectors(char *to, const char *from, size_t size)
-{
-    size_t done = -(uintptr_t)to % SW_CACHE_LINE;
-    memcpy(to, from, SW_CACHE_LINE);
-    for (; done + STRIDE <= size; done += STRIDE) {
-        const __m256i *source = (const __m256i *)(from + done);
-        __m256i *target = (__m256i *)(to + done);
-        __m256i a = _mm256_loadu_si256(source), b = _mm256_loadu_si256(source + 1);
-        __m256i c = _mm256_loadu_si256(source + 2), d = _mm256_loadu_si256(source + 3);
-        __asm__("" : "+x"(a)); /* keeps the compiler from turning the loop back into memcpy() */
-        _mm256_store_si256(target, a);
-        _mm256_store_si256(target + 1, b);
-        _mm256_store_si256(target + 2, c);
-        _mm256_store_si256(target + 3, d);
-    }
-    memcpy(to + done, from + done, size - done);
-}
-#endif
-
-void sw_ring_copy(void *to, const void *from, size_t size)
-{
-#if defined(__x86_64__)
-    if (size >= VECTOR_COPY_MIN && __builtin_cpu_supports("avx2")) {
-        copy_vectors(to, from, size);
-        return;
-    }
-#endif
-    if (size)
-        memcpy(to, from, size);
-}
-
-void sw_ring_copy_past_cache(void *to, const void *from, size_t size)
-{
-    size_t done = 0;
-#if defined(__x86_64__)
-    if (size >= VECTOR_COPY_MIN) {
-        done = -(uintptr_t)to % SW_CACHE_LINE;
-        memcpy(to, from, done);
-        for (; done + SW_CACHE_LINE <= size; done += SW_CACHE_LINE) {
-            const __m128i *source = (const __m128i *)((const char *)from + done);
-            for (size_t i = 0; i < SW_CACHE_LINE / sizeof *source; i++)
-                _mm_stream_si128((__m128i *)((char *)to + done) + i, _mm_loadu_si128(source + i));
-        }
-        _mm_sfence(); /* nothing else orders these stores before the completion */
-    }
-#endif
-    memcpy((char *)to + done, (const char *)from + done, size - done);
 }

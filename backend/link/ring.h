@@ -4,6 +4,8 @@
  * crosses between cores as one cache line. */
 #pragma once
 
+#include "link/copy.h"
+
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
@@ -28,6 +30,7 @@ typedef struct sw_ring_writer {
     uint64_t position;
     uint64_t known_read_position;
     uint64_t cleared; /* a place ahead whose length word is zero already, or 0 */
+    sw_copier_t copier;
 } sw_ring_writer_t;
 
 typedef struct sw_ring_reader {
@@ -38,6 +41,8 @@ typedef struct sw_ring_reader {
 /* Room for a frame, 8-byte aligned and valid until sw_ring_commit(). NULL if the ring is full; the
  * reader then learns from sw_ring_release() that the writer waits. */
 void *sw_ring_reserve(sw_ring_writer_t *writer, size_t size);
+/* Copy a payload into part of that room. */
+void sw_ring_fill(sw_ring_writer_t *writer, void *place, const void *bytes, size_t size);
 void sw_ring_commit(sw_ring_writer_t *writer, size_t size);
 /* Mark everything written so far as urgent. */
 void sw_ring_mark_urgent(sw_ring_writer_t *writer);
@@ -50,8 +55,3 @@ bool sw_ring_has_urgent_frame(const sw_ring_reader_t *reader);
 const void *sw_ring_peek(sw_ring_reader_t *reader, size_t *size_out);
 /* Hand the frame's room back. True if the writer is blocked and should be woken. */
 bool sw_ring_release(sw_ring_reader_t *reader, size_t size);
-
-/* memcpy() for bytes that another core wrote last, or will read next. */
-void sw_ring_copy(void *to, const void *from, size_t size);
-/* The same for part of a payload that no cache could hold, whose target is not read in first. */
-void sw_ring_copy_past_cache(void *to, const void *from, size_t size);

@@ -233,7 +233,7 @@ static bool write_frame(sw_link_t *link, const sw_frame_t *frame)
     char *place = sw_shm_reserve(link, size);
     if (place) {
         memcpy(place, frame->head, frame->head_size);
-        sw_ring_copy(place + frame->head_size, frame->payload, frame->payload_size);
+        sw_ring_fill(out, place + frame->head_size, frame->payload, frame->payload_size);
         sw_ring_commit(out, size);
     }
     bool urgent = !place || frame->flags & SW_LINK_URGENT;
