@@ -60,7 +60,7 @@ def test_every_neighbouring_pair_is_checked_and_differences_are_shown(tmp_path, 
                 assert run_as_launched(me) == 0
 
     output = capfd.readouterr().out
-    assert "alpha on ranks 0-1; beta on ranks 2-4" in output
+    assert "alpha on ranks 0, 1; beta on ranks 2-4" in output
     assert "DIFFERS: 6.8 on ranks 0-2, 4; 5.4 on rank 3" in output
     assert output.count("DIFFERS") == 1
     ways = {(0, 1): "shared", (1, 2): "TCP", (2, 3): "shared", (3, 4): "shared", (4, 0): "TCP"}

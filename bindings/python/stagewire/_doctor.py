@@ -21,6 +21,7 @@ import torch.distributed as dist
 
 from stagewire import _groups, _launch, _register
 from stagewire._errors import BuildError, CommandError
+from stagewire._words import ranks_text
 
 JOIN_TIMEOUT = timedelta(minutes=3)  # another host may be compiling the shim
 PATIENCE = timedelta(minutes=1)  # longer than it takes to notice a vanished host
@@ -167,23 +168,12 @@ def examine() -> bool:
 # ---- The report ----
 
 
-def name_ranks(ranks: list[int]) -> str:
-    runs: list[list[int]] = []
-    for rank in ranks:
-        if runs and runs[-1][-1] == rank - 1:
-            runs[-1][1:] = [rank]
-        else:
-            runs.append([rank])
-    text = ", ".join("-".join(map(str, run)) for run in runs)
-    return f"rank {text}" if len(ranks) == 1 else f"ranks {text}"
-
-
 def report_setups(setups: dict[int, dict[str, str]]) -> Iterator[str]:
     for subject in setups[0]:
         holders: dict[str, list[int]] = {}
         for rank, setup in setups.items():
             holders.setdefault(setup.get(subject, "unknown"), []).append(rank)
-        text = "; ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in holders.items())
+        text = "; ".join(f"{value} on {ranks_text(ranks)}" for value, ranks in holders.items())
         if len(holders) == 1:
             text = setups[0][subject]
         elif subject != "Host":
@@ -210,7 +200,7 @@ def report(findings: Findings) -> Iterator[str]:
         return
     yield ""
     if findings.silent:
-        yield f"No findings came from {name_ranks(findings.silent)}."
+        yield f"No findings came from {ranks_text(findings.silent)}."
     passed = sum(not check.error for check in findings.checks)
     yield (
         f"{passed} of {len(findings.checks)} checks passed. "

@@ -12,14 +12,13 @@ import socket
 import struct
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from stagewire._errors import CommandError
-from stagewire._report.files import printable
-from stagewire._report.runs import connected
-from stagewire._report.words import count_text, duration_text, size_text
+from stagewire._graphs import connected
+from stagewire._words import count_text, duration_text, size_text, table_lines
 
 PATIENCE = 2.0  # seconds, for all ranks together
 REFRESH = 1.0
@@ -244,14 +243,6 @@ def _sort_into_jobs(ranks: list[Rank]) -> list[list[Rank]]:
 # ---- Words ----
 
 
-def _table(rows: Iterable[Iterable[object]], alignments: str) -> Iterator[str]:
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        columns = zip(row, alignments, widths, strict=True)
-        yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in columns).rstrip()
-
-
 def _states(rank: Rank) -> list[str]:
     if rank.state in _UNANSWERED:
         return [_UNANSWERED[rank.state]]
@@ -299,12 +290,12 @@ def _job_lines(job: list[Rank], number: int) -> Iterator[str]:
         for rank in job
         for state in _states(rank)
     ]
-    yield from _table([["rank", "pid", "state"], *states], ">><")
+    yield from table_lines([["rank", "pid", "state"], *states], ">><")
     if links := [_link_row(rank, link) for rank in job for link in rank.links]:
         yield ""
         queues = "open sends", "open recvs", "unreceived"
         heading = "rank", "peer", "group", "sent", "received", *queues, "path"
-        yield from _table([heading, *links], ">><>>>>><")
+        yield from table_lines([heading, *links], ">><>>>>><")
 
 
 def _render(ranks: list[Rank], as_json: bool) -> str:

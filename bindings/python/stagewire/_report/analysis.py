@@ -11,7 +11,7 @@ from stagewire._report.messages import Messages
 from stagewire._report.runs import Run
 from stagewire._report.spans import Spans
 from stagewire._report.window import Window
-from stagewire._report.words import ranks_text
+from stagewire._words import ranks_text
 
 # Where waits overlap, the moment goes to the cause that is first here.
 CAUSES = ("receive", "send", "barrier", "collective")

@@ -12,7 +12,7 @@ import numpy as np
 from stagewire._report.files import Array, Kind
 from stagewire._report.messages import Messages
 from stagewire._report.runs import Run
-from stagewire._report.words import count_text, duration_text
+from stagewire._words import count_text, duration_text
 
 _MAX_DRIFT = 1e-3  # twice the rate at which NTP slews a clock
 _SEARCH_STEPS = 60

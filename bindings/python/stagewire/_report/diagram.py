@@ -11,7 +11,7 @@ import numpy as np
 from stagewire._report.analysis import Analysis
 from stagewire._report.files import Array, dtype_names
 from stagewire._report.spans import Spans
-from stagewire._report.words import duration_text, size_text
+from stagewire._words import duration_text, size_text
 
 BINS = 300
 _WIDTH, _LEFT, _RIGHT, _AXIS = 1120, 80, 24, 26

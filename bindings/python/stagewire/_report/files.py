@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stagewire._errors import CommandError
+from stagewire._words import printable
 
 MAGIC = b"SWTRACE\0"
 SUFFIX = ".swtrace"
@@ -88,10 +89,6 @@ class TraceFile:
 
 class UnreadableError(Exception):
     """Its text follows the file's name."""
-
-
-def printable(text: str) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def scan(directory: Path, outputs: set[Path]) -> tuple[list[TraceFile], list[str]]:

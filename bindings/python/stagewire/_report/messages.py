@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stagewire._graphs import connected
 from stagewire._report.files import CHANNEL_MASK, RANK_LIMIT, Array, Channel, Kind
-from stagewire._report.runs import Run, connected
+from stagewire._report.runs import Run
 
 
 @dataclass(frozen=True)

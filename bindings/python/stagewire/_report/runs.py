@@ -1,18 +1,16 @@
 """Picks the latest run out of a directory's files, and loads its records."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from itertools import accumulate, groupby
-from typing import TypeVar
 
 import numpy as np
 
+from stagewire._graphs import connected
 from stagewire._report.files import RECORD, Array, Kind, TraceFile
-from stagewire._report.words import ranks_text
-
-Item = TypeVar("Item")
+from stagewire._words import ranks_text
 
 
 @dataclass(frozen=True)
@@ -37,28 +35,6 @@ class Run:
 
     def rank_of(self, rows: Array) -> Array:
         return np.array([file.rank for file in self.files])[self.file_of(rows)]
-
-
-def connected(items: Iterable[tuple[Item, Iterable[Hashable]]]) -> list[list[Item]]:
-    """Puts items together that share a key, directly or through other items."""
-    parents: dict[Hashable, Hashable] = {}
-
-    def root(key: Hashable) -> Hashable:
-        while (parent := parents.setdefault(key, key)) != key:
-            parents[key] = parents[parent]
-            key = parent
-        return key
-
-    markers = []
-    for item, keys in items:
-        marker = object()
-        markers.append((item, marker))
-        for key in keys:
-            parents[root(marker)] = root(key)
-    sets = defaultdict(list)
-    for item, marker in markers:
-        sets[root(marker)].append(item)
-    return list(sets.values())
 
 
 def _began(files: list[TraceFile]) -> int:

@@ -1,12 +1,11 @@
 """The report in words, for the terminal and for the page."""
 
-from collections.abc import Iterable
-
 from stagewire._report.analysis import CAUSES, Analysis
 from stagewire._report.runs import began_text
-from stagewire._report.words import count_text, duration_text
+from stagewire._words import count_text, duration_text, table_lines
 
 COLUMNS = ("rank", "host", "busy", "waiting", *CAUSES, "waits most for")
+_ALIGNMENTS = "><>>" + ">" * len(CAUSES) + "<"
 
 
 def run_line(analysis: Analysis) -> str:
@@ -50,20 +49,10 @@ def cells(analysis: Analysis, rank: int) -> list[str]:
     return [*row, *(f"{figure:.1%}" for figure in figures), " ".join(remarks)]
 
 
-def _table(rows: list[list[str]]) -> Iterable[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    words = (1, len(COLUMNS) - 1)
-    for row in rows:
-        padded = (
-            cell.ljust(width) if index in words else cell.rjust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        yield "  ".join(padded).rstrip()
-
-
 def render(analysis: Analysis, remarks: list[str]) -> str:
     lines = [run_line(analysis), *remarks, f"Window: {window_line(analysis)}", ""]
-    lines += _table([list(COLUMNS), *(cells(analysis, rank) for rank in analysis.timelines)])
+    rows = [cells(analysis, rank) for rank in analysis.timelines]
+    lines += table_lines([COLUMNS, *rows], _ALIGNMENTS)
     lines.append("")
     if analysis.bubble:
         total = sum(analysis.bubble.values())

@@ -1,6 +1,6 @@
-"""Numbers as people read them."""
+"""Numbers, names and tables as people read them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 
@@ -31,3 +31,16 @@ def ranks_text(ranks: Iterable[int]) -> str:
         streak = [str(rank) for _, rank in pairs]
         parts += [f"{streak[0]}-{streak[-1]}"] if len(streak) > 2 else streak
     return f"rank{'' if len(ordered) == 1 else 's'} {', '.join(parts)}"
+
+
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def table_lines(rows: Iterable[Iterable[object]], alignments: str) -> Iterator[str]:
+    """`alignments` has a "<" or a ">" for each column."""
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        columns = zip(row, alignments, widths, strict=True)
+        yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in columns).rstrip()
