@@ -5,7 +5,6 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <complex>
-#include <iomanip>
 #include <span>
 #include <unordered_set>
 
@@ -41,15 +40,29 @@ private:
         }
     }
 
+    static std::string quote(const sw_item_t &item)
+    {
+        std::string text = "'";
+        for (char each : std::span(item.bytes.data, item.bytes.size)) {
+            if (each == '\'' || each == '\\')
+                text += '\\';
+            text += each;
+        }
+        return text + "'";
+    }
+
     std::string keyText()
     {
         const sw_item_t &item = *next_++;
+        // A string stream is slow to make, so the usual keys go without.
+        if (item.kind == SW_KIND_BOOL || item.kind == SW_KIND_INT)
+            return std::to_string(item.integer);
+        if (item.kind == SW_KIND_STRING)
+            return quote(item);
         std::ostringstream text;
         text.precision(17);
         if (item.kind == SW_KIND_NONE) {
             text << "None";
-        } else if (item.kind == SW_KIND_BOOL || item.kind == SW_KIND_INT) {
-            text << item.integer;
         } else if (item.kind == SW_KIND_FLOAT || item.kind == SW_KIND_COMPLEX) {
             text << std::complex(item.real[0], item.kind == SW_KIND_COMPLEX ? item.real[1] : 0);
         } else if (item.kind == SW_KIND_TUPLE) {
@@ -58,10 +71,7 @@ private:
                 text << keyText() << ",";
             text << ")";
         } else if (item.kind <= SW_KIND_BYTES) {
-            text << (item.kind == SW_KIND_STRING  ? ""
-                     : item.kind == SW_KIND_BYTES ? "b"
-                                                  : "int")
-                 << std::quoted(std::string(item.bytes.data, item.bytes.size), '\'');
+            text << (item.kind == SW_KIND_BYTES ? "b" : "int") << quote(item);
         } else {
             throw std::invalid_argument("a key of the value is not hashable");
         }
