@@ -4,11 +4,12 @@ import contextlib
 from functools import partial
 
 import builds
-from c_ranks import COPY, ECHO, MPI_SETTINGS, UCX_SETTINGS, Pair
+from c_ranks import COPY, ECHO, LINE, MPI_SETTINGS, UCX_SETTINGS, Pair
 from stagewire import _bench
 
 BURST = 64
 LARGEST_IN_BURSTS = 64 << 10  # beyond it, the echo's bandwidth says more
+SECONDS_FOR_A_LINE = 0.002
 
 
 def stagewire_program(options, variant="release", flags=""):
@@ -37,9 +38,10 @@ def echoes(pairs, size, turns):
     work = {name: partial(pair.laps, ECHO, size) for name, pair in pairs.items()}
     if size >= LARGEST_IN_BURSTS:  # a smaller copy is quicker than reading the clock
         work["copy"] = partial(pairs["stagewire"].laps, COPY, size)
+    work["line"] = partial(pairs["stagewire"].laps, LINE, 0, SECONDS_FOR_A_LINE)
     samples = warm_turns(work, turns).items()
     figures = {name: _bench.echo_figures(size, laps, singly=True) for name, laps in samples}
-    return {"bytes": size, "backends": figures}
+    return {"bytes": size, "line": figures.pop("line"), "backends": figures}
 
 
 def bursts(pairs, size, turns):

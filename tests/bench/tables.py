@@ -101,6 +101,10 @@ def transfers(result):
         yield contender_table("One-way time:", "Size", small, lambda _, row: time_cell(row))
     if large := by_size(echoes, least=(64 << 10) + 1, without={"null"}):
         yield contender_table("GB/s:", "Size", large, lambda size, row: rate_cell(row, size / 1e3))
+    if "line" in echoes[0]:
+        caption = "A bare cache line's trip between the cores, among each size's turns:"
+        header = [format_size(row["bytes"]) for row in echoes]
+        yield table(caption, header, [[time_cell(row["line"]) for row in echoes]])
     if bursts := by_size(result.get("bursts", [])):
         caption = "One-way time of single round trips in µs, median / 99th percentile:"
         tails = by_size(echoes, most=1 << 20, without={"copy"})

@@ -21,6 +21,7 @@ def test_the_suite_saves_its_figures_and_judges_only_what_it_measured(tmp_path):
         echo, burst = (result[kind][0]["backends"]["stagewire"] for kind in ("echoes", "bursts"))
         assert 0 < echo["p50_us"] < 2 * echo["slowest_us"]
         assert burst["latency_us"] > 0
+    assert c["echoes"][0]["line"]["latency_us"] > 0
     assert overlap["a pending receive"]["gloo"]["ratio"] > 0
 
     rows = [line[2:-2].split(" | ") for line in printed.partition("## Targets")[2].splitlines()]

@@ -2,10 +2,13 @@
 #include "contender.h"
 #include "turns.h"
 
+#include <fcntl.h>
+#include <limits.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -36,6 +39,20 @@ static int connect_to_driver(const char *directory)
     return driver;
 }
 
+/* Mapped until the process ends. */
+static _Atomic int *share_word(const char *directory)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/word", directory);
+    int file = open(path, O_RDWR | O_CREAT, S_IRUSR | S_IWUSR);
+    void *word = file >= 0 && ftruncate(file, sizeof(int)) == 0
+                     ? mmap(NULL, sizeof(int), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0)
+                     : MAP_FAILED;
+    if (word == MAP_FAILED || close(file) != 0)
+        fail("cannot share memory with the other rank");
+    return word;
+}
+
 int main(int argc, char **argv)
 {
     static laps_t laps;
@@ -44,12 +61,13 @@ int main(int argc, char **argv)
     int rank = (int)strtol(argv[2], NULL, 10);
     pin(strtol(argv[3], NULL, 10));
     memset(&laps, 0, sizeof laps); /* no page faults while timing */
+    _Atomic int *word = share_word(argv[1]);
     int driver = connect_to_driver(argv[1]);
     dprintf(driver, "%s\n", contender_open(argv[1], rank));
 
     turn_t turn;
     while (recv(driver, &turn, sizeof turn, MSG_WAITALL) == sizeof turn) {
-        take_turn(&turn, rank, &laps);
+        take_turn(&turn, rank, word, &laps);
         ssize_t size = (ssize_t)sizeof laps.count * (1 + laps.count);
         if (write(driver, &laps, (size_t)size) != size)
             fail("cannot answer the driver");

@@ -161,6 +161,28 @@ static void copy(const turn_t *turn, laps_t *laps)
     }
 }
 
+/* The limit for a small message. It also shows whether the two cores share a cache. */
+static void pass_line(const turn_t *turn, int rank, _Atomic int *word, laps_t *laps)
+{
+    enum { BACK, OUT, OUT_FOR_THE_LAST_TIME };
+    meet(rank);
+    if (rank == 0)
+        end_lap(laps);
+    for (int sent = OUT; sent == OUT;) {
+        if (rank == 0) {
+            sent = is_last_lap(turn, laps) ? OUT_FOR_THE_LAST_TIME : OUT;
+            atomic_store_explicit(word, sent, memory_order_release);
+            end_lap(laps); /* while the line travels */
+            while (atomic_load(word) != BACK)
+                continue;
+        } else {
+            while ((sent = atomic_load(word)) == BACK)
+                continue;
+            atomic_store_explicit(word, BACK, memory_order_release);
+        }
+    }
+}
+
 /* ---- Stream: rank 1 sends bursts into receives that rank 0 keeps posted ---- */
 
 static int tag_of(const turn_t *turn, int64_t slot)
@@ -232,13 +254,15 @@ static void stream(const turn_t *turn, int rank, laps_t *laps)
     free(requests);
 }
 
-void take_turn(const turn_t *turn, int rank, laps_t *laps)
+void take_turn(const turn_t *turn, int rank, _Atomic int *word, laps_t *laps)
 {
     laps->count = 0;
     if (turn->kind == TURN_ECHO)
         echo(turn, rank, laps);
     else if (turn->kind == TURN_STREAM)
         stream(turn, rank, laps);
+    else if (turn->kind == TURN_LINE)
+        pass_line(turn, rank, word, laps);
     else if (rank == 0)
         copy(turn, laps);
 }

@@ -1,10 +1,11 @@
 /* The timed work, which is the same for every contender. */
 #pragma once
 
+#include <stdatomic.h>
 #include <stdint.h>
 
 /* c_ranks.py packs these, and has the same numbers. */
-enum { TURN_ECHO = 0, TURN_COPY = 1, TURN_STREAM = 2 };
+enum { TURN_ECHO = 0, TURN_COPY = 1, TURN_STREAM = 2, TURN_LINE = 3 };
 
 typedef struct turn {
     int64_t kind;
@@ -22,5 +23,5 @@ typedef struct laps {
     int64_t times[1 << 20];
 } laps_t;
 
-/* Both ranks call this with the same turn. Only rank 0 keeps time. */
-void take_turn(const turn_t *turn, int rank, laps_t *laps);
+/* Both ranks call this with the same turn. Only rank 0 keeps time. `word` is shared. */
+void take_turn(const turn_t *turn, int rank, _Atomic int *word, laps_t *laps);
