@@ -1,8 +1,8 @@
 /* The process's one engine. It runs from the first group's creation to the last one's close.
  *
  * One lock covers the engine and everything that hangs off it, and functions in this folder expect
- * it held unless they say otherwise. No step taken under it copies more than a slice or waits for a
- * peer. */
+ * it held unless they say otherwise. No step taken under it copies more than a slice, or waits for
+ * a peer longer than SW_RETURN_TIME. */
 #pragma once
 
 #include "base/clock.h"

@@ -11,8 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Bytes copied in one step. Pulls start smaller, since the sender may be about to wait. */
-enum { SLICE = 512 << 10, FIRST_PULL = 32 << 10 };
+enum { SLICE = 512 << 10 }; /* bytes copied in one step */
 enum { LARGER_THAN_CACHES = 32 << 20 };
 
 /* ---- Moving CPU payloads ---- */
@@ -53,8 +52,7 @@ static bool add_arrived(sw_message_t *message, size_t size, sw_path_t path)
 static void pull_slice(sw_message_t *message)
 {
     sw_peer_t *peer = message->heading.peer;
-    size_t slice = SW_MIN(SLICE, FIRST_PULL + message->arrived);
-    size_t size = SW_MIN(slice, message->heading.layout.size - message->arrived);
+    size_t size = SW_MIN(SLICE, message->heading.layout.size - message->arrived);
     if (!sw_message_should_pull(message) ||
         !sw_shm_read(&peer->link, &message->offer.loan, message->offer.id, message->arrived,
                      next_destination(message), size))
@@ -172,8 +170,10 @@ static void pair(sw_request_t *request, sw_message_t *message)
 void sw_receive_start(sw_request_t *request)
 {
     sw_request_begin(request);
-    if (request->layout.size > SW_INLINE_MAX || request->cuda || request->whole)
+    if (request->layout.size > SW_INLINE_MAX || request->cuda || request->whole) {
         sw_request_make_eager(request);
+        sw_doorbell_expect_caller(sw_engine.endpoint.doorbell);
+    }
     sw_message_t *message = sw_match_take_message(request);
     if (message) {
         pair(request, message);

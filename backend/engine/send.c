@@ -153,6 +153,7 @@ static void post_from_cpu(sw_request_t *request, sw_peer_t *peer)
     size_t size = request->layout.size;
     peer->charged += size;
     if (size > SW_INLINE_MAX) {
+        sw_doorbell_expect_caller(sw_engine.endpoint.doorbell);
         sw_send_announce(request, 0);
         request->send.stage = SW_SEND_PATIENT;
         urge_after(request, &sw_engine.patient_sends, PATIENT_GRACE);

@@ -1,7 +1,5 @@
 #include "link/doorbell.h"
 
-#include "base/clock.h"
-
 #include <limits.h>
 #include <linux/futex.h>
 #include <sys/syscall.h>
@@ -18,4 +16,19 @@ void sw_doorbell_ring(sw_doorbell_t *doorbell)
 {
     atomic_fetch_add(&doorbell->rings, 1);
     syscall(SYS_futex, &doorbell->rings, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+}
+
+uint32_t sw_doorbell_await_caller(const sw_doorbell_t *peer, sw_doorbell_t *own)
+{
+    uint32_t state = atomic_load(&peer->state);
+    if (sw_doorbell_has_caller(state))
+        return state;
+    int64_t now = sw_now(), latest = now + SW_RETURN_TIME; /* the peer's clock may be shifted */
+    /* Our own caller is held up meanwhile, and two ranks that swap must not wait for each other. */
+    bool was_due = atomic_exchange(&own->due_back_at, 0) > now;
+    while (!sw_doorbell_has_caller(state) && sw_now() < SW_MIN(peer->due_back_at, latest))
+        state = atomic_load(&peer->state);
+    if (was_due)
+        sw_doorbell_expect_caller(own);
+    return state;
 }

@@ -203,6 +203,18 @@ void sw_shm_take_fds(sw_link_t *link, int fds_out[SW_PACKET_FDS])
 
 /* ---- Frames ---- */
 
+static uint32_t await_caller(const sw_link_t *link)
+{
+    return sw_doorbell_await_caller(link->shm.doorbell, link->shm.endpoint->doorbell);
+}
+
+static bool needs_waking(const sw_link_t *link, uint32_t state, bool urgent)
+{
+    sw_attention_t attention = sw_doorbell_attention(state);
+    return attention != SW_POLLING && (attention != SW_WAKE_FOR_URGENT || urgent) &&
+           state != link->shm.woken_in_state;
+}
+
 void sw_shm_notify(sw_link_t *link, bool urgent)
 {
     if (!link->shm.doorbell || !link->shm.out.ring)
@@ -210,12 +222,14 @@ void sw_shm_notify(sw_link_t *link, bool urgent)
     /* Pairs with sw_doorbell_set(): either we see that the peer sleeps, or it sees our frame. */
     atomic_thread_fence(memory_order_seq_cst);
     uint32_t state = atomic_load_explicit(&link->shm.doorbell->state, memory_order_relaxed);
-    sw_attention_t attention = sw_doorbell_attention(state);
-    if (attention == SW_POLLING || (attention == SW_WAKE_FOR_URGENT && !urgent) ||
-        state == link->shm.woken_in_state)
+    if (!needs_waking(link, state, urgent))
+        return;
+    /* A thread that is woken just as its caller starts to wait only takes a core from one of us. */
+    state = await_caller(link);
+    if (!needs_waking(link, state, urgent))
         return;
     link->shm.woken_in_state = state;
-    if (attention == SW_CALLER_ASLEEP)
+    if (sw_doorbell_attention(state) == SW_CALLER_ASLEEP)
         sw_doorbell_ring(link->shm.doorbell);
     else
         wake_progress_thread(link);
@@ -278,8 +292,7 @@ const sw_link_ops_t sw_shm_ops = {.dial = dial,
 
 bool sw_shm_peer_is_waiting(const sw_link_t *link)
 {
-    return link->shm.doorbell &&
-           sw_doorbell_attention(atomic_load(&link->shm.doorbell->state)) <= SW_CALLER_ASLEEP;
+    return link->shm.doorbell && sw_doorbell_has_caller(await_caller(link));
 }
 
 bool sw_shm_peer_is_stopped(const sw_link_t *link)

@@ -35,7 +35,8 @@ void sw_shm_on_event(sw_link_t *link);
 void *sw_shm_reserve(sw_link_t *link, size_t size);
 void sw_shm_notify(sw_link_t *link, bool urgent);
 
-/* Whether the peer has a thread inside the library, with time to copy. Only a hint. */
+/* Whether the peer has a thread inside the library, with time to copy. Only a hint. A caller that
+ * has just posted gets a moment to start its wait. */
 bool sw_shm_peer_is_waiting(const sw_link_t *link);
 /* By a signal or a debugger. */
 bool sw_shm_peer_is_stopped(const sw_link_t *link);
