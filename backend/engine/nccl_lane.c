@@ -3,20 +3,23 @@
 #include "engine/cuda.h"
 #include "engine/describe.h"
 #include "engine/liveness.h"
+#include "engine/loss.h"
 #include "engine/peer.h"
-#include "engine/progress.h"
 #include "engine/wait.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-/* The flags of a LANE frame, whose `count` is the tag and `detail` the channel and direction. */
+/* The flags of a LANE frame. Its `count` is the tag, and its `detail` the channel and direction,
+ * below the lane's failure. */
 typedef enum lane_news {
     ASKED, /* my caller has come; from the sender, NCCL's id follows */
     READY,
     DECLINED, /* why follows */
     ABORTED,  /* why follows */
 } lane_news_t;
+
+enum { FAILURE_SHIFT = 16 };
 
 /* ---- Finding lanes ---- */
 
@@ -88,14 +91,17 @@ static void tell(const sw_nccl_lane_t *lane, lane_news_t news, const void *body,
     sw_control_t frame = {.type = SW_FRAME_LANE,
                           .flags = (uint8_t)news,
                           .count = (uint64_t)lane->route.tag,
-                          .detail = direction_of(lane->route.channel, !lane->sending)};
+                          .detail = direction_of(lane->route.channel, !lane->sending) |
+                                    (uint64_t)lane->failure << FAILURE_SHIFT};
     sw_group_tell_more(lane->group, lane->route.rank, frame, body, size);
 }
 
+/* Without the report that may follow its first line. */
 static void keep_cause(sw_nccl_lane_t *lane)
 {
+    const char *error = sw_last_error();
     if (!lane->cause[0])
-        memccpy(lane->cause, sw_last_error(), 0, sizeof lane->cause - 1);
+        memcpy(lane->cause, error, SW_MIN(strcspn(error, "\n"), sizeof lane->cause - 1));
 }
 
 void sw_nccl_break(sw_nccl_lane_t *lane, sw_status_t status)
@@ -111,6 +117,16 @@ void sw_nccl_abort(sw_nccl_lane_t *lane)
     if (lane->comm.handle && lane->group && !is_declined(lane))
         tell(lane, ABORTED, lane->cause, strlen(lane->cause));
     sw_comm_abort(&lane->comm);
+}
+
+/* This thread's error is the cause that the other end gave. */
+static sw_status_t explain_abort(const sw_member_t *member, sw_status_t its_failure)
+{
+    if (its_failure != SW_ERR_CLOSED)
+        return sw_loss_is_of_a_peer(its_failure) ? its_failure : SW_ERR_CUDA;
+    sw_error_set("rank %d closed the group", member->job_rank);
+    sw_loss_add_context(member);
+    return SW_ERR_PEER_LEFT;
 }
 
 bool sw_nccl_on_frame(sw_group_t *group, const sw_control_t *frame, const void *body, size_t size)
@@ -131,7 +147,8 @@ bool sw_nccl_on_frame(sw_group_t *group, const sw_control_t *frame, const void *
         lane->asked_there = true;
     } else if (frame->flags == ABORTED) {
         lane->hopeless = true;
-        sw_nccl_break(lane, SW_ERR_CUDA);
+        sw_status_t its_failure = (sw_status_t)(uint8_t)(frame->detail >> FAILURE_SHIFT);
+        sw_nccl_break(lane, explain_abort(&group->members[route.rank], its_failure));
     } else if (lane->there == SW_VERDICT_NONE) {
         lane->there = frame->flags == READY ? SW_VERDICT_READY : SW_VERDICT_DECLINED;
         if (frame->flags == DECLINED)
@@ -257,53 +274,40 @@ typedef struct opening {
     sw_group_t *group;
     sw_list_t *parts;
     sw_status_t status;
-    sw_request_t *laggard; /* the first part that is pending, or the one that has failed */
 } opening_t;
 
 /* All lanes advance together: around a ring, each rank's first is another's second. */
-static bool has_settled(void *argument)
+static sw_request_t *find_unopened(void *argument)
 {
     opening_t *opening = argument;
-    opening->laggard = NULL;
+    sw_request_t *laggard = NULL;
     if ((opening->status = sw_group_usable(opening->group)) != SW_OK)
-        return true;
+        return NULL;
     SW_LIST_EACH (node, opening->parts) {
         sw_request_t *part = SW_CONTAINER(node, sw_request_t, in_whole);
         sw_status_t status = find_way(part);
-        if (status > opening->status) {
-            opening->status = status;
-            opening->laggard = part;
+        part->opening_lane = status == SW_PENDING;
+        if (part->opening_lane && sw_loss_give_up_on_stranded(part))
+            status = sw_group_usable(opening->group);
+        if (status > SW_PENDING) {
+            opening->status =
+                SW_FAIL(status, "%s could not %s: %s", sw_group_self_text(opening->group).chars,
+                        sw_request_text(part).chars, sw_last_error());
+            sw_loss_note_setback(status);
+            return NULL;
         }
-        if (status > SW_PENDING)
-            break;
+        if (part->opening_lane && !laggard)
+            laggard = part;
     }
-    return opening->status != SW_PENDING;
-}
-
-static sw_status_t await_lanes(opening_t *opening)
-{
-    sw_request_t *laggard = opening->laggard;
-    int64_t timeout_ms = opening->group->timeout_ms;
-    laggard->opening_lane = true;
-    sw_wait_begin(laggard);
-    sw_status_t status = sw_progress_until(has_settled, opening, sw_deadline(timeout_ms));
-    if (status == SW_ERR_TIMEOUT)
-        status = sw_wait_explain_timeout(laggard, timeout_ms);
-    sw_wait_end(laggard);
-    sw_wait_forget(laggard);
-    laggard->opening_lane = false;
-    return status;
+    return laggard;
 }
 
 sw_status_t sw_nccl_open(sw_group_t *group, sw_list_t *parts)
 {
     opening_t opening = {.group = group, .parts = parts};
-    while (!has_settled(&opening))
-        SW_TRY(await_lanes(&opening));
-    if (opening.status == SW_OK || !opening.laggard)
-        return opening.status;
-    return SW_FAIL(opening.status, "%s could not %s: %s", sw_group_self_text(group).chars,
-                   sw_request_text(opening.laggard).chars, sw_last_error());
+    sw_loss_carry_on(); /* a peer must not give up on us while we wait for it here */
+    SW_TRY(sw_wait_for_laggards(find_unopened, &opening, group->timeout_ms));
+    return opening.status;
 }
 
 /* ---- Closing ---- */
@@ -315,7 +319,9 @@ void sw_nccl_close_group(sw_group_t *group)
         if (lane->group == group) {
             lane->group = NULL;
             lane->hopeless = true;
-            sw_nccl_break(lane, SW_FAIL(SW_ERR_CLOSED, "the group was closed"));
+            sw_nccl_break(lane, group->failure == SW_OK
+                                    ? SW_FAIL(SW_ERR_CLOSED, "the group was closed")
+                                    : SW_FAIL(group->failure, "%s", group->failure_text.chars));
         }
     }
     sw_table_clear(&group->nccl_lanes);

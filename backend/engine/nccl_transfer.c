@@ -2,8 +2,9 @@
 
 #include "engine/cuda.h"
 #include "engine/liveness.h"
+#include "engine/loss.h"
 #include "engine/peer.h"
-#include "engine/progress.h"
+#include "engine/wait.h"
 
 /* NCCL says only that the other end has gone. The link is about to say why. */
 #define ERROR_GRACE (200 * SW_MS)
@@ -171,16 +172,54 @@ static bool examine(sw_nccl_lane_t *lane)
 
 /* NCCL launches a group as one job, so once a lane is lost, the others will not be launched either.
  */
-static bool launch_has_ended(void *batch)
+static const sw_nccl_lane_t *find_lost_lane(sw_list_t *batch)
 {
-    bool going_on = false, lost = false;
+    SW_LIST_EACH (node, batch) {
+        const sw_nccl_lane_t *lane = in_launch(node)->lane;
+        if (lane->launching && lane->hopeless)
+            return lane;
+    }
+    return NULL;
+}
+
+/* NCCL does not say which lane holds a launch up, but a missing envelope shows one that does. */
+static sw_request_t *find_unlaunched(void *batch)
+{
+    sw_request_t *first = NULL, *unanswered = NULL;
     SW_LIST_EACH (node, (sw_list_t *)batch) {
-        sw_nccl_lane_t *lane = in_launch(node)->lane;
-        going_on |= lane->launching && examine(lane);
-        lost |= lane->launching && lane->hopeless;
+        sw_request_t *request = in_launch(node);
+        request->opening_lane = request->lane->launching && examine(request->lane) &&
+                                !sw_loss_give_up_on_stranded(request);
+        if (request->opening_lane && !first)
+            first = request;
+        if (request->opening_lane && request->kind == SW_RECEIVE && !request->cuda->nccl.message_id)
+            unanswered = request;
     }
     sw_cuda_poll_soon();
-    return lost || !going_on;
+    if (find_lost_lane(batch))
+        return NULL;
+    return unanswered ? unanswered : first;
+}
+
+/* Without a lost lane, this thread's error says why the wait was ended. */
+static void give_up_launch(sw_list_t *batch)
+{
+    const sw_nccl_lane_t *lost = find_lost_lane(batch);
+    sw_text_t cause = sw_error_save();
+    SW_LIST_EACH (node, batch) {
+        sw_request_t *request = in_launch(node);
+        const sw_group_t *group = request->group;
+        if (!request->opening_lane)
+            continue;
+        request->opening_lane = false;
+        sw_status_t status =
+            lost ? SW_FAIL(lost->failure, "%s; after that, rank %d gave up its NCCL batch",
+                           lost->cause, group->members[group->rank].job_rank)
+                 : SW_FAIL(SW_ERR_CUDA, "NCCL had not connected when %s", cause.chars);
+        give_up_on(request->lane, status);
+        if (!lost && request->failure == SW_OK) /* its lane does not keep the report */
+            sw_request_fail(request, status);
+    }
 }
 
 static void end_launch(sw_request_t *request)
@@ -213,16 +252,9 @@ void sw_nccl_launch(int64_t timeout_ms)
     sw_engine.nccl_batches++;
     call_nccl_for_all(&batch);
     /* The first launch on a lane connects it, which waits for the other end's. */
-    sw_status_t status = sw_progress_until(launch_has_ended, &batch, sw_deadline(timeout_ms));
-    SW_LIST_EACH (node, &batch) {
-        sw_nccl_lane_t *lane = in_launch(node)->lane;
-        if (lane->launching && examine(lane))
-            give_up_on(lane, SW_FAIL(SW_ERR_CUDA, "NCCL had not connected to rank %d when %s",
-                                     lane->group->members[lane->route.rank].job_rank,
-                                     status == SW_OK ? "another transfer of the batch failed"
-                                     : status == SW_ERR_TIMEOUT ? "the group's timeout expired"
-                                                                : "the call was interrupted"));
-    }
+    if (sw_wait_for_laggards(find_unlaunched, &batch, timeout_ms) != SW_OK ||
+        find_lost_lane(&batch))
+        give_up_launch(&batch);
     for (sw_list_t *node; (node = sw_list_pop(&batch));)
         end_launch(in_launch(node));
     sw_engine.news = true; /* another thread may be waiting for these lanes */
@@ -248,6 +280,9 @@ bool sw_nccl_may_complete(sw_request_t *request)
     /* After an error too, the kernel ends. */
     sw_status_t status = lane->comm.handle ? sw_comm_test(&lane->comm) : SW_OK;
     if (status > SW_PENDING) {
+        /* A better cause is worth waiting for only while no stream is using the tensor. */
+        if (examine(lane) && !request->cuda->nccl.relied_on)
+            return false;
         give_up_on(lane, status);
         fail_with_lane(request);
         return true;

@@ -109,7 +109,7 @@ struct sw_request {
     sw_list_t in_whole;
     sw_cuda_transfer_t *cuda;  /* NULL for CPU memory and for empty tensors */
     struct sw_nccl_lane *lane; /* if NCCL carries it */
-    bool opening_lane;
+    bool opening_lane;         /* its post is blocked on the other end */
 
     int waiters; /* callers blocked on it */
     bool polled;

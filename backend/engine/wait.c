@@ -56,6 +56,39 @@ sw_status_t sw_request_poll(sw_request_t *request)
     return sw_request_outcome(request);
 }
 
+/* ---- Waiting inside a post ---- */
+
+typedef struct search {
+    sw_laggard_fn find;
+    void *argument;
+    sw_request_t *laggard, *found;
+} search_t;
+
+static bool has_moved_on(void *argument)
+{
+    search_t *search = argument;
+    /* Once none is left, the search must not be repeated: it may have left an error. */
+    if (search->found)
+        search->found = search->find(search->argument);
+    return search->found != search->laggard;
+}
+
+sw_status_t sw_wait_for_laggards(sw_laggard_fn find, void *argument, int64_t timeout_ms)
+{
+    search_t search = {find, argument, .found = find(argument)};
+    int64_t deadline = search.found ? sw_deadline(timeout_ms) : SW_NEVER;
+    sw_status_t status = SW_OK;
+    while (status == SW_OK && (search.laggard = search.found)) {
+        sw_wait_begin(search.laggard);
+        status = sw_progress_until(has_moved_on, &search, deadline);
+        if (status == SW_ERR_TIMEOUT)
+            status = sw_wait_explain_timeout(search.laggard, timeout_ms);
+        sw_wait_end(search.laggard);
+        sw_wait_forget(search.laggard);
+    }
+    return status;
+}
+
 /* ---- Waiting on a stream ---- */
 
 typedef struct queueing {

@@ -12,6 +12,12 @@ sw_status_t sw_request_poll(sw_request_t *request);
 /* With `stream`, returns once that stream is ordered after the request's CUDA copies. */
 sw_status_t sw_request_await(sw_request_t *request, void *const *stream, int64_t timeout_ms);
 
+/* Gives the request that holds a post up, or NULL. It is not called again after that. */
+typedef sw_request_t *(*sw_laggard_fn)(void *argument);
+/* Blocks inside a post until there is none. Each counts as this thread's wait meanwhile, so that
+ * reports and timeouts follow it. */
+sw_status_t sw_wait_for_laggards(sw_laggard_fn find, void *argument, int64_t timeout_ms);
+
 /* ---- What the process waits for: awaited.c ---- */
 
 /* A caller looks at a request in flight. Its wait starts now, unless it is under way. */

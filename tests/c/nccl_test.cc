@@ -263,6 +263,87 @@ TEST_P(Nccl, AFirstUseThatNobodyAnswersTimesOutAndCanBeTriedAgain)
     });
 }
 
+// One batch: a receive from the rank before, and a send to the next.
+sw_status_t tryRelay(Rank &me)
+{
+    const sw_operation_t batch[] = {
+        {false, (me.rank + me.size - 1) % me.size, 0, me.buffer(kSmall).tensor},
+        {true, me.rank + 1, 0, me.buffer(kSmall).tensor}};
+    sw_request_t *requests[2] = {};
+    sw_status_t status = sw_post_batch(me.group.get(), batch, 2, requests);
+    for (sw_request_t *request : requests) {
+        status = status == SW_OK ? sw_request_wait(request, kPatience) : status;
+        sw_request_free(request);
+    }
+    return status;
+}
+
+sw_status_t tryReceive(Rank &me, int source)
+{
+    sw_request_t *request = nullptr;
+    sw_status_t status = sw_irecv(me.group.get(), &me.buffer(kSmall).tensor, source, 0, &request);
+    return status == SW_OK ? sw_request_wait(Request(request, sw_request_free).get(), kPatience)
+                           : status;
+}
+
+void outlive(Rank &me, int other)
+{
+    EXPECT_TRUE(eventually([&] { return kill(me.pidOf(other), 0) != 0; }));
+}
+
+TEST_P(Nccl, ALaunchThatTimesOutSaysWhereTheWaitsEnd)
+{
+    Job stuck = job(3);
+    stuck.join = false;
+    stuck.run([](Rank &me) {
+        Group patient = me.join("patient"); // so that the next join needs little of its timeout
+        ASSERT_OK(me.tryJoin(me.group, me.rank == 2 ? 3000 : kPatience));
+        if (me.rank == 1) { // opens its lane to rank 2, but never launches on it
+            EXPECT_ERROR(tryRelay(me), SW_ERR_CUDA, "rank 2 timed out");
+        } else if (me.rank == 2) {
+            EXPECT_ERROR(tryReceive(me, 1), SW_ERR_CUDA, "The waits end at rank 0, which is busy");
+        }
+        me.meet();
+    });
+}
+
+TEST_P(Nccl, ALaunchGivesUpOnARankThatADeathHasFailedInItsFirstPost)
+{
+    job(3, {{"STAGEWIRE_RECOVERY_TIME", "100ms"}}, {0}).run([](Rank &me) {
+        me.meet();
+        if (me.rank == 0) {
+            sleepMs(300);
+            me.die();
+        } else if (me.rank == 1) {
+            EXPECT_ERROR(tryRelay(me), SW_ERR_PEER_DIED, "rank 0 died");
+            outlive(me, 2);
+        } else {
+            EXPECT_ERROR(tryReceive(me, 1), SW_ERR_PEER_DIED,
+                         "rank 1 failed and has not carried on");
+            EXPECT_ERROR(sw_group_check(me.group.get()), SW_ERR_PEER_DIED, "rank 0 died");
+        }
+    });
+}
+
+TEST_P(Nccl, ABatchThatADeathCutsShortNamesItOnEveryLane)
+{
+    job(4, {}, {0}).run([](Rank &me) {
+        me.meet();
+        if (me.rank == 0) {
+            std::thread([&me] {
+                sleepMs(500);
+                me.die();
+            }).detach();
+            tryRelay(me); // opens its lane to rank 1, and waits for rank 3
+        } else if (me.rank < 3) {
+            EXPECT_ERROR(me.rank == 1 ? tryRelay(me) : tryReceive(me, 1), SW_ERR_PEER_DIED,
+                         "rank 0 died");
+        }
+        if (me.rank != 2)
+            outlive(me, 2);
+    });
+}
+
 TEST_P(Nccl, AReceiveFromAnyRankIsRefusedWithTheWayOut)
 {
     job().run([](Rank &me) {

@@ -13,15 +13,27 @@
 
 enum { MOST_STOPS = 6, STILL_MS = 50 };
 
+/* How the simulated NCCL behaves, if it is used. */
+typedef enum nccl { NO_NCCL, NCCL_WORKS, NCCL_RAISES_NOTHING, NCCL_FAILS_ON_RANK_1 } nccl_t;
+
 typedef struct link {
     const char *kind, *single_copy, *cuda_ipc;
     bool gpu;
+    nccl_t nccl;
 } link_t;
 
 static const link_t links[] = {
-    {"auto", "auto", "auto", false}, {"auto", "0", "auto", false},   {"auto", "1", "auto", false},
-    {"tcp", "auto", "auto", false},  {"tcp", "auto", "auto", false}, {"auto", "auto", "1", true},
-    {"auto", "auto", "0", true},     {"tcp", "auto", "auto", true},
+    {"auto", "auto", "auto", false, NO_NCCL},
+    {"auto", "0", "auto", false, NO_NCCL},
+    {"auto", "1", "auto", false, NO_NCCL},
+    {"tcp", "auto", "auto", false, NO_NCCL},
+    {"tcp", "auto", "auto", false, NO_NCCL},
+    {"auto", "auto", "1", true, NO_NCCL},
+    {"auto", "auto", "0", true, NO_NCCL},
+    {"tcp", "auto", "auto", true, NO_NCCL},
+    {"tcp", "auto", "auto", true, NCCL_WORKS},
+    {"tcp", "auto", "auto", true, NCCL_RAISES_NOTHING},
+    {"tcp", "auto", "auto", true, NCCL_FAILS_ON_RANK_1},
 };
 
 typedef struct job {
@@ -58,7 +70,11 @@ static void start_rank(job_t *job, int rank)
     setenv("STAGEWIRE_CUDA_IPC", job->link->cuda_ipc, 1);
     setenv("STAGEWIRE_SEND_BUDGET", job->budget, 1);
     setenv("STAGEWIRE_CUDA_STAGING", "2MiB", 1);
-    setenv("STAGEWIRE_NCCL", "0", 1);
+    setenv("STAGEWIRE_NCCL", job->link->nccl == NO_NCCL ? "0" : "auto", 1);
+    if (job->link->nccl == NCCL_RAISES_NOTHING)
+        setenv("SIM_NCCL_SILENT", "1", 1);
+    if (job->link->nccl == NCCL_FAILS_ON_RANK_1 && rank == 1)
+        setenv("SIM_NCCL_REFUSE", "1", 1);
     setenv("STAGEWIRE_RECOVERY_TIME", "100ms", 1);
     run_rank(job->board, rank);
 }
@@ -205,8 +221,9 @@ static void kill_a_rank(job_t *job)
 
 static void inflict_faults(job_t *job)
 {
+    /* A first post on an NCCL lane blocks, and cannot be made to time out as a wait can. */
     for (int left = draw(&job->random, MOST_STOPS + 1); left > 0 && !job->broken; left--)
-        stop_a_rank(job, draw(&job->random, 12) == 0);
+        stop_a_rank(job, draw(&job->random, 12) == 0 && !job->board->nccl);
     if (job->broken)
         return;
     if (draw(&job->random, 6)) {
@@ -238,10 +255,11 @@ static void describe(const job_t *job)
     static const char *const reactions[] = {"abort", "close", "linger"};
     const board_t *board = job->board;
     fprintf(stderr,
-            "The job: %d ranks, link %s, single copy %s, budget %s, GPU %d with IPC %s, survivors "
-            "%s; killed %d, stopped %d\n",
+            "The job: %d ranks, link %s, single copy %s, budget %s, GPU %d with IPC %s and NCCL "
+            "%d, survivors %s; killed %d, stopped %d\n",
             board->size, job->link->kind, job->link->single_copy, job->budget, board->gpu,
-            job->link->cuda_ipc, reactions[board->reaction], board->killed, job->stopped);
+            job->link->cuda_ipc, job->link->nccl, reactions[board->reaction], board->killed,
+            job->stopped);
 }
 
 bool run_job(uint64_t seed, tally_t *tally)
@@ -261,6 +279,7 @@ bool run_job(uint64_t seed, tally_t *tally)
     job.budget = (const char *[]){"0", "256KiB", "256MiB"}[draw(&job.random, 3)];
     board->seed = seed;
     board->gpu = job.link->gpu;
+    board->nccl = job.link->nccl != NO_NCCL;
     /* Now and then, too many for all to be near each other. */
     board->size = !board->gpu && draw(&job.random, 12) == 0 ? MOST_RANKS : 2 + draw(&job.random, 5);
     board->reaction = (reaction_t)draw(&job.random, REACTION_COUNT);

@@ -25,7 +25,7 @@ typedef struct seat {
 typedef struct board {
     uint64_t seed;
     int size;
-    bool gpu;
+    bool gpu, nccl;
     reaction_t reaction;
     char directory[256];
 

@@ -82,6 +82,20 @@ static void verify(const rank_t *me, buffer_t *buffer, uint64_t key)
 
 /* ---- Steps ---- */
 
+/* Over NCCL, ranks that all send first must post as one batch. */
+static sw_status_t post_all(const rank_t *me, const sw_operation_t *operations, int count,
+                            sw_request_t **requests_out)
+{
+    if (me->board->nccl)
+        return sw_post_batch(me->group, operations, (size_t)count, requests_out);
+    sw_status_t status = SW_OK;
+    for (const sw_operation_t *each = operations; each < operations + count && status == SW_OK;
+         each++)
+        status = (each->sending ? sw_isend : sw_irecv)(me->group, &each->tensor, each->rank,
+                                                       each->tag, requests_out++);
+    return status;
+}
+
 /* Receives are posted in the other order, and before or after the sends. */
 static sw_status_t exchange_tensors(const rank_t *me, step_t *step)
 {
@@ -96,29 +110,27 @@ static sw_status_t exchange_tensors(const rank_t *me, step_t *step)
         shape(me, &incoming[i], size, on_gpu);
         fill(me, &outgoing[i], key_of(me, step, me->number, i));
     }
-    sw_request_t *sends[MOST_AT_ONCE] = {0}, *receives[MOST_AT_ONCE] = {0};
-    sw_status_t status = SW_OK;
-    for (int turn = 0; turn < 2 * count && status == SW_OK; turn++) {
-        int i = turn % count, back = count - 1 - i;
-        if ((turn < count) == receives_first)
-            status =
-                sw_irecv(me->group, &incoming[back].tensor, from_any ? SW_ANY_SOURCE : step->from,
-                         first_tag + back, &receives[back]);
-        else
-            status = sw_isend(me->group, &outgoing[i].tensor, step->to, first_tag + i, &sends[i]);
+    sw_operation_t operations[2 * MOST_AT_ONCE];
+    sw_request_t *requests[2 * MOST_AT_ONCE] = {0};
+    int first_send = receives_first ? count : 0,
+        last_receive = (receives_first ? 1 : 2) * count - 1;
+    for (int i = 0; i < count; i++) {
+        operations[first_send + i] =
+            (sw_operation_t){true, step->to, first_tag + i, outgoing[i].tensor};
+        operations[last_receive - i] = (sw_operation_t){
+            false, from_any ? SW_ANY_SOURCE : step->from, first_tag + i, incoming[i].tensor};
     }
+    sw_status_t status = post_all(me, operations, 2 * count, requests);
     for (int i = 0; i < count && status == SW_OK; i++) {
-        if ((status = await(me, sends[i], false)) == SW_OK)
+        if ((status = await(me, requests[first_send + i], false)) == SW_OK)
             fill(me, &outgoing[i], 0); /* a completed send must not depend on it */
     }
     for (int i = 0; i < count && status == SW_OK; i++) {
-        if ((status = await(me, receives[i], from_any)) == SW_OK)
+        if ((status = await(me, requests[last_receive - i], from_any)) == SW_OK)
             verify(me, &incoming[i], key_of(me, step, step->from, i));
     }
-    for (int i = 0; i < count; i++) {
-        sw_request_free(sends[i]);
-        sw_request_free(receives[i]);
-    }
+    for (int i = 0; i < 2 * count; i++)
+        sw_request_free(requests[i]);
     return status;
 }
 
