@@ -40,9 +40,9 @@ class Job:
     def record(self, rank, kind, start, end, **fields):
         self.records[rank].append((kind, start, end, fields))
 
-    def send(self, rank, peer, dtype=FLOAT32, channel=0):
+    def send(self, rank, peer, dtype=FLOAT32, **fields):
         self._sent[rank, peer] += 1
-        fields = {"number": self._sent[rank, peer], "dtype": dtype, "channel": channel}
+        fields |= {"number": self._sent[rank, peer], "dtype": dtype}
         self.record(rank, SEND, self.now[rank], self.now[rank] + US, peer=peer, **fields)
         self._queues[rank, peer].append((self.now[rank] + self.latency, fields))
 
@@ -96,6 +96,8 @@ class Job:
         return paths
 
 
-def _pack(kind, start, end, group, subject=0, dtype=0, channel=0, peer=-1, thread=1, number=0):
+def _pack(
+    kind, start, end, group, subject=0, dtype=0, channel=0, peer=-1, thread=1, number=0, size=32
+):
     small = kind, subject, 0, dtype, channel, 0
-    return struct.pack("<6BxxiiQQqQqq", *small, peer, thread, group, number, 0, 32, start, end)
+    return struct.pack("<6BxxiiQQqQqq", *small, peer, thread, group, number, 0, size, start, end)

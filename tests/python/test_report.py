@@ -339,6 +339,14 @@ def test_start_up_and_an_idle_tail_are_left_out(traces, report, warm_up, steps):
     assert NOBODY in result.out
 
 
+def test_a_scalar_that_connects_the_ranks_is_not_a_step(traces, report):
+    job = Job(2, latency=0)
+    job.pass_on(0, 1, size=4)
+    job.pass_on(1, 0, size=4)
+    job.train(4, microbatches=1).write(traces)
+    assert "steps 2 to 4 of 4;" in report().out
+
+
 def test_slow_steps_at_either_end_are_left_out(traces, report):
     def slow(rank):
         return SECOND if rank == 2 else 10 * MS

@@ -14,6 +14,7 @@ from stagewire._report.runs import Run
 _SLOW_STEP = 1.5  # times the median
 _MOST_SLOW_STEPS = 3  # that are left out at each end; more than that is the job's real pace
 _MANY_TRANSFERS = 200  # without a period, start-up is cut from runs longer than this
+_SCALAR_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -51,12 +52,16 @@ def choose(run: Run) -> Window:
 
 
 def _payload(records: Array) -> Array:
-    """Which records carry activations and gradients. Shapes and handshakes travel as integers."""
+    """Which records carry activations and gradients. Shapes travel as integers, and handshakes as
+    integers or scalars."""
     transfers: Array = np.isin(records["kind"], (Kind.SEND, Kind.RECEIVE))
     transfers &= records["status"] == 0
     floats = [value for value, name in dtype_names().items() if "float" in name]
     floating: Array = transfers & np.isin(records["dtype"], floats)
-    return floating if 10 * floating.sum() > transfers.sum() else transfers
+    for likely in (floating & (records["bytes"] > _SCALAR_BYTES), floating):
+        if 10 * likely.sum() > transfers.sum():
+            return likely
+    return transfers
 
 
 def _without_messages(records: Array) -> Window:
