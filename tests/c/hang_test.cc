@@ -1,17 +1,14 @@
-// Hang reports, the spread of a death, the counters, and the waits in a trace.
+// Hang reports, and the spread of a death.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
-#include <bit>
-#include <filesystem>
 #include <fstream>
 #include <regex>
 #include <thread>
 
-#include "engine/trace_format.h"
+#include "base/clock.h"
 #include "job.h"
 #include "sim_cuda/sim_cuda.h"
 
@@ -20,13 +17,7 @@ namespace {
 using std::string;
 using Post = std::function<Request(Rank &)>;
 
-constexpr int64_t kMs = 1'000'000;
 constexpr int kBrief = 100; // the shortest timeout that is explained
-
-int64_t now()
-{
-    return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
 
 bool contains(const string &text, const string &part)
 {
@@ -341,7 +332,7 @@ TEST_P(Hang, RanksInWaitQueuesAreWaiting)
 
 TEST_P(Hang, AChainEndsAtABusyRankAndSaysForHowLong)
 {
-    int64_t began = now();
+    int64_t began = sw_now();
     string error = hang({.size = 4, .logged = true}, chain);
     string found = plain(reportIn(error));
     ASSERT_EQ(found,
@@ -354,7 +345,7 @@ TEST_P(Hang, AChainEndsAtABusyRankAndSaysForHowLong)
     double busy = secondsAfter(error, "outside Stagewire for ");
     EXPECT_GE(busy, 0.5);
     EXPECT_GE(busy + 0.15, secondsAfter(error, "has waited "));
-    EXPECT_LE(busy - 0.1, static_cast<double>(now() - began) / 1e9);
+    EXPECT_LE(busy - 0.1, static_cast<double>(sw_now() - began) / 1e9);
 }
 
 TEST_P(Hang, AChainCrossesGroupsWhoseMembersDoNotKnowEachOther)
@@ -411,7 +402,7 @@ TEST_P(Hang, AFullSendBudgetIsNamed)
 
 TEST_P(Hang, OneSlowStageDoesNotFloodTheLog)
 {
-    int64_t began = now();
+    int64_t began = sw_now();
     run({.size = 4, .environment = {{"STAGEWIRE_HANG_REPORT", "50ms"}}}, [](Rank &me) {
         for (int step = 0; step < 5; step++) {
             if (me.rank > 0)
@@ -423,7 +414,7 @@ TEST_P(Hang, OneSlowStageDoesNotFloodTheLog)
         }
     });
     EXPECT_TRUE(contains(log(), "The waits end at rank 1, which is busy"));
-    EXPECT_LE(reportsLogged(), 1 + (now() - began) / (4000 * kMs)); // the first pause is 4 s
+    EXPECT_LE(reportsLogged(), 1 + (sw_now() - began) / (4000 * SW_MS)); // the first pause is 4 s
 }
 
 // ---- Near misses ----
@@ -715,154 +706,6 @@ TEST_P(Death, LeavesSurvivorsThatCarryOnAlone)
             me.expect(kSmall, 1, 1, 1);
         if (me.rank < 3)
             me.send(kSmall, 1, me.rank + 1);
-    });
-}
-
-// ---- Counters ----
-
-class Counters : public testing::TestWithParam<Link> {};
-INSTANTIATE_TEST_SUITE_P(, Counters,
-                         testing::Values(linkNamed("Default"), linkNamed("Tcp"), linkNamed("Cuda")),
-                         linkName);
-
-void expectCounters(Rank &me, const sw_counters_t &expected)
-{
-    using Fields = std::array<uint64_t, sizeof expected / sizeof(uint64_t)>;
-    sw_counters_t found{};
-    eventually([&] {
-        return sw_group_counters(me.group.get(), me.peer, &found, sizeof found) != SW_OK ||
-               std::bit_cast<Fields>(found) == std::bit_cast<Fields>(expected);
-    });
-    EXPECT_EQ(std::bit_cast<Fields>(found), std::bit_cast<Fields>(expected));
-}
-
-TEST_P(Counters, FollowMessagesFromThePostToTheReceive)
-{
-    Job{.link = GetParam(), .environment = GetParam().budget(2)}.run([](Rank &me) {
-        constexpr uint64_t total = kSmall + kLarge;
-        expectCounters(me, {});
-        me.meet();
-        if (me.rank == 0) {
-            me.send(kSmall, 1, 1);
-            Request overBudget = me.isend(me.buffer(kLarge, 2), 1), reply = receive(me, 1);
-            expectCounters(me, {2, total, 0, 0, 1, 1, 0, 0});
-            me.meet();
-            EXPECT_OK(me.wait(overBudget));
-            EXPECT_OK(me.wait(reply));
-            expectCounters(me, {2, total, 1, 8, 0, 0, 0, 0});
-        } else {
-            sw_counters_t held{};
-            EXPECT_TRUE(eventually([&] {
-                EXPECT_OK(sw_group_counters(me.group.get(), 0, &held, sizeof held));
-                return held.unreceived_messages == 2;
-            }));
-            EXPECT_EQ(held.unreceived_bytes, total);
-            me.meet();
-            me.expect(kSmall, 1, 0);
-            me.expect(kLarge, 2, 0);
-            me.send(8, 3, 0);
-            expectCounters(me, {1, 8, 2, total, 0, 0, 0, 0});
-        }
-        me.meet();
-    });
-}
-
-TEST(CountersCall, FillsOnlyAsMuchAsTheCallerKnowsOf)
-{
-    Job{1}.run([](Rank &me) {
-        me.send(kSmall, 1, 0);
-        sw_counters_t counters{};
-        counters.bytes_sent = 77;
-        EXPECT_OK(sw_group_counters(me.group.get(), 0, &counters, sizeof counters.messages_sent));
-        EXPECT_EQ(counters.messages_sent, 1U);
-        EXPECT_EQ(counters.bytes_sent, 77U);
-        EXPECT_ERROR(sw_group_counters(me.group.get(), 0, &counters, sizeof counters + 8),
-                     SW_ERR_INVALID, "bytes of counters");
-        EXPECT_ERROR(sw_group_counters(me.group.get(), 1, &counters, sizeof counters),
-                     SW_ERR_INVALID, "rank is 1");
-        me.expect(kSmall, 1, 0);
-    });
-}
-
-// ---- A stream's waits in the trace ----
-
-// Runs a traced job on the simulated GPU.
-void trace(const std::function<void(Rank &)> &body)
-{
-    Job{.link = linkNamed("Cuda"), .join = false}.run([&](Rank &me) {
-        setenv("STAGEWIRE_TRACE", (me.storeDirectory + "/" + std::to_string(me.rank)).c_str(), 1);
-        me.group = me.join();
-        body(me);
-    });
-}
-
-// Closes the group, and gives this rank's only record of that kind.
-sw_trace_record_t traced(Rank &me, sw_trace_kind_t kind)
-{
-    me.group.reset();
-    std::filesystem::directory_iterator files(me.storeDirectory + "/" + std::to_string(me.rank));
-    std::ifstream file(files->path());
-    file.seekg(sizeof(sw_trace_header_t));
-    std::vector<sw_trace_record_t> found;
-    for (sw_trace_record_t record{}; file.read(reinterpret_cast<char *>(&record), sizeof record);) {
-        if (record.kind == kind)
-            found.push_back(record);
-    }
-    EXPECT_EQ(found.size(), 1U) << "records of kind " << kind;
-    return found.empty() ? sw_trace_record_t{} : found[0];
-}
-
-TEST(StreamTrace, AStreamWaitsForTheSendersGpuAfterTheHostHasGoneOn)
-{
-    trace([](Rank &me) {
-        Buffer &buffer = me.buffer(kSmall, me.rank == 0 ? 1 : kBlank);
-        sim::synchronize(me.stream);
-        if (me.rank == 0) {
-            Gate producing(me.stream);
-            EXPECT_OK(me.wait(me.isend(buffer, 1, 5)));
-            me.meet();
-            sleepMs(400);
-            return;
-        }
-        int64_t began = now();
-        EXPECT_OK(me.wait(me.irecv(buffer, 0, 5)));
-        int64_t hostWentOn = now();
-        me.meet();
-        EXPECT_TRUE(buffer.holds(1));
-        int64_t arrived = now();
-        sw_trace_record_t wait = traced(me, SW_TRACE_STREAM_WAIT), host = traced(me, SW_TRACE_WAIT);
-        EXPECT_GE(wait.end - wait.start, 200 * kMs);
-        EXPECT_LE(wait.end - wait.start, arrived - began);
-        EXPECT_GE(wait.start, began);
-        EXPECT_LE(host.end, hostWentOn);
-        auto identity = [](const sw_trace_record_t &record) {
-            return std::tuple(record.peer, record.group, record.number, record.tag, record.bytes);
-        };
-        EXPECT_EQ(wait.subject, SW_TRACE_RECEIVE);
-        EXPECT_EQ(identity(wait), identity(host));
-        EXPECT_EQ(identity(wait), identity(traced(me, SW_TRACE_RECEIVE)));
-    });
-}
-
-TEST(StreamTrace, AStreamThatIsStillBusyDoesNotWaitWithItsHost)
-{
-    trace([](Rank &me) {
-        Buffer &buffer = me.buffer(kSmall);
-        me.meet();
-        if (me.rank == 0) {
-            sleepMs(400);
-            me.send(kSmall, 1, 1);
-            return;
-        }
-        Gate computing(me.stream);
-        EXPECT_OK(me.wait(me.irecv(buffer, 0)));
-        int64_t computed = now();
-        computing.open();
-        EXPECT_TRUE(buffer.holds(1));
-        int64_t arrived = now();
-        sw_trace_record_t wait = traced(me, SW_TRACE_STREAM_WAIT), host = traced(me, SW_TRACE_WAIT);
-        EXPECT_GE(host.end - host.start, 200 * kMs);
-        EXPECT_LE(wait.end - wait.start, arrived - computed);
     });
 }
 

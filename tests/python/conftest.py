@@ -59,6 +59,19 @@ def cpu():
     return Link()
 
 
+@pytest.fixture
+def traces(tmp_path):
+    (tmp_path / "traces").mkdir()
+    return tmp_path / "traces"
+
+
+@pytest.fixture
+def traced(cpu, traces):
+    return lambda size, **options: cpu.ranks(
+        size, environment={"STAGEWIRE_TRACE": str(traces)}, **options
+    )
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _prepare():
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")

@@ -96,8 +96,6 @@ class Job:
         return paths
 
 
-def _pack(
-    kind, start, end, group, subject=0, dtype=0, channel=0, peer=-1, thread=1, number=0, size=32
-):
-    small = kind, subject, 0, dtype, channel, 0
+def _pack(kind, start, end, group, subject=0, dtype=0, peer=-1, thread=1, number=0, size=32):
+    small = kind, subject, 0, dtype, 0, 0
     return struct.pack("<6BxxiiQQqQqq", *small, peer, thread, group, number, 0, size, start, end)

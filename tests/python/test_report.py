@@ -87,12 +87,6 @@ class Report:
 
 
 @pytest.fixture
-def traces(tmp_path):
-    (tmp_path / "traces").mkdir()
-    return tmp_path / "traces"
-
-
-@pytest.fixture
 def report(traces, capsys):
     def run():
         outputs = traces.parent / "page.html", traces.parent / "perfetto.json"
@@ -100,13 +94,6 @@ def report(traces, capsys):
         return Report(*capsys.readouterr(), *outputs)
 
     return run
-
-
-@pytest.fixture
-def traced(cpu, traces):
-    return lambda size, **options: cpu.ranks(
-        size, environment={"STAGEWIRE_TRACE": str(traces)}, **options
-    )
 
 
 def ideal_bubble(stages, microbatches):
@@ -184,95 +171,6 @@ def test_a_real_wait_in_a_barrier_is_told_apart(traced, report):
     assert result.shares[0]["barrier"] > 50
     assert result.shares[0]["receive"] == 0
     assert "Rank 1 holds the pipeline up" in result.out
-
-
-@pytest.mark.parametrize("how", ["collective", "queue"])
-def test_a_real_wait_reaches_the_trace_with_its_length(traced, traces, how):
-    @traced(2)
-    def _(me):
-        dist.all_reduce(me.values(1))
-        queue = stagewire.WaitQueue()
-        if me.rank == 1:
-            me.meet()
-            time.sleep(0.5)
-            dist.all_reduce(me.values(1)) if how == "collective" else stagewire.send(None, 0)
-            return
-        if how == "collective":
-            wait = dist.all_reduce(me.values(1), async_op=True).wait
-        else:
-            queue.add(stagewire.irecv(1))
-            wait = queue.wait_any
-        time.sleep(0.1)  # in flight, but not waited for
-        me.meet()
-        began = time.monotonic_ns()
-        wait()
-        ended = time.monotonic_ns()
-        dist.destroy_process_group()
-
-        (file,) = traces.glob("rank-0-*")
-        records = np.fromfile(file, _report.files.RECORD, offset=128)
-        (found,) = records[(records["kind"] == made.WAIT) & (records["end"] > began)]
-        subject = (made.COLLECTIVE, -1) if how == "collective" else (made.RECEIVE, 1)
-        assert (found["subject"], found["peer"]) == subject
-        assert began <= found["start"] < found["end"] - 250 * MS
-        assert found["end"] <= ended
-
-
-def mount_small_disk(directory, kibibytes, flags=0):
-    """In a mount namespace of this process's own. False if it may not make one."""
-    libc, new_mounts, all_private = ctypes.CDLL(None), 0x20000, 0x44000
-    return (
-        libc.unshare(new_mounts) == 0
-        and libc.mount(None, b"/", None, all_private, None) == 0
-        and libc.mount(b"tmpfs", bytes(directory), b"tmpfs", flags, b"size=%dk" % kibibytes) == 0
-    )
-
-
-@pytest.fixture
-def may_mount(traces):
-    if (child := os.fork()) == 0:
-        os._exit(not mount_small_disk(traces, 4))
-    if os.waitpid(child, 0)[1] != 0:
-        pytest.skip("a tmpfs cannot be mounted in a new mount namespace")
-
-
-def test_a_trace_directory_that_cannot_be_made_is_an_error(traced, traces):
-    traces.rmdir()
-    traces.touch()
-
-    @traced(1, init=False)
-    def _(me):
-        with pytest.raises(RuntimeError, match=f'STAGEWIRE_TRACE is "{traces}": .*Not a directory'):
-            me.init()
-
-
-@pytest.mark.usefixtures("may_mount")
-@pytest.mark.parametrize(("read_only", "cause"), [(1, "Read-only"), (0, "No space left")])
-def test_a_disk_that_cannot_take_a_trace_is_an_error(traced, traces, read_only, cause):
-    @traced(1, init=False)
-    def _(me):
-        assert mount_small_disk(traces, 64, read_only)
-        with pytest.raises(RuntimeError, match=f'STAGEWIRE_TRACE is "{traces}": .*{cause}'):
-            me.init()
-
-
-@pytest.mark.usefixtures("may_mount")
-def test_a_disk_that_fills_up_ends_the_trace_and_not_the_job(traced, traces, capfd):
-    @traced(1, init=False)
-    def _(me):
-        assert mount_small_disk(traces, 300)
-        me.init()
-        for step in range(3000):
-            stagewire.send(step, 0)
-            assert stagewire.recv(0) == step
-        dist.destroy_process_group()
-        _report.run(traces, None, None)
-
-    out, err = capfd.readouterr()
-    assert "Bubble fraction" in out
-    stop, complaint = err.splitlines()
-    assert re.fullmatch(f"stagewire: the trace in {traces} stops here: .*No space left.*", stop)
-    assert re.fullmatch(r"stagewire: rank-0-\S+ is truncated after 4,094 records", complaint)
 
 
 def enter_time_namespace(seconds_ahead):

@@ -1,0 +1,92 @@
+// A stream's waits in the trace.
+#include <filesystem>
+#include <fstream>
+
+#include "base/clock.h"
+#include "engine/trace_format.h"
+#include "job.h"
+#include "sim_cuda/sim_cuda.h"
+
+namespace {
+
+// Runs a traced job on the simulated GPU.
+void trace(const std::function<void(Rank &)> &body)
+{
+    Job{.link = linkNamed("Cuda"), .join = false}.run([&](Rank &me) {
+        setenv("STAGEWIRE_TRACE", (me.storeDirectory + "/" + std::to_string(me.rank)).c_str(), 1);
+        me.group = me.join();
+        body(me);
+    });
+}
+
+// Closes the group, and gives this rank's only record of that kind.
+sw_trace_record_t traced(Rank &me, sw_trace_kind_t kind)
+{
+    me.group.reset();
+    std::filesystem::directory_iterator files(me.storeDirectory + "/" + std::to_string(me.rank));
+    std::ifstream file(files->path());
+    file.seekg(sizeof(sw_trace_header_t));
+    std::vector<sw_trace_record_t> found;
+    for (sw_trace_record_t record{}; file.read(reinterpret_cast<char *>(&record), sizeof record);) {
+        if (record.kind == kind)
+            found.push_back(record);
+    }
+    EXPECT_EQ(found.size(), 1U) << "records of kind " << kind;
+    return found.empty() ? sw_trace_record_t{} : found[0];
+}
+
+TEST(StreamTrace, AStreamWaitsForTheSendersGpuAfterTheHostHasGoneOn)
+{
+    trace([](Rank &me) {
+        Buffer &buffer = me.buffer(kSmall, me.rank == 0 ? 1 : kBlank);
+        sim::synchronize(me.stream);
+        if (me.rank == 0) {
+            Gate producing(me.stream);
+            EXPECT_OK(me.wait(me.isend(buffer, 1, 5)));
+            me.meet();
+            sleepMs(400);
+            return;
+        }
+        int64_t began = sw_now();
+        EXPECT_OK(me.wait(me.irecv(buffer, 0, 5)));
+        int64_t hostWentOn = sw_now();
+        me.meet();
+        EXPECT_TRUE(buffer.holds(1));
+        int64_t arrived = sw_now();
+        sw_trace_record_t wait = traced(me, SW_TRACE_STREAM_WAIT), host = traced(me, SW_TRACE_WAIT);
+        EXPECT_GE(wait.end - wait.start, 200 * SW_MS);
+        EXPECT_LE(wait.end - wait.start, arrived - began);
+        EXPECT_GE(wait.start, began);
+        EXPECT_LE(host.end, hostWentOn);
+        auto identity = [](const sw_trace_record_t &record) {
+            return std::tuple(record.peer, record.group, record.number, record.tag, record.bytes);
+        };
+        EXPECT_EQ(wait.subject, SW_TRACE_RECEIVE);
+        EXPECT_EQ(identity(wait), identity(host));
+        EXPECT_EQ(identity(wait), identity(traced(me, SW_TRACE_RECEIVE)));
+    });
+}
+
+TEST(StreamTrace, AStreamThatIsStillBusyDoesNotWaitWithItsHost)
+{
+    trace([](Rank &me) {
+        Buffer &buffer = me.buffer(kSmall);
+        me.meet();
+        if (me.rank == 0) {
+            sleepMs(400);
+            me.send(kSmall, 1, 1);
+            return;
+        }
+        Gate computing(me.stream);
+        EXPECT_OK(me.wait(me.irecv(buffer, 0)));
+        int64_t computed = sw_now();
+        computing.open();
+        EXPECT_TRUE(buffer.holds(1));
+        int64_t arrived = sw_now();
+        sw_trace_record_t wait = traced(me, SW_TRACE_STREAM_WAIT), host = traced(me, SW_TRACE_WAIT);
+        EXPECT_GE(host.end - host.start, 200 * SW_MS);
+        EXPECT_LE(wait.end - wait.start, arrived - computed);
+    });
+}
+
+} // namespace
