@@ -39,6 +39,13 @@ elseif(NOT STAGEWIRE_SANITIZE)
         INTERPROCEDURAL_OPTIMIZATION_RELEASE ${can_optimise_across_files})
 endif()
 
+if(CMAKE_C_COMPILER_ID STREQUAL "GNU")
+    # A small message passes through some twenty short functions, and GCC's own limits leave calls
+    # worth a tenth of its latency.
+    target_compile_options(stagewire PRIVATE $<$<CONFIG:Release>:-fno-semantic-interposition
+        --param=max-inline-insns-auto=80 --param=inline-unit-growth=200>)
+endif()
+
 if(SKBUILD)
     # The wheel holds the shim as source, to be compiled for whichever torch is installed.
     install(TARGETS stagewire LIBRARY DESTINATION stagewire/lib)

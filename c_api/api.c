@@ -187,18 +187,24 @@ sw_status_t sw_request_test(sw_request_t *request)
     return told(status == SW_PENDING ? LOCKED(sw_request_poll(request)) : status);
 }
 
-sw_status_t sw_request_wait(sw_request_t *request, int64_t timeout_ms)
+static sw_status_t wait_for(sw_request_t *request, void *const *stream, int64_t timeout_ms)
 {
     sw_status_t status = sw_request_status(request);
-    return told(status == SW_PENDING ? LOCKED(sw_request_await(request, NULL, timeout_ms))
-                                     : status);
+    if (status == SW_PENDING) {
+        sw_engine_lock();
+        status = sw_request_await_and_leave(request, stream, timeout_ms);
+    }
+    return told(status);
+}
+
+sw_status_t sw_request_wait(sw_request_t *request, int64_t timeout_ms)
+{
+    return wait_for(request, NULL, timeout_ms);
 }
 
 sw_status_t sw_request_wait_stream(sw_request_t *request, void *stream, int64_t timeout_ms)
 {
-    sw_status_t status = sw_request_status(request);
-    return told(status == SW_PENDING ? LOCKED(sw_request_await(request, &stream, timeout_ms))
-                                     : status);
+    return wait_for(request, &stream, timeout_ms);
 }
 
 int sw_request_source(const sw_request_t *request)

@@ -179,15 +179,17 @@ sw_status_t sw_engine_leave(sw_status_t status)
 
 /* ---- Waiting callers ---- */
 
-bool sw_progress_glance(sw_request_t *receive)
+sw_glance_t sw_progress_glance(sw_request_t *receive)
 {
+    /* The last hand-over holds for as long as the doorbell is right and no other frame is read. */
+    bool settled = !sw_engine.attentive;
     sw_engine.attentive = false;
     if (receive->kind != SW_RECEIVE || receive->rank == SW_ANY_SOURCE || !receive->group ||
         receive->receive.eager || sw_engine.settings.spin_time == 0)
-        return false;
+        return SW_GLANCE_PENDING;
     sw_peer_t *peer = receive->group->members[receive->rank].peer;
     if (sw_peer_is_remote(peer) || !peer->link.shm.in.ring)
-        return false;
+        return SW_GLANCE_PENDING;
     for (int glances = 0; glances < GLANCES && !sw_engine_is_wanted(); glances++) {
         size_t size;
         const void *frame = sw_ring_peek(&peer->link.shm.in, &size);
@@ -195,12 +197,16 @@ bool sw_progress_glance(sw_request_t *receive)
             sw_cpu_relax();
         } else if (sw_receive_if_expected(receive, frame, size)) {
             sw_shm_ops.release(&peer->link, size);
-            return true;
-        } else if (!sw_peer_read_frame(peer) || !receive->group) {
+            /* Its credit may have found no room, or the link's end. */
+            settled = settled && sw_list_empty(&peer->backlog) && !peer->link.end;
+            return settled ? SW_GLANCE_SETTLED : SW_GLANCE_COMPLETE;
+        } else if (sw_peer_read_frame(peer) && receive->group) {
+            settled = false;
+        } else {
             break;
         }
     }
-    return !receive->group;
+    return receive->group ? SW_GLANCE_PENDING : SW_GLANCE_COMPLETE;
 }
 
 /* One costly offer may be chance, so the spell starts short and grows while they follow each other.

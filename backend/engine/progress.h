@@ -13,9 +13,15 @@ sw_status_t sw_engine_leave(sw_status_t status);
 /* One bounded step on everything that can move. False if nothing did. */
 bool sw_progress_step(void);
 
+typedef enum sw_glance {
+    SW_GLANCE_PENDING,
+    SW_GLANCE_COMPLETE,
+    SW_GLANCE_SETTLED, /* complete, with nothing to hand over: sw_engine_unlock() will do */
+} sw_glance_t;
+
 /* Watch only the sender's ring, for a microsecond or two, without telling the peers that we poll.
- * That saves a small message two trips of the doorbell between cores. True if it has completed. */
-bool sw_progress_glance(sw_request_t *receive);
+ * That saves a small message two trips of the doorbell between cores. */
+sw_glance_t sw_progress_glance(sw_request_t *receive);
 
 /* Make progress until `done`, which runs under the lock. The lock is dropped meanwhile.
  * SW_ERR_TIMEOUT comes without a message: the caller knows what it was waiting for. */

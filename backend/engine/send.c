@@ -21,16 +21,18 @@ static sw_peer_t *peer_of(const sw_request_t *request)
     return request->group->members[request->rank].peer;
 }
 
-static sw_envelope_t envelope_for(const sw_group_t *group, sw_route_t route,
-                                  const sw_layout_t *layout)
+/* Field by field: copying a struct that was just built makes the load wait for every store. */
+static void fill_envelope(sw_envelope_t *envelope, const sw_group_t *group, sw_route_t route,
+                          const sw_layout_t *layout)
 {
-    return (sw_envelope_t){.type = SW_FRAME_INLINE,
-                           .dtype = (uint8_t)layout->dtype,
-                           .ndim = (uint8_t)layout->ndim,
-                           .source = (uint16_t)group->rank,
-                           .channel = (uint16_t)route.channel,
-                           .group = group->members[route.rank].group_id,
-                           .tag = route.tag};
+    envelope->type = SW_FRAME_INLINE;
+    envelope->flags = 0;
+    envelope->dtype = (uint8_t)layout->dtype;
+    envelope->ndim = (uint8_t)layout->ndim;
+    envelope->source = (uint16_t)group->rank;
+    envelope->channel = (uint16_t)route.channel;
+    envelope->group = group->members[route.rank].group_id;
+    envelope->tag = route.tag;
 }
 
 static void count_message(sw_request_t *request)
@@ -47,8 +49,9 @@ static void post_envelope(sw_request_t *request, const sw_offer_t *offer, uint8_
 {
     const sw_layout_t *layout = &request->layout;
     char head[sizeof(sw_envelope_t) + SW_MAX_DIMS * sizeof(int64_t) + sizeof *offer];
-    sw_envelope_t envelope = envelope_for(
-        request->group, (sw_route_t){request->rank, request->channel, request->tag}, layout);
+    sw_envelope_t envelope;
+    fill_envelope(&envelope, request->group,
+                  (sw_route_t){request->rank, request->channel, request->tag}, layout);
     envelope.type = offer ? SW_FRAME_ANNOUNCE : SW_FRAME_INLINE;
     envelope.flags = flags | (request->memory == SW_MEMORY_CUDA ? SW_FLAG_CUDA : 0);
     count_message(request);
@@ -86,7 +89,7 @@ bool sw_send_at_once(sw_request_t *request, sw_group_t *group, const sw_tensor_t
     /* The receiver polls the first line, so that is written last and all at once. */
     sw_ring_fill(&member->peer->link.shm.out, (char *)envelope + head_size, tensor->data,
                  layout->size);
-    *envelope = envelope_for(group, route, layout);
+    fill_envelope(envelope, group, route, layout);
     sw_layout_copy(layout, (int64_t *)(envelope + 1));
     sw_ring_commit(&member->peer->link.shm.out, head_size + layout->size);
 

@@ -149,12 +149,31 @@ __attribute__((noinline)) static sw_status_t await(sw_request_t *request, void *
     return ended && request->failure != SW_OK ? sw_request_failure(request) : status;
 }
 
-sw_status_t sw_request_await(sw_request_t *request, void *const *stream, int64_t timeout_ms)
+static sw_status_t glance_or_await(sw_request_t *request, void *const *stream, int64_t timeout_ms,
+                                   sw_glance_t *glance_out)
 {
     int64_t began_at = sw_tracing() && request->group ? sw_now() : 0;
-    sw_status_t status = sw_progress_glance(request) ? sw_request_outcome(request)
-                                                     : await(request, stream, timeout_ms);
+    *glance_out = sw_progress_glance(request);
+    sw_status_t status = *glance_out == SW_GLANCE_PENDING ? await(request, stream, timeout_ms)
+                                                          : sw_request_outcome(request);
     if (began_at && sw_tracing())
         sw_trace_wait(request, began_at);
+    return status;
+}
+
+sw_status_t sw_request_await(sw_request_t *request, void *const *stream, int64_t timeout_ms)
+{
+    sw_glance_t glance;
+    return glance_or_await(request, stream, timeout_ms, &glance);
+}
+
+sw_status_t sw_request_await_and_leave(sw_request_t *request, void *const *stream,
+                                       int64_t timeout_ms)
+{
+    sw_glance_t glance;
+    sw_status_t status = glance_or_await(request, stream, timeout_ms, &glance);
+    if (glance != SW_GLANCE_SETTLED)
+        return sw_engine_leave(status);
+    sw_engine_unlock();
     return status;
 }

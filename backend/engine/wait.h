@@ -11,6 +11,9 @@ void sw_request_hurry(sw_request_t *request);
 sw_status_t sw_request_poll(sw_request_t *request);
 /* With `stream`, returns once that stream is ordered after the request's CUDA copies. */
 sw_status_t sw_request_await(sw_request_t *request, void *const *stream, int64_t timeout_ms);
+/* The same, and then sw_engine_leave(), most of which a small receive can skip. */
+sw_status_t sw_request_await_and_leave(sw_request_t *request, void *const *stream,
+                                       int64_t timeout_ms);
 
 /* Gives the request that holds a post up, or NULL. It is not called again after that. */
 typedef sw_request_t *(*sw_laggard_fn)(void *argument);

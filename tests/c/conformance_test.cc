@@ -120,6 +120,33 @@ TEST_P(Conformance, PostingDoesNotWaitForAStoppedPeerAndOthersGoOn)
     });
 }
 
+TEST_P(Conformance, AReceiveFinishesUnattendedBehindOneThatWasWaitedFor)
+{
+    job().run([](Rank &me) {
+        // The pause leaves the receives alone for long enough that the engine attends to them.
+        for (int pause : {0, 30}) {
+            for (size_t size : {kSmall, kLarge}) {
+                if (me.rank == 0) {
+                    me.meet();
+                    me.send(8, 1, 1);
+                    me.meet();
+                    me.send(size, 2, 1);
+                    continue;
+                }
+                Buffer &first = me.buffer(8), &second = me.buffer(size);
+                Request waited = me.irecv(first, 0), unattended = me.irecv(second, 0);
+                sleepMs(pause);
+                me.meet();
+                EXPECT_OK(me.wait(waited));
+                me.meet();
+                EXPECT_TRUE(
+                    eventually([&] { return sw_request_status(unattended.get()) == SW_OK; }));
+                EXPECT_TRUE(first.holds(1) && second.holds(2));
+            }
+        }
+    });
+}
+
 TEST_P(Conformance, TransfersFinishWithNoCallerInTheLibrary)
 {
     job(2, budget(4)).run([](Rank &me) {
