@@ -14,28 +14,34 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-enum { WINDOW = 256 << 10 };
+/* A short trace stays small. A long one moves on to windows that the page cache can hold as one
+ * huge page each, which is several times cheaper than mapping as many small ones. */
+enum { SMALL_WINDOW = 256 << 10, LARGE_WINDOW = 2 << 20 };
 
 typedef struct sw_trace {
     int fd;
     char *window; /* the part of the file from `offset` on */
     off_t offset;
-    size_t used;
+    size_t size, used;
 } trace_t;
 
 /* ---- The file ---- */
 
 static sw_status_t map_window(trace_t *trace)
 {
+    trace->size = trace->offset < LARGE_WINDOW ? SMALL_WINDOW : LARGE_WINDOW;
     /* Blocks are claimed first: a store to a hole in a full disk would raise SIGBUS. */
-    if ((errno = posix_fallocate(trace->fd, trace->offset, WINDOW)) != 0)
+    if ((errno = posix_fallocate(trace->fd, trace->offset, (off_t)trace->size)) != 0)
         return SW_FAIL_ERRNO("cannot extend the file");
-    void *window = mmap(NULL, WINDOW, PROT_READ | PROT_WRITE, MAP_SHARED, trace->fd, trace->offset);
+    void *window =
+        mmap(NULL, trace->size, PROT_READ | PROT_WRITE, MAP_SHARED, trace->fd, trace->offset);
     if (window == MAP_FAILED)
         return SW_FAIL_ERRNO("cannot map the file");
-    madvise(window, WINDOW, MADV_DONTFORK);
+    madvise(window, trace->size, MADV_DONTFORK);
+    if (trace->size == LARGE_WINDOW)
+        madvise(window, trace->size, MADV_HUGEPAGE);
 #ifdef MADV_POPULATE_WRITE
-    madvise(window, WINDOW, MADV_POPULATE_WRITE); /* cheaper than a fault for each page */
+    madvise(window, trace->size, MADV_POPULATE_WRITE); /* cheaper than a fault for each page */
 #endif
     trace->window = window;
     return SW_OK;
@@ -44,7 +50,7 @@ static sw_status_t map_window(trace_t *trace)
 static void release(trace_t *trace)
 {
     if (trace->window)
-        munmap(trace->window, WINDOW);
+        munmap(trace->window, trace->size);
     if (trace->fd >= 0 && ftruncate(trace->fd, trace->offset + (off_t)trace->used) != 0)
         sw_log("the trace file keeps its zeroed tail: %m");
     sw_fd_close(&trace->fd);
@@ -119,8 +125,8 @@ void sw_trace_close(void)
 
 __attribute__((noinline)) static void move_window(trace_t *trace)
 {
-    munmap(trace->window, WINDOW);
-    *trace = (trace_t){.fd = trace->fd, .offset = trace->offset + WINDOW};
+    munmap(trace->window, trace->size);
+    *trace = (trace_t){.fd = trace->fd, .offset = trace->offset + (off_t)trace->size};
     sw_text_t error = sw_error_save(); /* a failed request may be on its way out */
     if (map_window(trace) != SW_OK) {
         sw_log("the trace in %s stops here: %s", sw_engine.settings.trace_directory,
@@ -138,7 +144,7 @@ void sw_trace_write(const sw_trace_record_t *record)
     memcpy(place + 1, (const char *)record + 1, sizeof *record - 1);
     atomic_signal_fence(memory_order_release); /* a kill leaves the record whole, or absent */
     *place = (char)record->kind;
-    if ((trace->used += sizeof *record) == WINDOW)
+    if ((trace->used += sizeof *record) == trace->size)
         move_window(trace);
 }
 

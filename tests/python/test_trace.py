@@ -46,6 +46,24 @@ def test_a_real_wait_reaches_the_trace_with_its_length(traced, traces, how):
         assert found["end"] <= ended
 
 
+def test_a_long_trace_holds_every_message(traced, traces):
+    messages = 60_000  # over 7 MiB, so the file is mapped in several windows of each size
+
+    @traced(1)
+    def _(me):
+        for step in range(messages):
+            stagewire.send(step, 0)
+            stagewire.recv(0)
+        dist.destroy_process_group()
+
+    (file,) = traces.iterdir()
+    records = np.fromfile(file, _report.files.RECORD, offset=128)
+    assert records["kind"].all() and records["kind"][-1] == made.END
+    for kind in (made.SEND, made.RECEIVE):
+        numbers = records["number"][records["kind"] == kind]
+        assert np.array_equal(numbers, np.arange(1, messages + 1))
+
+
 def mount_small_disk(directory, kibibytes, flags=0):
     """In a mount namespace of this process's own. False if it may not make one."""
     libc, new_mounts, all_private = ctypes.CDLL(None), 0x20000, 0x44000
