@@ -11,8 +11,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { SLICE = 512 << 10 }; /* bytes copied in one step */
-enum { LARGER_THAN_CACHES = 32 << 20 };
+enum { SLICE = 512 << 10 };             /* bytes copied in one step */
+enum { LARGER_THAN_CACHES = 16 << 20 }; /* with its source, it fills a typical last-level cache */
 
 /* ---- Moving CPU payloads ---- */
 
