@@ -58,7 +58,8 @@ def test_a_long_trace_holds_every_message(traced, traces):
 
     (file,) = traces.iterdir()
     records = np.fromfile(file, _report.files.RECORD, offset=128)
-    assert records["kind"].all() and records["kind"][-1] == made.END
+    assert records["kind"].all()
+    assert records["kind"][-1] == made.END
     for kind in (made.SEND, made.RECEIVE):
         numbers = records["number"][records["kind"] == kind]
         assert np.array_equal(numbers, np.arange(1, messages + 1))
