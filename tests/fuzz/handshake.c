@@ -65,7 +65,7 @@ static void set_up(void)
     own_inet = sw_inet_from_socket(address);
 }
 
-/* ---- Our end of a connection ---- */
+/* ---- Our end of a connection. It blocks, so libFuzzer's alarm can interrupt a call. ---- */
 
 static int64_t deadline;
 
@@ -90,7 +90,7 @@ static void say(int fd, const void *bytes, size_t size, size_t piece)
 {
     for (input_t left = {bytes, size}; left.size > 0; let_library_run()) {
         input_t part = take(&left, piece ? piece : size);
-        if (send(fd, part.data, part.size, MSG_NOSIGNAL) < 0)
+        if (TEMP_FAILURE_RETRY(send(fd, part.data, part.size, MSG_NOSIGNAL)) < 0)
             return;
     }
 }
@@ -136,7 +136,7 @@ static void test_listener(const plan_t *plan, input_t rest)
     struct sockaddr_storage address;
     socklen_t size = sw_inet_to_socket(&listening.inet, &address);
     int fd = prepare(socket(listening.inet.family, SOCK_STREAM, 0));
-    CHECK(connect(fd, (struct sockaddr *)&address, size) == 0);
+    CHECK(TEMP_FAILURE_RETRY(connect(fd, (struct sockaddr *)&address, size)) == 0);
     sw_greeting_t challenge;
     CHECK(hear(fd, &challenge, sizeof challenge));
 
@@ -202,7 +202,7 @@ static void test_dialer(const plan_t *plan, input_t rest)
     link.address = listener;
     link.tcp.inet = own_inet;
     CHECK(sw_tcp_dial(&link) == SW_OK);
-    int fd = prepare(accept(own_listener, NULL, NULL));
+    int fd = prepare(TEMP_FAILURE_RETRY(accept(own_listener, NULL, NULL)));
     sw_greeting_t challenge;
     bool sound = greet(plan, listener.id, &challenge) && challenge.id == listener.id;
     say(fd, &challenge, sizeof challenge, plan->piece);
