@@ -345,7 +345,7 @@ TEST_P(Hang, AChainEndsAtABusyRankAndSaysForHowLong)
     double busy = secondsAfter(error, "outside Stagewire for ");
     EXPECT_GE(busy, 0.5);
     EXPECT_GE(busy + 0.15, secondsAfter(error, "has waited "));
-    EXPECT_LE(busy - 0.1, static_cast<double>(sw_now() - began) / 1e9);
+    EXPECT_LE(busy - 0.1, sw_seconds(sw_now() - began));
 }
 
 TEST_P(Hang, AChainCrossesGroupsWhoseMembersDoNotKnowEachOther)

@@ -14,6 +14,11 @@ from made_traces import MS
 from stagewire import _report
 
 
+def records_of(files):
+    (file,) = files
+    return np.fromfile(file, _report.files.RECORD, offset=_report.files.HEADER.size)
+
+
 @pytest.mark.parametrize("how", ["collective", "queue"])
 def test_a_real_wait_reaches_the_trace_with_its_length(traced, traces, how):
     @traced(2)
@@ -37,8 +42,7 @@ def test_a_real_wait_reaches_the_trace_with_its_length(traced, traces, how):
         ended = time.monotonic_ns()
         dist.destroy_process_group()
 
-        (file,) = traces.glob("rank-0-*")
-        records = np.fromfile(file, _report.files.RECORD, offset=128)
+        records = records_of(traces.glob("rank-0-*"))
         (found,) = records[(records["kind"] == made.WAIT) & (records["end"] > began)]
         subject = (made.COLLECTIVE, -1) if how == "collective" else (made.RECEIVE, 1)
         assert (found["subject"], found["peer"]) == subject
@@ -56,8 +60,7 @@ def test_a_long_trace_holds_every_message(traced, traces):
             stagewire.recv(0)
         dist.destroy_process_group()
 
-    (file,) = traces.iterdir()
-    records = np.fromfile(file, _report.files.RECORD, offset=128)
+    records = records_of(traces.iterdir())
     assert records["kind"].all()
     assert records["kind"][-1] == made.END
     for kind in (made.SEND, made.RECEIVE):
