@@ -1,6 +1,6 @@
 // What is particular to CUDA tensors, against the simulated driver.
 #include "job.h"
-#include "sim_cuda/sim_cuda.h"
+#include "sim/sim.h"
 
 namespace {
 
@@ -32,7 +32,7 @@ int countWrongTransfers(Rank &me)
 TEST(Cuda, TheSimulatorGivesWrongDataExactlyWhenAWaitIsRemoved)
 {
     for (std::string dropped : {"nothing", "value", "event"}) {
-        cudaJob({{"SIM_CUDA_DROP", dropped}}).run([&](Rank &me) {
+        cudaJob({{"SIM_DROP", dropped}}).run([&](Rank &me) {
             int wrong = countWrongTransfers(me);
             if (me.rank == 1) {
                 std::printf("without the %s wait, %d of 150 were wrong\n", dropped.c_str(), wrong);
@@ -110,15 +110,15 @@ TEST(Cuda, StagingMemoryComesOnFirstUseIsBoundedAndGoesWithTheGroup)
 {
     cudaJob({{"STAGEWIRE_CUDA_STAGING", "4MiB"}}).run([](Rank &me) {
         EXPECT_OK(me.wait(me.ibarrier()));
-        EXPECT_EQ(sim::mappedBytes(), 0U);
+        EXPECT_EQ(simMappedBytes(), 0U);
         if (me.rank == 0)
             me.send(5 * kLarge, 1, 1);
         else
             me.expect(5 * kLarge, 1, 0);
-        EXPECT_EQ(sim::mappedBytes(), 4 * kMiB);
+        EXPECT_EQ(simMappedBytes(), 4 * kMiB);
         me.meet();
         me.group.reset();
-        EXPECT_EQ(sim::mappedBytes(), 0U);
+        EXPECT_EQ(simMappedBytes(), 0U);
     });
 }
 
@@ -127,13 +127,13 @@ TEST(Cuda, ErrorsAtThePostAreNamedAndSendNothing)
     cudaJob().run([](Rank &me) {
         sw_request_t *request = nullptr;
         sw_tensor_t tensor = me.buffer(kSmall).tensor;
-        tensor.data = &tensor;
+        tensor.data = sim::allocate(kSmall / 2);
         EXPECT_ERROR(sw_isend(me.group.get(), &tensor, me.peer, 0, &request), SW_ERR_CUDA,
                      "cuMemcpyAsync");
         me.send(kSmall, 1, me.peer);
         me.expect(kSmall, 1, me.peer);
     });
-    cudaJob({{"STAGEWIRE_CUDA_STAGING", "2GiB"}}).run([](Rank &me) {
+    cudaJob({{"STAGEWIRE_CUDA_STAGING", "2GiB"}, {"SIM_MEMORY_MIB", "1024"}}).run([](Rank &me) {
         sw_request_t *request = nullptr;
         EXPECT_ERROR(
             sw_isend(me.group.get(), &me.buffer(1).tensor, me.peer, 0, &request), SW_ERR_CUDA,
@@ -227,9 +227,10 @@ TEST(Cuda, AFaultOnTheGpuFailsTheGroupAtBothEnds)
 {
     cudaJob().run([](Rank &me) {
         if (me.rank == 0) {
-            sim::breakTheGpu();
-            EXPECT_ERROR(sw_request_wait(me.isend(me.buffer(kSmall, 1), 1).get(), kPatience),
-                         SW_ERR_CUDA, "700");
+            simStall(me.device);
+            Request send = me.isend(me.buffer(kSmall, 1), 1);
+            simFault(me.device);
+            EXPECT_ERROR(sw_request_wait(send.get(), kPatience), SW_ERR_CUDA, "700");
             EXPECT_ERROR(sw_group_check(me.group.get()), SW_ERR_CUDA, "the group has failed");
         } else {
             EXPECT_ERROR(me.wait(me.irecv(me.buffer(1), 0, 1)), SW_ERR_PEER_DIED, "rank 0 aborted");

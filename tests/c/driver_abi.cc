@@ -1,11 +1,12 @@
-// Where a CUDA toolkit is installed, compiling this checks our declarations against its header.
-#if __has_include(<cuda.h>)
+// Compiling this checks our declarations of CUDA and NCCL against NVIDIA's headers.
 #include <cuda.h>
+#include <nccl.h>
 
 #include <cstddef>
 #include <type_traits>
 
 #include "device/driver.h"
+#include "device/nccl.h"
 
 // Types that are passed the same way: the same size, and for pointers the same size of target.
 template <class Ours, class Theirs>
@@ -54,11 +55,6 @@ CHECK_VALUE(offsetof(sw_cu_allocation_t, flags), offsetof(CUmemAllocationProp, a
 CHECK_VALUE(offsetof(sw_cu_access_t, flags), offsetof(CUmemAccessDesc, flags));
 CHECK_VALUE(offsetof(sw_cu_location_t, id), offsetof(CUmemLocation, id));
 
-#if __has_include(<nccl.h>)
-#include <nccl.h>
-
-#include "device/nccl.h"
-
 #define CHECK_NCCL_FUNCTION(result, symbol, parameters)                                            \
     static_assert(calledAlike(std::type_identity<decltype(sw_nccl_t::symbol)>(),                   \
                               std::type_identity<decltype(&symbol)>()),                            \
@@ -70,5 +66,3 @@ CHECK_VALUE(SW_NCCL_IN_PROGRESS, ncclInProgress);
 CHECK_VALUE(SW_NCCL_UINT8, ncclUint8);
 CHECK_VALUE(offsetof(sw_nccl_config_t, version), offsetof(ncclConfig_t, version));
 CHECK_VALUE(offsetof(sw_nccl_config_t, blocking), offsetof(ncclConfig_t, blocking));
-#endif
-#endif

@@ -10,7 +10,7 @@
 
 #include "base/clock.h"
 #include "job.h"
-#include "sim_cuda/sim_cuda.h"
+#include "sim/sim.h"
 
 namespace {
 

@@ -17,7 +17,7 @@
 #include <mutex>
 #include <thread>
 
-#include "sim_cuda/sim_cuda.h"
+#include "sim/sim.h"
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/lsan_interface.h>
@@ -93,7 +93,7 @@ const std::vector<Link> &allLinks()
          .cuda = true,
          .devices = 2},
         {.name = "CudaNoPeerAccess",
-         .environment = {{"SIM_CUDA_PEER_ACCESS", "0"}},
+         .environment = {{"SIM_PEER_ACCESS", "none"}},
          .cuda = true,
          .devices = 2},
     };
@@ -146,7 +146,7 @@ static std::string pattern(int seed, int64_t length)
 
 Buffer::Buffer(size_t size, sw_memory_t memory, int device, void *stream)
     : length(static_cast<int64_t>(size)),
-      tensor{memory == SW_MEMORY_CUDA ? sim::allocate(size) : new char[size],
+      tensor{memory == SW_MEMORY_CUDA ? sim::allocate(size, device) : new char[size],
              &length,
              1,
              SW_UINT8,
@@ -192,8 +192,9 @@ bool Buffer::holds(int seed, void *stream) const
 
 Rank::Rank(int number, int count, const Link &chosen, Shared &shared, std::string directory)
     : rank(number), size(count), peer(1 - number), link(chosen),
-      storeDirectory(std::move(directory)), stream(chosen.cuda ? sim::createStream() : nullptr),
-      shared_(shared)
+      device(std::getenv("CUDA_VISIBLE_DEVICES") ? 0 : number % chosen.devices),
+      storeDirectory(std::move(directory)),
+      stream(chosen.cuda ? sim::createStream(device) : nullptr), shared_(shared)
 {
 }
 
@@ -243,8 +244,8 @@ double Rank::secondsSinceDeath() const
 
 Buffer &Rank::buffer(size_t bytes, int seed)
 {
-    auto made = std::make_shared<Buffer>(bytes, link.cuda ? SW_MEMORY_CUDA : SW_MEMORY_CPU,
-                                         rank % link.devices, stream);
+    auto made =
+        std::make_shared<Buffer>(bytes, link.cuda ? SW_MEMORY_CUDA : SW_MEMORY_CPU, device, stream);
     made->fill(seed);
     static std::mutex mutex;
     std::lock_guard lock(mutex);
@@ -293,15 +294,26 @@ void Rank::expect(size_t bytes, int seed, int from, int64_t tag, const Group &in
 
 // ---- Jobs ----
 
+static void setEnvironment(const Job &job, int rank)
+{
+    // NCCL carries tensors only between hosts, and refuses two ranks on one GPU of one host.
+    Environment machine{{"SIM_GPUS", std::to_string(std::max(job.link.devices, 2))},
+                        {"NCCL_HOSTID", std::to_string(rank)}};
+    Environment own =
+        job.rankEnvironment.contains(rank) ? job.rankEnvironment.at(rank) : Environment{};
+    unsetenv("CUDA_VISIBLE_DEVICES"); // it names the machine's real GPUs
+    for (const Environment &variables : {machine, job.link.environment, job.environment, own}) {
+        for (const auto &[name, value] : variables)
+            setenv(name.c_str(), value.c_str(), 1);
+    }
+}
+
 [[noreturn]] static void runRank(const Job &job, int rank, Shared &shared,
                                  const std::string &directory,
                                  const std::function<void(Rank &)> &body)
 {
     shared.pids[rank] = getpid();
-    for (const Environment &variables : {job.link.environment, job.environment}) {
-        for (const auto &[name, value] : variables)
-            setenv(name.c_str(), value.c_str(), 1);
-    }
+    setEnvironment(job, rank);
     if (job.link.readsForbidden)
         forbidReadingOtherProcesses();
     {

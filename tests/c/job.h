@@ -34,7 +34,7 @@ struct Link {
     std::string name;
     Environment environment;
     bool cuda = false;
-    int devices = 1;
+    int devices = 1;             // the machine has at least two
     bool readsForbidden = false; // as under Yama
 
     // Settings under which about this much can be sent with no receive posted.
@@ -110,6 +110,7 @@ public:
 
     const int rank, size, peer;
     const Link link;
+    const int device; // its GPU, among those that it sees
     const std::string storeDirectory;
     void *const stream;
 
@@ -127,6 +128,7 @@ struct Job {
     Environment environment{};
     std::set<int> killed{}; // must die of SIGKILL
     bool join = true;
+    std::map<int, Environment> rankEnvironment{}; // set last, and before CUDA starts
 
     void run(const std::function<void(Rank &)> &body) const;
 };

@@ -5,8 +5,7 @@
 #include <thread>
 
 #include "job.h"
-#include "sim_cuda/sim_cuda.h"
-#include "sim_cuda/sim_nccl.h"
+#include "sim/sim.h"
 
 namespace {
 
@@ -82,11 +81,11 @@ TEST_P(Nccl, CarriesTagZeroInOrderAndLeavesTheRestToHostMemory)
         me.expect(kLarge, 9, me.peer, 5);
         EXPECT_TRUE(eventually([&] { return bytesBy(me, me.peer, SW_PATH_NCCL) == total; }));
         EXPECT_EQ(bytesBy(me, me.peer, SW_PATH_CUDA_TCP), kLarge);
-        EXPECT_EQ(sim::openCommunicators(), 2);
+        EXPECT_EQ(simOpenCommunicators(), 2);
         EXPECT_TRUE(pathTo(me, me.peer).starts_with("NCCL"));
         me.meet();
         EXPECT_OK(sw_group_close(me.group.get()));
-        EXPECT_TRUE(eventually([] { return sim::openCommunicators() == 0; }));
+        EXPECT_TRUE(eventually([] { return simOpenCommunicators() == 0; }));
     });
 }
 
@@ -128,7 +127,7 @@ TEST_P(Nccl, TheVerbsAndEachGroupHaveLanesOfTheirOwn)
             EXPECT_TRUE(forward.holds(me.peer));
             EXPECT_TRUE(backward.holds(10 + me.peer));
         }
-        EXPECT_EQ(sim::openCommunicators(), 8);
+        EXPECT_EQ(simOpenCommunicators(), 8);
         me.meet();
     });
 }
@@ -178,7 +177,7 @@ TEST_P(Nccl, ADeathAbortsTheLaneAndFreesTheStream)
             EXPECT_ERROR(sw_request_wait(request.get(), kPatience), SW_ERR_PEER_DIED,
                          "rank " + std::to_string(victim) + " died");
             EXPECT_LT(me.secondsSinceDeath(), 2);
-            EXPECT_TRUE(eventually([] { return sim::openCommunicators() == 0; }));
+            EXPECT_TRUE(eventually([] { return simOpenCommunicators() == 0; }));
         });
     }
 }
@@ -221,10 +220,10 @@ TEST_P(Nccl, AnAsynchronousErrorBecomesTheRequests)
         openLane(me);
         if (me.rank == 1) {
             Request receive = me.irecv(me.buffer(kSmall), 0);
-            sim::breakNccl();
+            simBreakNccl();
             EXPECT_ERROR(me.wait(receive), SW_ERR_CUDA, "unhandled system error");
         } else {
-            EXPECT_TRUE(eventually([] { return sim::openCommunicators() == 0; }));
+            EXPECT_TRUE(eventually([] { return simOpenCommunicators() == 0; }));
             EXPECT_ERROR(tryPost(me, true, 1), SW_ERR_CUDA, "unhandled system error");
         }
         me.meet();
@@ -241,7 +240,7 @@ TEST_P(Nccl, ClosingEndsKernelsThatWaitForNothing)
             EXPECT_ERROR(sw_group_close(me.group.get()), SW_ERR_UNDELIVERED, "unfinished");
             EXPECT_ERROR(sw_request_wait(send.get(), kPatience), SW_ERR_CLOSED, "closed");
         }
-        EXPECT_TRUE(eventually([] { return sim::openCommunicators() == 0; }));
+        EXPECT_TRUE(eventually([] { return simOpenCommunicators() == 0; }));
     });
 }
 
@@ -359,15 +358,12 @@ TEST_P(Nccl, APairThatItCannotServeUsesHostMemoryAndSaysWhy)
                                         {"STAGEWIRE_NCCL", "0", "STAGEWIRE_NCCL"}}) {
         for (int odd : {0, 1}) {
             Job mixed = job();
-            mixed.join = false;
+            mixed.rankEnvironment[odd] = {{variable, value}};
             mixed.run([=](Rank &me) {
-                if (me.rank == odd)
-                    setenv(variable, value, 1);
-                me.group = me.join();
                 me.rank == 0 ? me.send(kUnbuffered, 1, 1) : me.expect(kUnbuffered, 1, 0);
                 EXPECT_EQ(bytesBy(me, me.peer, SW_PATH_CUDA_TCP), me.rank * kUnbuffered);
                 EXPECT_NE(pathTo(me, me.peer).find(why), std::string::npos) << pathTo(me, me.peer);
-                EXPECT_TRUE(eventually([] { return sim::openCommunicators() == 0; }));
+                EXPECT_TRUE(eventually([] { return simOpenCommunicators() == 0; }));
             });
         }
     }

@@ -8,7 +8,7 @@
 #include <tuple>
 
 #include "job.h"
-#include "sim_cuda/sim_cuda.h"
+#include "sim/sim.h"
 
 namespace {
 
@@ -93,7 +93,7 @@ class Execution {
 public:
     Execution(Rank &me, const Program &program)
         : me_(me), program_(program), groups_{me.group, me.join("second")},
-          streams_{me.stream, me.link.cuda ? sim::createStream() : nullptr}
+          streams_{me.stream, me.link.cuda ? sim::createStream(me.device) : nullptr}
     {
         for (const Step &step : program.steps) {
             const Message &message = program.messages[static_cast<size_t>(step.message)];

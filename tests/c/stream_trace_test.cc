@@ -5,7 +5,7 @@
 #include "base/clock.h"
 #include "engine/trace_format.h"
 #include "job.h"
-#include "sim_cuda/sim_cuda.h"
+#include "sim/sim.h"
 
 namespace {
 

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "job.h"
-#include "sim_cuda/sim_cuda.h"
+#include "sim/sim.h"
 
 namespace {
 

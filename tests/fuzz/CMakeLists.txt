@@ -11,10 +11,10 @@ if(NOT CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
     return()
 endif()
 
-# Named as the driver is, so that dlopen() finds it loaded. It is not what is being tested.
-add_library(sim_cuda SHARED ../c/sim_cuda/driver.cc ../c/sim_cuda/memory.cc ../c/sim_cuda/streams.cc
-            ../soak/gpu.cc)
-set_target_properties(sim_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1 UNITY_BUILD ON)
+# Before the sanitizers are turned on, since it is not what is being tested.
+add_subdirectory(../sim sim EXCLUDE_FROM_ALL)
+add_library(gpu STATIC ../soak/gpu.cc)
+target_link_libraries(gpu PUBLIC sim_cuda)
 
 add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -gline-tables-only -gdwarf-4)
 add_link_options(-fsanitize=fuzzer,address,undefined)
@@ -27,5 +27,5 @@ foreach(target frames handshake value)
     target_link_libraries(${target} PRIVATE library)
 endforeach()
 target_sources(frames PRIVATE frames_seeds.c)
-target_link_libraries(frames PRIVATE sim_cuda)
+target_link_libraries(frames PRIVATE gpu)
 target_link_options(frames PRIVATE LINKER:--wrap=sw_dispatch)

@@ -299,7 +299,8 @@ static void set_up(void)
     setenv("STAGEWIRE_NCCL", "0", 1);
     setenv("STAGEWIRE_SEND_BUDGET", "512KiB", 1);
     setenv("STAGEWIRE_CUDA_STAGING", "2MiB", 1);
-    /* Otherwise each engine's side stream would leave a thread of the simulation behind. */
+    unsetenv("CUDA_VISIBLE_DEVICES");
+    /* Otherwise each engine's side stream would start a thread of the simulation. */
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1", 1);
     stream = gpu_create_stream();
     device_memory = gpu_allocate(LARGEST);

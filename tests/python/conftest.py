@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import simulated_gpu
 
 pytest.register_assert_rewrite("harness")
 # Otherwise any import that asks for a GPU starts CUDA here, and forked ranks cannot use it.
@@ -81,3 +82,5 @@ def _prepare():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and torch.cuda.device_count() == 0:
         pytest.skip("no GPU")
+    if item.get_closest_marker("simulated") and not simulated_gpu.is_active():
+        pytest.skip("not on the simulated GPU")

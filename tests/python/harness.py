@@ -124,7 +124,10 @@ class Rank:
         return source
 
 
-def _start_cuda(device):
+def _start_cuda(rank):
+    """Takes a GPU of its own if there are enough."""
+    device = torch.device("cuda", rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
     # torch may have read the variable before this rank was forked.
     settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
     torch._C._accelerator_setAllocatorSettings(settings)
@@ -132,9 +135,17 @@ def _start_cuda(device):
     assert torch.cuda.memory_snapshot()[0]["is_expandable"] == (
         "expandable_segments:True" in settings
     )
+    return device
 
 
-def _empty_cache_forever():
+def _check_contexts(device):
+    """A context takes hundreds of megabytes of a GPU that belongs to another rank."""
+    used = list(filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))
+    assert used == [device.index], f"the rank on {device} has contexts on GPUs {used}"
+
+
+def _empty_cache_forever(device):
+    torch.cuda.set_device(device)
     while True:
         torch.empty(4 * MIB, device="cuda")
         torch.cuda.empty_cache()
@@ -161,30 +172,36 @@ class Link:
     def _main(self, body, me, init, environment, errors):
         try:
             me._pids[me.rank] = os.getpid()
-            os.environ.update(self.environment | environment)
+            own = environment(me.rank) if callable(environment) else environment
+            os.environ.update(self.environment | own)
             torch.set_num_threads(1)
             if self.cuda:
-                _start_cuda(me.device)
+                me.device = _start_cuda(me.rank)
             if self.empties_cache:
-                threading.Thread(target=_empty_cache_forever, daemon=True).start()
+                threading.Thread(target=_empty_cache_forever, args=[me.device], daemon=True).start()
             me.meet()
             if init:
                 me.init()
             body(me)
             if dist.is_initialized():
                 dist.destroy_process_group()
+            if self.cuda:
+                _check_contexts(me.device)
         except BaseException:
             errors.put(f"rank {me.rank}:\n{traceback.format_exc()}")
             os._exit(1)
         os._exit(0)
 
     def ranks(self, size=2, *, init=True, killed=(), environment=None, limit=90):
-        """A decorator that runs the body at once. The `killed` ranks must die of SIGKILL."""
+        """A decorator that runs the body at once. The `killed` ranks must die of SIGKILL.
+
+        `environment` is a dict, or a function from a rank's number to one.
+        """
 
         def run(body):
             errors = _fork.SimpleQueue()
             shared = _fork.Barrier(size), _fork.RawArray("i", size), _fork.RawValue("d")
-            device = torch.device("cuda:0" if self.cuda else "cpu")
+            device = torch.device(self.device)
             with tempfile.TemporaryDirectory() as directory:
                 ranks = [
                     Rank(rank, size, device, f"{directory}/store", *shared) for rank in range(size)

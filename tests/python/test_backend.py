@@ -63,7 +63,7 @@ def test_with_device_id(backend):
         group = dist.new_group([0, 3])
         if me.rank in (0, 3):
             exchange(me, group)
-        dist.barrier(device_ids=[0])
+        dist.barrier(device_ids=[me.device.index])
 
 
 def test_with_a_bound_device_groups_split_and_take_foreign_options(cpu):

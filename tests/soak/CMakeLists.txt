@@ -1,8 +1,6 @@
 add_executable(soak main.c job.c rank.c traffic.c gpu.cc)
 target_compile_definitions(soak PRIVATE _GNU_SOURCE)
-target_link_libraries(soak PRIVATE stagewire sim_cuda)
-# Nothing here calls it, but the library must find it loaded.
-target_link_libraries(soak PRIVATE -Wl,--no-as-needed sim_nccl)
+target_link_libraries(soak PRIVATE stagewire sim_nccl)
 
 add_test(NAME Soak.Short COMMAND soak --faults 40 --seed 1)
 set_tests_properties(Soak.Short PROPERTIES TIMEOUT 180)

@@ -1,6 +1,6 @@
 #include "gpu.h"
 
-#include "../c/sim_cuda/sim_cuda.h"
+#include "sim/sim.h"
 
 void *gpu_create_stream(void)
 {

@@ -71,6 +71,9 @@ static void start_rank(job_t *job, int rank)
     setenv("STAGEWIRE_SEND_BUDGET", job->budget, 1);
     setenv("STAGEWIRE_CUDA_STAGING", "2MiB", 1);
     setenv("STAGEWIRE_NCCL", job->link->nccl == NO_NCCL ? "0" : "auto", 1);
+    /* NCCL refuses two ranks on one GPU of one host. */
+    setenv("NCCL_HOSTID", (char[]){(char)('a' + rank), '\0'}, 1);
+    unsetenv("CUDA_VISIBLE_DEVICES");
     if (job->link->nccl == NCCL_RAISES_NOTHING)
         setenv("SIM_NCCL_SILENT", "1", 1);
     if (job->link->nccl == NCCL_FAILS_ON_RANK_1 && rank == 1)

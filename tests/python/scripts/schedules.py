@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import os
 
 import torch
 import torch.distributed as dist
@@ -22,7 +23,9 @@ parser.add_argument("device")
 parser.add_argument("--replicated", action="store_true")
 parser.add_argument("--empty-cache", action="store_true")
 options = parser.parse_args()
-device = torch.device("cuda:0" if options.device == "cuda" else "cpu")
+device = torch.device(options.device)
+if device.type == "cuda":
+    device = torch.device("cuda", int(os.environ["RANK"]) % torch.cuda.device_count())
 
 
 class Layer(nn.Linear):
