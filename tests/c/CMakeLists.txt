@@ -7,7 +7,7 @@ include_directories(${PROJECT_SOURCE_DIR}/backend)
 
 file(GLOB tests CONFIGURE_DEPENDS *_test.cc)
 add_executable(c_tests job.cc ${tests})
-target_link_libraries(c_tests PRIVATE stagewire sim_nccl GTest::gtest_main)
+target_link_libraries(c_tests PRIVATE stagewire sim_nccl nvidia_headers GTest::gtest_main)
 gtest_discover_tests(c_tests NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 180)
 
 add_library(driver_abi OBJECT driver_abi.cc)

@@ -217,20 +217,6 @@ CUresult cuDeviceCanAccessPeer(int *can, CUdevice device, CUdevice peer)
     return CUDA_SUCCESS;
 }
 
-CUresult cuDeviceGetP2PAttribute(int *value, CUdevice_P2PAttribute attribute, CUdevice device,
-                                 CUdevice peer)
-{
-    SIM_ENTER_GPU(device);
-    if (!gpuAt(peer) || peer == device)
-        return CUDA_ERROR_INVALID_DEVICE;
-    if (attribute == CU_DEVICE_P2P_ATTRIBUTE_ACCESS_SUPPORTED)
-        *value = arePeers(gpu->index, gpuAt(peer)->index);
-    else
-        *value = attribute == CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED &&
-                 setting("SIM_PEER_ACCESS") == "nvlink";
-    return CUDA_SUCCESS;
-}
-
 void simStall(int ordinal)
 {
     changeGpu(ordinal, [](CUctx_st &gpu) { gpu.stalled = true; });

@@ -24,6 +24,7 @@ CUresult allocateOn(CUcontext gpu, size_t size, CUdeviceptr *address)
     if (size > freeMemory(gpu) || !(*address = reserveAddresses(size)) ||
         !back(*address, size, PROT_READ | PROT_WRITE))
         return CUDA_ERROR_OUT_OF_MEMORY;
+    madvise(shadowOf(*address, size), size, MADV_HUGEPAGE); // page faults are most of the cost
     ranges()[*address] = {.size = size, .gpu = gpu->ordinal, .reachedBy = 1U << gpu->ordinal};
     gpu->allocated += size;
     return CUDA_SUCCESS;

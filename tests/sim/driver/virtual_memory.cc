@@ -206,6 +206,7 @@ CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset,
 CUresult cuMemUnmap(CUdeviceptr address, size_t size)
 {
     SIM_ENTER(kDriver);
+    awaitGpu(lock, currentContext(), true); // cuda.h calls it synchronous
     auto mappings = mappingsIn(address, size);
     for (auto mapping : mappings)
         ranges().erase(mapping);

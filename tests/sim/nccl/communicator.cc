@@ -29,6 +29,7 @@ ncclComm_t create(CUcontext context, int device, const ncclConfig_t *config, boo
     ncclComm_t comm = &communicators().emplace_back();
     comm->context = context;
     comm->device = device;
+    comm->listener = listenOnInterface();
     comm->blocking =
         config && config->blocking != NCCL_CONFIG_UNDEF_INT ? config->blocking != 0 : blocking;
     return comm;

@@ -50,6 +50,7 @@ struct ncclComm {
     CUevent lastKernel = nullptr;
     void *pinned = nullptr;
     std::vector<sim::Peer> peers;
+    int listener = -1;
     uint64_t splits = 0;
     std::atomic<ncclComm_t> splitting = nullptr; // its parent, until it is open
     std::deque<sim::Factor> factors;
@@ -65,6 +66,9 @@ namespace sim {
 
 // ---- wire.cc ----
 
+// NCCL listens on the interface that NCCL_SOCKET_IFNAME names, or else on a public one. This idle
+// socket shows which: 127.0.0.2 stands for every interface but loopback.
+int listenOnInterface();
 // Returns when every rank has come.
 ncclResult_t meet(ncclComm_t comm);
 void tell(ncclComm_t comm, int peer, const Note &note);

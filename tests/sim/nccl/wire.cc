@@ -1,4 +1,5 @@
 // The sockets between ranks, and what a rank sees when another goes.
+#include <netinet/in.h>
 #include <poll.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -39,9 +40,9 @@ bool awaitReadable(ncclComm_t comm, int socket)
     return !isStopped(comm);
 }
 
-int newSocket()
+int newSocket(int family = AF_UNIX)
 {
-    int made = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    int made = socket(family, SOCK_STREAM | SOCK_CLOEXEC, 0);
     if (made < 0)
         die("NCCL is out of descriptors");
     return made;
@@ -147,6 +148,18 @@ ncclResult_t networkErrorOf(ncclComm_t comm)
     return networkBroken ? ncclSystemError : comm->networkError.load();
 }
 
+int listenOnInterface()
+{
+    const char *named = std::getenv("NCCL_SOCKET_IFNAME");
+    bool loopback = named && std::set<std::string_view>{"lo", "=lo"}.contains(named);
+    sockaddr_in address{AF_INET, 0, {htonl(INADDR_LOOPBACK + !loopback)}, {}};
+    int listener = newSocket(AF_INET);
+    if (bind(listener, reinterpret_cast<sockaddr *>(&address), sizeof address) != 0 ||
+        listen(listener, 0) != 0)
+        die("NCCL cannot listen on loopback");
+    return listener;
+}
+
 ncclResult_t meet(ncclComm_t comm)
 {
     comm->peers.resize(comm->size);
@@ -209,6 +222,7 @@ void hangUp(ncclComm_t comm)
         }
     }
     comm->peers.clear();
+    close(comm->listener);
 }
 
 bool exchange(ncclComm_t comm, Channel channel, std::vector<Transfer> transfers)
