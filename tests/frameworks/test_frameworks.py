@@ -4,9 +4,10 @@ import re
 from pathlib import Path
 
 import pytest
-from harness import torchrun
+from harness import Link, torchrun
 
 SCRIPTS = Path(__file__).parent / "scripts"
+CUDA = Link("cuda")  # for the frameworks that hard-code it
 
 MEGATRON_ARGUMENTS = """
     --distributed-backend nccl --pipeline-model-parallel-size 2 --exit-signal-handler
@@ -33,7 +34,8 @@ def test_deepspeed(device, size):
 
 
 @pytest.mark.parametrize("size", [2, 4])
-def test_megatrons_schedules(device, size):
+@pytest.mark.gpu
+def test_megatrons_schedules(size):
     cases = [
         "1f1b+batched",
         "1f1b+unbatched+deallocate",
@@ -44,18 +46,20 @@ def test_megatrons_schedules(device, size):
         "interleaved+overlapped",
         "interleaved+overlapped+prefetch+deallocate",
     ]
-    assert passed(device, size, "megatron_schedules.py", *cases) == cases
+    assert passed(CUDA, size, "megatron_schedules.py", *cases) == cases
 
 
 @pytest.mark.parametrize("size", [2, 4])
-def test_megatron_through_ring_exchange(device, size):
+@pytest.mark.gpu
+def test_megatron_through_ring_exchange(size):
     cases = ["interleaved+ring", "interleaved+ring+variable", "1f1b+ring", "1f1b+ring+variable"]
-    assert passed(device, size, "megatron_schedules.py", *cases) == cases
+    assert passed(CUDA, size, "megatron_schedules.py", *cases) == cases
 
 
 @pytest.mark.parametrize("size", [2, 3])
-def test_fairscale(device, size):
-    assert passed(device, size, "fairscale_pipe.py") == ["never", "except_last", "always", "groups"]
+@pytest.mark.gpu
+def test_fairscale(size):
+    assert passed(CUDA, size, "fairscale_pipe.py") == ["never", "except_last", "always", "groups"]
 
 
 @pytest.mark.parametrize("size", [2, 3])
@@ -78,11 +82,13 @@ def test_olmo_cores_trainer_with_the_switch(device, tmp_path):
     ],
     ids=["interleaved", "ring"],
 )
-def test_megatrons_command_line_with_the_switch(device, schedule):
+@pytest.mark.gpu
+def test_megatrons_command_line_with_the_switch(schedule):
     arguments = (MEGATRON_ARGUMENTS + schedule).split()
-    cases = passed(device, 2, "megatron_command_line.py", *arguments, replace="nccl,gloo")
+    cases = passed(CUDA, 2, "megatron_command_line.py", *arguments, replace="nccl,gloo")
     assert cases == ["start", "training"]
 
 
-def test_torchtitan_with_the_switch(device, tmp_path):
-    assert passed(device, 2, "torchtitan_start.py", tmp_path, replace="nccl,gloo") == ["training"]
+@pytest.mark.gpu
+def test_torchtitan_with_the_switch(tmp_path):
+    assert passed(CUDA, 2, "torchtitan_start.py", tmp_path, replace="nccl,gloo") == ["training"]

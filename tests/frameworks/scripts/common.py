@@ -10,9 +10,10 @@ from torch import nn
 STEPS, MICROBATCHES = 4, 8
 ROWS, LENGTH, WIDTH, VOCABULARY = 4, 256, 64, 32  # 256 KiB an activation, so not inline
 
-device = torch.device("cuda:0" if sys.argv[1] == "cuda" else "cpu")
+device = torch.device(sys.argv[1])
 if device.type == "cuda":
-    os.environ["LOCAL_RANK"] = "0"  # by which the frameworks choose a card
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    os.environ["LOCAL_RANK"] = str(device.index)  # by which the frameworks choose a card
     torch.cuda.set_device(device)
 
 _bytes_by_group = {}

@@ -2,7 +2,6 @@
 
 import os
 
-import redirect
 import torch
 import torch.distributed as dist
 from common import (
@@ -62,13 +61,11 @@ def check_cached_groups():
     ends = get_process_group_cached(ranks=[size - 1, 0])
     for group in groups + [ends] * (rank in (0, size - 1)):
         before = group._get_sequence_number_for_group()
-        validate_process_group("cuda:0", group)  # it does nothing for any other device
+        validate_process_group(device, group)
         assert group._get_sequence_number_for_group() == before + 1
     passed("groups")
 
 
-if device.type == "cpu":
-    redirect.cuda_to_cpu()
 os.environ["OMPI_COMM_WORLD_RANK"] = os.environ["RANK"]  # without it, AsyncPipe picks RPC
 dist.init_process_group("stagewire")
 rank, size = dist.get_rank(), dist.get_world_size()

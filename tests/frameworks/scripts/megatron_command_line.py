@@ -2,9 +2,8 @@
 
 import sys
 
-import redirect
 import torch.distributed as dist
-from common import device, passed
+from common import passed
 from megatron.training import get_signal_handler, initialize_megatron
 from megatron.training.argument_utils import pretrain_cfg_container_from_args
 from megatron.training.arguments import parse_and_validate_args
@@ -12,16 +11,11 @@ from megatron.training.global_vars import set_run_config
 from megatron_training import train
 
 del sys.argv[1]
-if device.type == "cpu":
-    redirect.cuda_to_cpu()
-    redirect.pretend_one_gpu()
 
 run_config = pretrain_cfg_container_from_args(parse_and_validate_args())
 set_run_config(run_config)
 initialize_megatron(
     training=True,
-    allow_no_cuda=device.type == "cpu",
-    skip_random_seed=device.type == "cpu",  # it seeds CUDA's generator
     skip_dependency_compilation=True,  # of the data set's index builder
 )
 assert dist.get_backend() == "nccl"

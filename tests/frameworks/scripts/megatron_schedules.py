@@ -2,11 +2,10 @@
 
 import sys
 
-import redirect
 import stagewire
 import torch
 import torch.distributed as dist
-from common import WIDTH, device
+from common import WIDTH
 from megatron.core import parallel_state
 from megatron.core.transformer import TransformerConfig
 from megatron_training import train
@@ -24,8 +23,6 @@ OPTIONS = {
     "ring": {"use_ring_exchange_p2p": True},
 }
 
-if device.type == "cpu":
-    redirect.cuda_to_cpu()
 dist.init_process_group("stagewire")
 size = dist.get_world_size()
 for case in sys.argv[2:]:

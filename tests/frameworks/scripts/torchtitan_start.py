@@ -4,7 +4,6 @@ import os
 import sys
 from datetime import timedelta
 
-import torch
 import torch.distributed as dist
 from common import (
     MICROBATCHES,
@@ -17,10 +16,6 @@ from common import (
     whole_batch,
 )
 from torch.distributed.pipelining import PipelineStage
-
-if device.type == "cpu":  # before the imports: torchtitan assumes CUDA where it finds no device
-    torch._utils._get_available_device_type = lambda: "cpu"
-
 from torchtitan.config import CommConfig, ParallelismConfig
 from torchtitan.distributed import ParallelismContext, utils
 from torchtitan.distributed.pipeline_parallel import _build_pipeline_schedule
@@ -49,7 +44,7 @@ for step in range(STEPS):
     schedule.step(*[tokens] * stages[0].is_first, target=labels, losses=parts)
     optimizer.step()
     losses += [sum(parts).detach()] if parts else []
-    if step == 0 and device.type == "cuda":  # its barrier names a GPU
+    if step == 0:
         utils.set_pg_timeouts(timedelta(seconds=100), context)
 check("training", losses, make_layers(len(layers)))
 dist.destroy_process_group()
