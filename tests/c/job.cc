@@ -69,7 +69,10 @@ void stopProcess(pid_t pid)
 
 Gate::Gate(void *stream)
 {
-    sim::launch(stream, [open = open_] { eventually([&] { return open->load(); }); });
+    sim::launch(stream, [open = open_] {
+        EXPECT_TRUE(eventually([&] { return open->load(); }))
+            << "something waited for a gated stream";
+    });
 }
 
 // ---- Links ----
