@@ -53,6 +53,13 @@ Result nvmlDeviceGetUUID(const int *device, char *text, unsigned size)
     return kSuccess;
 }
 
+// PyTorch asks when memory runs out. No process's use of a GPU is visible to another.
+Result nvmlDeviceGetComputeRunningProcesses(const int *, unsigned *count, void *)
+{
+    *count = 0;
+    return kSuccess;
+}
+
 ALWAYS(nvmlInit, kSuccess)
 ALWAYS(nvmlInit_v2, kSuccess)
 ALWAYS(nvmlShutdown, kSuccess)
@@ -61,7 +68,6 @@ ALWAYS(nvmlDeviceGetGpuFabricInfoV, kSuccess)
 // PyTorch insists that these exist.
 ALWAYS(nvmlDeviceGetNvLinkRemoteDeviceType, kNotSupported)
 ALWAYS(nvmlDeviceGetNvLinkRemotePciInfo_v2, kNotSupported)
-ALWAYS(nvmlDeviceGetComputeRunningProcesses, kNotSupported)
 ALWAYS(nvmlSystemGetCudaDriverVersion_v2, kNotSupported)
 
 } // extern "C"
