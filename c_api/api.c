@@ -87,6 +87,14 @@ sw_status_t sw_group_check(sw_group_t *group)
     return LOCKED(sw_liveness_check_group(group));
 }
 
+sw_status_t sw_group_set_timeout(sw_group_t *group, int64_t timeout_ms)
+{
+    REQUIRE_HANDLE(group);
+    sw_engine_lock();
+    group->timeout_ms = timeout_ms;
+    return sw_engine_leave(SW_OK);
+}
+
 uint64_t sw_group_id(const sw_group_t *group)
 {
     return group ? group->id : 0;
@@ -194,6 +202,7 @@ static sw_status_t wait_for(sw_request_t *request, void *const *stream, int64_t 
         sw_engine_lock();
         status = sw_request_await_and_leave(request, stream, timeout_ms);
     }
+    sw_engine_stop_if_unused();
     return told(status);
 }
 

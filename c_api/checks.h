@@ -1,6 +1,7 @@
 /* What the entry points share: they check arguments, and take and drop the engine's lock. */
 #pragma once
 
+#include "engine/cuda.h"
 #include "engine/group.h"
 #include "engine/loss.h"
 #include "engine/progress.h"
@@ -45,6 +46,8 @@ static inline sw_status_t check_may_block(void)
 static inline sw_status_t post_locked(sw_request_t *request)
 {
     SW_TRY(sw_group_usable(request->group));
+    if (request->memory == SW_MEMORY_CUDA)
+        SW_TRY(sw_cuda_set_up(request));
     SW_TRY(sw_request_prepare(request));
     return sw_request_start(request);
 }

@@ -2,6 +2,7 @@
 #include "stagewire.h"
 
 #include "checks.h"
+#include "engine/gpu_wait.h"
 #include "engine/inquiry.h"
 #include "engine/status.h"
 #include "engine/wait.h"
@@ -107,11 +108,33 @@ sw_status_t sw_collective_begin(sw_group_t *group, const char *name, sw_request_
     return post_request(request, request_out);
 }
 
-static sw_status_t end_collective(sw_request_t *request, bool only_queued)
+static sw_status_t check_collective(const sw_request_t *request)
 {
     REQUIRE_HANDLE(request);
     if (request->kind != SW_COLLECTIVE)
         return SW_FAIL(SW_ERR_INVALID, "the request is not from sw_collective_begin()");
+    return SW_OK;
+}
+
+static sw_status_t watch_collective(sw_request_t *request)
+{
+    if (!request->group || request->gpu_wait)
+        return request->failure == SW_OK ? SW_OK : sw_request_failure(request);
+    SW_TRY(sw_gpu_wait_begin(request, 0));
+    if (sw_tracing()) /* its caller learns of the end too late for a trace */
+        sw_trace_request(request);
+    return SW_OK;
+}
+
+sw_status_t sw_collective_watch(sw_request_t *request)
+{
+    SW_TRY(check_collective(request));
+    return LOCKED(watch_collective(request));
+}
+
+static sw_status_t end_collective(sw_request_t *request, bool only_queued)
+{
+    SW_TRY(check_collective(request));
     sw_engine_lock();
     if (request->group) {
         request->group->collective_on_gpu = only_queued;

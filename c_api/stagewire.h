@@ -60,6 +60,14 @@ SW_API const char *sw_last_error(void);
  * hook per process. NULL removes it. */
 SW_API void sw_set_interrupt_hook(int (*hook)(void));
 
+/* A CUDA stream can be left waiting for data that will never come: see sw_request_wait_stream().
+ * It is never let go, since later work on it would compute from garbage. The library logs `report`
+ * and calls the hook, which should end the process with _exit(). The hook runs on any thread, and
+ * must call neither this library nor CUDA. If it returns, or there is none, the request and its
+ * group fail, and the stream and the tensor's memory stay held for good. There is one hook per
+ * process. NULL removes it. */
+SW_API void sw_set_fatal_hook(void (*hook)(const char *report));
+
 /* ---- Tensors ---- */
 
 /* X(constant, value, name, bytes per element). Names are PyTorch's. Values never change. */
@@ -161,8 +169,9 @@ typedef struct sw_group_config {
     int rank;
     int size;
     const int *job_ranks; /* what messages call each member; NULL for 0 to size - 1 */
-    int64_t
-        timeout_ms; /* for the other members to arrive, here and at an NCCL lane; or SW_FOREVER */
+    /* For the other members to arrive, here and at an NCCL lane, and the least that a CUDA stream
+     * waits for one of them; or SW_FOREVER. */
+    int64_t timeout_ms;
     /* NULL, or a group whose ranks are the job's. A member that it shows to be gone then fails the
      * call at once, not at the timeout. */
     sw_group_t *job;
@@ -191,6 +200,9 @@ SW_API void sw_group_destroy(sw_group_t *group);
 /* SW_OK while the group is open and no member has died or aborted. Never waits for a peer. Call it
  * regularly while you wait for the members by other means. */
 SW_API sw_status_t sw_group_check(sw_group_t *group);
+
+/* Replace the timeout that the group was made with, for waits that start from now on. */
+SW_API sw_status_t sw_group_set_timeout(sw_group_t *group, int64_t timeout_ms);
 
 /* A random number that all members share and no other group has. */
 SW_API uint64_t sw_group_id(const sw_group_t *group);
@@ -278,6 +290,10 @@ SW_API sw_status_t sw_collective_begin(sw_group_t *group, const char *name,
 SW_API sw_status_t sw_collective_end(sw_request_t *request);
 /* The same for one that has only been queued on a GPU. A report on this rank then mentions it. */
 SW_API sw_status_t sw_collective_queued(sw_request_t *request);
+/* For one that streams wait for, and whose end you will tell with sw_collective_end(). Until then
+ * it counts as a wait. It is fatal, as sw_set_fatal_hook() describes, if it outlasts its group,
+ * that group's timeout, or a member that it needs. */
+SW_API sw_status_t sw_collective_watch(sw_request_t *request);
 
 /* Enter the group's next barrier. The request completes once every member has entered it.
  * You own *request_out; release it with sw_request_free(). */
@@ -296,9 +312,10 @@ SW_API sw_status_t sw_request_status(const sw_request_t *request);
 SW_API sw_status_t sw_request_wait(sw_request_t *request, int64_t timeout_ms);
 
 /* For a CUDA tensor: block only until the copy is queued, and make later work on `stream` follow
- * it. That work may use the tensor; its memory stays borrowed until the request completes. If the
- * sender dies after this has returned, the request fails and so does every later call on the
- * group. For other requests, the same as sw_request_wait(). */
+ * it. That work may use the tensor; its memory stays borrowed until the request completes. The
+ * stream's own wait gets this timeout or the group's, whichever is longer. If a receive outlasts
+ * that or its sender, the failure is fatal: see sw_set_fatal_hook(). For other requests, the same
+ * as sw_request_wait(). */
 SW_API sw_status_t sw_request_wait_stream(sw_request_t *request, void *stream, int64_t timeout_ms);
 
 /* Follow the waits from this request through the job, and write the report that a timeout would

@@ -26,6 +26,19 @@ static const word_t choices[] = {{"0", SW_CHOICE_OFF},     {"off", SW_CHOICE_OFF
 
 static const word_t links[] = {{"auto", false}, {"tcp", true}, {NULL, 0}};
 
+/* NVB, C2C, P2C and PXN are routes that NCCL ranks just above the level given here. */
+static const word_t p2p_levels[] = {{"LOC", SW_P2P_NEVER},
+                                    {"NVL", SW_P2P_NVL},
+                                    {"NVB", SW_P2P_NVL},
+                                    {"C2C", SW_P2P_NVL},
+                                    {"PIX", SW_P2P_PIX},
+                                    {"PXB", SW_P2P_PXB},
+                                    {"P2C", SW_P2P_PXB},
+                                    {"PXN", SW_P2P_PXB},
+                                    {"PHB", SW_P2P_PHB},
+                                    {"SYS", SW_P2P_SYS},
+                                    {NULL, 0}};
+
 static const word_t size_units[] = {{"", 1},      {"b", 1},    {"k", KIB},   {"kb", KIB},
                                     {"kib", KIB}, {"m", MIB},  {"mb", MIB},  {"mib", MIB},
                                     {"g", GIB},   {"gb", GIB}, {"gib", GIB}, {NULL, 0}};
@@ -160,11 +173,40 @@ static sw_status_t read_times(sw_settings_t *settings)
                          &settings->host_timeout);
 }
 
+/* NCCL ignores a value that it does not know, so a job may well have one. */
+static sw_p2p_level_t read_nccl_p2p_level(void)
+{
+    static const sw_p2p_level_t by_number[] = {SW_P2P_NEVER, SW_P2P_PIX, SW_P2P_PXB, SW_P2P_PHB};
+    const char *text = variable("NCCL_P2P_LEVEL");
+    int64_t level = SW_P2P_UNSET;
+    if (!text || look_up(p2p_levels, text, &level) || !isdigit((unsigned char)*skip_space(text)))
+        return (sw_p2p_level_t)level;
+    long number = strtol(text, NULL, 10);
+    return number < 4 ? by_number[number] : SW_P2P_SYS;
+}
+
+static void read_p2p(sw_settings_t *settings)
+{
+    const char *disable = variable("NCCL_P2P_DISABLE");
+    settings->p2p_level = SW_P2P_NEVER;
+    if (settings->cuda_ipc == SW_CHOICE_ON) {
+        settings->p2p_level = SW_P2P_SYS;
+    } else if (settings->cuda_ipc == SW_CHOICE_OFF) {
+        settings->why_no_p2p = "STAGEWIRE_CUDA_IPC is 0";
+    } else if (disable && strtol(disable, NULL, 0) == 1) {
+        settings->why_no_p2p = "NCCL_P2P_DISABLE is 1";
+    } else {
+        settings->p2p_level = read_nccl_p2p_level();
+        settings->why_no_p2p = "NCCL_P2P_LEVEL is LOC";
+    }
+}
+
 sw_status_t sw_settings_read(sw_settings_t *settings)
 {
     int64_t budget, staging;
     SW_TRY(read_choice("STAGEWIRE_SINGLE_COPY", &settings->single_copy));
     SW_TRY(read_choice("STAGEWIRE_CUDA_IPC", &settings->cuda_ipc));
+    read_p2p(settings);
     SW_TRY(read_choice("STAGEWIRE_NCCL", &settings->nccl));
     SW_TRY(read_quantity((quantity_t){"STAGEWIRE_SEND_BUDGET", size_units, 256 * MIB, 0, 1024 * GIB,
                                       "a size from 0 to 1024GiB, such as 256MiB"},

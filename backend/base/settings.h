@@ -8,11 +8,24 @@
 
 typedef enum sw_choice { SW_CHOICE_OFF, SW_CHOICE_ON, SW_CHOICE_AUTO } sw_choice_t;
 
+/* How far apart two GPUs are, or may be to read each other's memory. The steps are NCCL's. */
+typedef enum sw_p2p_level {
+    SW_P2P_NEVER,
+    SW_P2P_NVL, /* NVLink */
+    SW_P2P_PIX, /* one PCIe switch */
+    SW_P2P_PXB, /* several */
+    SW_P2P_PHB, /* one processor */
+    SW_P2P_SYS,
+    SW_P2P_UNSET
+} sw_p2p_level_t;
+
 #define SW_MAX_STAGING (INT64_C(64) << 30)
 
 /* Times are in nanoseconds, and an empty text means that the variable is not set. */
 typedef struct sw_settings {
     sw_choice_t single_copy, cuda_ipc, nccl;
+    sw_p2p_level_t p2p_level;
+    const char *why_no_p2p; /* static; the setting behind SW_P2P_NEVER */
     bool tcp_only;
     uint64_t send_budget, cuda_staging;
     int64_t spin_time, flush_timeout, host_timeout, hang_time, recovery_time;

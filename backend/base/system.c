@@ -101,15 +101,20 @@ sw_status_t sw_thread_start(const char *name, void *(*run)(void *), void *argume
                             pthread_t *thread_out)
 {
     sigset_t all, previous;
+    pthread_t thread;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &previous);
-    int error = pthread_create(thread_out, NULL, run, argument);
+    int error = pthread_create(&thread, NULL, run, argument);
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
     if (error) {
         errno = error;
         return SW_FAIL_ERRNO("cannot start a thread");
     }
-    pthread_setname_np(*thread_out, name);
+    pthread_setname_np(thread, name);
+    if (thread_out)
+        *thread_out = thread;
+    else
+        pthread_detach(thread);
     return SW_OK;
 }
 

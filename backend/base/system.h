@@ -24,7 +24,8 @@ sw_status_t sw_shared_map(int fd, size_t size, void **memory_out);
 void *sw_buffer_new(size_t size);
 void sw_buffer_free(void *buffer, size_t size);
 
-/* Starts a thread that takes no signals. Release with pthread_join(). */
+/* Starts a thread that takes no signals. Release with pthread_join(), unless `thread_out` is NULL.
+ */
 sw_status_t sw_thread_start(const char *name, void *(*run)(void *), void *argument,
                             pthread_t *thread_out);
 

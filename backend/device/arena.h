@@ -2,22 +2,30 @@
  *
  * It is passed by descriptor, so it outlives its sender. Users' tensors are never exported: memory
  * from `expandable_segments` has no legacy IPC handle, and an open handle would pin freed memory.
- * Not thread-safe unless stated. Calls that take a GPU are made inside sw_gpu_enter(). */
+ * Not thread-safe unless stated. */
 #pragma once
 
+#include "base/settings.h"
 #include "device/gpu.h"
 
 #include <stdatomic.h>
 
 enum { SW_ARENA_CELLS = 65536, SW_ARENA_ALIGNMENT = 2 << 20 };
+/* The first cell holds a pattern, by which a reader proves that it sees the sender's memory. */
+enum { SW_ARENA_FIRST_FREE_CELL = 1, SW_ARENA_PATTERN_SIZE = 256 };
 
 /* Host memory that both processes and both GPUs see. A slot uses the words of its first cell. */
 typedef struct sw_arena_words {
     _Atomic uint32_t filled[SW_ARENA_CELLS];
     _Atomic uint32_t drained[SW_ARENA_CELLS];
+    /* For an arena on a GPU. The alignment keeps what follows on whole pages of any size. */
+    _Alignas(64 << 10) char pattern[SW_ARENA_PATTERN_SIZE];
+    char read_back[SW_ARENA_PATTERN_SIZE];
+    sw_gpu_identity_t owner;
+    uint32_t p2p_level; /* the sender's setting */
 } sw_arena_words_t;
 
-/* One use of a run of cells. Sequences are even, and rise by two with each use of a cell. */
+/* One use of a run of cells. The sequence rises with each use of its first cell. */
 typedef struct sw_slot {
     uint32_t cell, sequence;
     uint64_t size;
@@ -29,26 +37,34 @@ typedef struct sw_arena {
     size_t size, cell_size;
     bool in_host_memory; /* then the cells follow the words, and there is no device descriptor */
     int fds[SW_ARENA_FDS];
-    bool has_memory; /* created here, or imported at the first attach */
+    const sw_gpu_t *memory_gpu; /* once `memory` has been allocated or imported */
     sw_device_memory_t memory;
     sw_arena_words_t *words;
-    struct sw_arena_view *views;
+    struct sw_arena_view *_Atomic views;
 } sw_arena_t;
 
-/* Both are released with sw_arena_close(). Adopting takes over `fds`, also when it fails, and makes
- * no driver call. */
-sw_status_t sw_arena_create(sw_arena_t *arena, sw_gpu_t *gpu, size_t size, bool in_host_memory);
+/* These make no driver call. Both are released with sw_arena_close_fds() and sw_arena_close(), also
+ * when they fail. Adopting takes over `fds`. A host arena of our own can mirror a remote one. */
+sw_status_t sw_arena_create(sw_arena_t *arena, size_t size, bool in_host_memory);
 sw_status_t sw_arena_adopt(sw_arena_t *arena, const int fds[SW_ARENA_FDS], size_t size,
                            bool in_host_memory);
-/* A host arena of our own that stands in for one on another host. Released the same way. */
-sw_status_t sw_arena_mirror(sw_arena_t *arena, size_t size);
+void sw_arena_close_fds(sw_arena_t *arena);
+
+/* The next three are slow, and may wait for all work on the GPU. One thread at a time may make
+ * them, beside any call further down. */
+
+/* Give a new arena its memory on the GPU, and attach it there. Even a failure may give a
+ * descriptor, which is the caller's to own and put in `fds`. */
+sw_status_t sw_arena_allocate(sw_arena_t *arena, sw_gpu_t *gpu, int *fd_out);
+/* Let `gpu` reach the arena. For GPU memory, that includes reading the pattern back. */
+sw_status_t sw_arena_attach(sw_arena_t *arena, sw_gpu_t *gpu);
 /* No copy of ours may still be queued on it. */
 void sw_arena_close(sw_arena_t *arena);
 
-/* Let `gpu` reach the arena. Filling and draining need this first; repeating it costs nothing. */
-sw_status_t sw_arena_attach(sw_arena_t *arena, sw_gpu_t *gpu);
-
+bool sw_arena_is_attached(const sw_arena_t *arena, const sw_gpu_t *gpu);
 bool sw_arena_holds(const sw_arena_t *arena, const sw_slot_t *slot);
+
+/* These two need the GPU attached, and entered. */
 
 /* Queue a copy into the slot, and then the mark that it is filled. */
 sw_status_t sw_arena_fill(sw_arena_t *arena, sw_gpu_t *gpu, const sw_slot_t *slot, const void *from,
@@ -65,10 +81,10 @@ char *sw_arena_bytes(const sw_arena_t *arena, const sw_slot_t *slot);
 /* The host has filled a mirror's slot. */
 void sw_arena_mark_filled(sw_arena_t *arena, const sw_slot_t *slot);
 bool sw_arena_is_filled(const sw_arena_t *arena, const sw_slot_t *slot);
+/* Also true once the slot has been drained, and its cells used again. */
+bool sw_arena_was_filled(const sw_arena_t *arena, const sw_slot_t *slot);
 /* Both copies have finished, so the cells may be used again. */
 bool sw_arena_is_free(const sw_arena_t *arena, const sw_slot_t *slot);
 uint32_t sw_arena_next_sequence(const sw_arena_t *arena, uint32_t cell);
 /* Give the slot back unread. */
 void sw_arena_discard(sw_arena_t *arena, const sw_slot_t *slot);
-/* Let a stream past its wait for a slot that is not filled. The slot does not count as filled. */
-void sw_arena_force(sw_arena_t *arena, const sw_slot_t *slot);

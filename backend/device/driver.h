@@ -22,7 +22,14 @@ enum {
     SW_CU_HANDLE_POSIX_FD = 1,
     SW_CU_LOCATION_DEVICE = 1,
     SW_CU_ACCESS_READ_WRITE = 3,
+    SW_CU_GRANULARITY_MINIMUM = 0,
+    SW_CU_HAS_VIRTUAL_MEMORY = 102,
+    SW_CU_HAS_POSIX_FD = 103,
 };
+
+typedef struct sw_cu_uuid {
+    char bytes[16];
+} sw_cu_uuid_t;
 
 typedef struct sw_cu_location {
     int type, id;
@@ -47,6 +54,9 @@ typedef struct sw_cu_access {
     X(cuGetErrorString, (int, const char **))                                                      \
     X(cuDeviceGetCount, (int *))                                                                   \
     X(cuDeviceGet, (int *, int))                                                                   \
+    X(cuDeviceGetAttribute, (int *, int, int))                                                     \
+    X(cuDeviceGetUuid_v2, (sw_cu_uuid_t *, int))                                                   \
+    X(cuDeviceGetPCIBusId, (char *, int, int))                                                     \
     X(cuDeviceCanAccessPeer, (int *, int, int))                                                    \
     X(cuDevicePrimaryCtxRetain, (void **, int))                                                    \
     X(cuDevicePrimaryCtxRelease_v2, (int))                                                         \
@@ -55,6 +65,7 @@ typedef struct sw_cu_access {
     X(cuThreadExchangeStreamCaptureMode, (int *))                                                  \
     X(cuStreamCreate, (void **, unsigned))                                                         \
     X(cuStreamDestroy_v2, (void *))                                                                \
+    X(cuStreamQuery, (void *))                                                                     \
     X(cuStreamIsCapturing, (void *, int *))                                                        \
     X(cuStreamWaitEvent, (void *, void *, unsigned))                                               \
     X(cuStreamWaitValue32_v2, (void *, sw_device_pointer_t, uint32_t, unsigned))                   \
@@ -68,6 +79,7 @@ typedef struct sw_cu_access {
     X(cuMemHostRegister_v2, (void *, size_t, unsigned))                                            \
     X(cuMemHostUnregister, (void *))                                                               \
     X(cuMemHostGetDevicePointer_v2, (sw_device_pointer_t *, void *, unsigned))                     \
+    X(cuMemGetAllocationGranularity, (size_t *, const sw_cu_allocation_t *, int))                  \
     X(cuMemCreate, (sw_device_memory_t *, size_t, const sw_cu_allocation_t *, unsigned long long)) \
     X(cuMemRelease, (sw_device_memory_t))                                                          \
     X(cuMemExportToShareableHandle, (void *, sw_device_memory_t, int, unsigned long long))         \

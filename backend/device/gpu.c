@@ -2,11 +2,14 @@
 
 #include "base/error.h"
 
+#include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
 enum { NOT_ENTERED = -1 };
 
-static sw_gpu_t *gpus;
+static pthread_mutex_t opening_lock = PTHREAD_MUTEX_INITIALIZER;
+static sw_gpu_t *_Atomic gpus;
 
 int sw_gpu_enter(const sw_gpu_t *gpu)
 {
@@ -36,6 +39,9 @@ static sw_status_t open_gpu(sw_gpu_t *gpu)
         return SW_FAIL(SW_ERR_INVALID, "the tensor's device is %d, but this process sees %d GPU(s)",
                        gpu->ordinal, count);
     SW_TRY(SW_CU(cuDeviceGet, &gpu->device, gpu->ordinal));
+    SW_TRY(SW_CU(cuDeviceGetUuid_v2, &gpu->identity.uuid, gpu->device));
+    SW_TRY(
+        SW_CU(cuDeviceGetPCIBusId, gpu->identity.bus_id, sizeof gpu->identity.bus_id, gpu->device));
     SW_TRY(SW_CU(cuDevicePrimaryCtxRetain, &gpu->context, gpu->device));
     int entered = sw_gpu_enter(gpu);
     sw_status_t status = SW_CU(cuStreamCreate, &gpu->side_stream, SW_CU_STREAM_NON_BLOCKING);
@@ -45,25 +51,34 @@ static sw_status_t open_gpu(sw_gpu_t *gpu)
     return status;
 }
 
-sw_status_t sw_gpu_get(int ordinal, sw_gpu_t **gpu_out)
+sw_gpu_t *sw_gpu_find(int ordinal)
 {
     sw_gpu_t *gpu = gpus;
     while (gpu && gpu->ordinal != ordinal)
         gpu = gpu->next;
-    if (!gpu) {
-        sw_gpu_t opened = {.next = gpus, .ordinal = ordinal};
-        if (!(gpu = malloc(sizeof *gpu)))
-            return SW_FAIL_MEMORY();
-        sw_status_t status = open_gpu(&opened);
-        if (status != SW_OK) {
-            free(gpu);
-            return status;
-        }
-        *gpu = opened;
+    return gpu;
+}
+
+static sw_status_t add_gpu(int ordinal)
+{
+    sw_gpu_t *gpu = malloc(sizeof *gpu);
+    if (!gpu)
+        return SW_FAIL_MEMORY();
+    *gpu = (sw_gpu_t){.next = gpus, .ordinal = ordinal};
+    sw_status_t status = open_gpu(gpu);
+    if (status == SW_OK)
         gpus = gpu;
-    }
-    *gpu_out = gpu;
-    return SW_OK;
+    else
+        free(gpu);
+    return status;
+}
+
+sw_status_t sw_gpu_open(int ordinal)
+{
+    pthread_mutex_lock(&opening_lock);
+    sw_status_t status = sw_gpu_find(ordinal) ? SW_OK : add_gpu(ordinal);
+    pthread_mutex_unlock(&opening_lock);
+    return status;
 }
 
 void sw_gpu_release_all(void)
@@ -86,22 +101,7 @@ void sw_gpu_release_all(void)
 void sw_gpu_forget_all(void)
 {
     gpus = NULL;
-}
-
-bool sw_gpu_open_to_peers(const sw_gpu_t *gpu)
-{
-    int count = 0;
-    sw_driver.cuDeviceGetCount(&count);
-    for (int ordinal = 0; ordinal < count; ordinal++) {
-        int other, can_access = 0;
-        if (ordinal == gpu->ordinal)
-            continue;
-        if (sw_driver.cuDeviceGet(&other, ordinal) == SW_CU_SUCCESS)
-            sw_driver.cuDeviceCanAccessPeer(&can_access, other, gpu->device);
-        if (!can_access)
-            return false;
-    }
-    return true;
+    pthread_mutex_init(&opening_lock, NULL);
 }
 
 sw_status_t sw_stream_refuse_capture(void *stream)

@@ -9,17 +9,26 @@ typedef struct sw_event {
     void *handle;
 } sw_event_t;
 
+/* Names a GPU to other processes, whose ordinals may differ. */
+typedef struct sw_gpu_identity {
+    sw_cu_uuid_t uuid;
+    char bus_id[32];
+} sw_gpu_identity_t;
+
 typedef struct sw_gpu {
     struct sw_gpu *next;
     int ordinal, device;
+    sw_gpu_identity_t identity;
     void *context;
     /* Carries only copies whose ends are both ready, so it never stalls a hardware queue. */
     void *side_stream;
     sw_event_t *spare_events;
 } sw_gpu_t;
 
-/* The GPU stays valid until sw_gpu_release_all(). */
-sw_status_t sw_gpu_get(int ordinal, sw_gpu_t **gpu_out);
+/* Starts CUDA if need be, which can take seconds, so this one is thread-safe. */
+sw_status_t sw_gpu_open(int ordinal);
+/* NULL unless it is open. It stays valid until sw_gpu_release_all(). */
+sw_gpu_t *sw_gpu_find(int ordinal);
 void sw_gpu_release_all(void);
 /* For a forked child, which must not call the driver. */
 void sw_gpu_forget_all(void);
@@ -28,9 +37,6 @@ void sw_gpu_forget_all(void);
  * a graph that another thread is capturing. Pass the result of the first to the second. */
 int sw_gpu_enter(const sw_gpu_t *gpu);
 void sw_gpu_leave(int entered);
-
-/* Whether every GPU that this process can see may read this one's memory. */
-bool sw_gpu_open_to_peers(const sw_gpu_t *gpu);
 
 /* A replayed graph would move stale data, so a capturing stream is an error. */
 sw_status_t sw_stream_refuse_capture(void *stream);

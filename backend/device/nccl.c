@@ -4,6 +4,7 @@
 
 #include <dlfcn.h>
 #include <limits.h>
+#include <stdlib.h>
 #include <time.h>
 
 sw_nccl_t sw_nccl;
@@ -11,7 +12,7 @@ sw_nccl_t sw_nccl;
 #define SYMBOL_ROW(result, symbol, parameters) {#symbol, &sw_nccl.symbol},
 static const sw_symbol_t symbols[] = {SW_NCCL_FUNCTIONS(SYMBOL_ROW){NULL, NULL}};
 
-const char *sw_nccl_load(void)
+static const char *load(void)
 {
     if (!dlopen("libcuda.so.1", RTLD_LAZY))
         return "there is no CUDA driver";
@@ -19,7 +20,26 @@ const char *sw_nccl_load(void)
     void *library = dlopen("libnccl.so.2", RTLD_LAZY);
     if (!library)
         return "libnccl.so.2 cannot be loaded";
-    return sw_symbols_find(library, symbols) ? "its NCCL is older than 2.14" : NULL;
+    int version = 0;
+    if (sw_symbols_find(library, symbols) || sw_nccl.ncclGetVersion(&version) != SW_NCCL_SUCCESS ||
+        version < SW_NCCL_OLDEST)
+        return "its NCCL is older than 2.27";
+    const char *blocking = getenv("NCCL_COMM_BLOCKING");
+    return blocking && strtol(blocking, NULL, 0) == 1 ? "NCCL_COMM_BLOCKING is 1" : NULL;
+}
+
+static const char *why_not;
+
+static void load_once(void)
+{
+    why_not = load();
+}
+
+const char *sw_nccl_load(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, load_once);
+    return why_not;
 }
 
 sw_status_t sw_nccl_check(int result, const char *function)
@@ -48,29 +68,46 @@ sw_status_t sw_comm_test(const sw_comm_t *comm)
     return sw_nccl_check(state, "NCCL");
 }
 
-static void *run_abort(void *argument)
+/* A launch's lanes share a thread, which only the first abort joins, and which ends once those that
+ * have yet to connect are aborted. So they go first, and nothing is freed before the group's end.
+ */
+static void *run_abort(void *set)
 {
-    sw_comm_t *comm = argument;
-    int entered = sw_gpu_enter(comm->gpu);
-    sw_nccl.ncclCommAbort(comm->aborted_handle);
+    int entered = sw_gpu_enter(((sw_comm_t *)set)->gpu);
+    sw_nccl.ncclGroupStart();
+    for (int connected = 0; connected < 2; connected++) {
+        for (const sw_comm_t *comm = set; comm; comm = comm->next_aborted) {
+            if (comm->connected == connected)
+                sw_nccl.ncclCommAbort(comm->aborted_handle);
+        }
+    }
+    sw_nccl.ncclGroupEnd();
     sw_gpu_leave(entered);
-    __atomic_store_n(&comm->aborting, false, __ATOMIC_RELEASE);
+    for (sw_comm_t *comm = set, *next; comm; comm = next) {
+        next = comm->next_aborted;
+        __atomic_store_n(&comm->aborting, false, __ATOMIC_RELEASE);
+    }
     return NULL;
 }
 
-void sw_comm_abort(sw_comm_t *comm)
+void sw_comm_doom(sw_comm_t *comm, sw_comm_t **set)
 {
-    if (!comm->handle)
-        return;
     comm->aborted_handle = comm->handle;
-    pthread_t thread;
-    comm->aborting = true;
-    if (sw_thread_start("sw-nccl-abort", run_abort, comm, &thread) != SW_OK) {
-        comm->aborting = false;
-        return;
-    }
-    pthread_detach(thread); /* the process may exit before anyone looks again */
     comm->handle = NULL;
+    comm->aborting = true;
+    comm->next_aborted = *set;
+    *set = comm;
+}
+
+void sw_comm_abort(sw_comm_t *set)
+{
+    /* Detached, since the process may exit before anyone looks again. */
+    if (!set || sw_thread_start("sw-nccl-abort", run_abort, set, NULL) == SW_OK)
+        return;
+    for (sw_comm_t *comm = set; comm; comm = comm->next_aborted) {
+        comm->handle = comm->aborted_handle;
+        comm->aborting = false;
+    }
 }
 
 bool sw_comm_is_idle(const sw_comm_t *comm)

@@ -5,6 +5,8 @@
 #include "device/gpu.h"
 
 enum { SW_NCCL_SUCCESS = 0, SW_NCCL_IN_PROGRESS = 7, SW_NCCL_UINT8 = 1 };
+/* Before 2.27 a thread has one launch at a time, which other threads cannot abort. */
+enum { SW_NCCL_OLDEST = 22700 };
 
 typedef struct sw_nccl_id {
     char bytes[128];
@@ -20,6 +22,7 @@ typedef struct sw_nccl_config {
 /* X(result, symbol, parameters). Communicators and streams are void *. */
 /* clang-format off */
 #define SW_NCCL_FUNCTIONS(X)                                                                       \
+    X(int, ncclGetVersion, (int *))                                                                \
     X(const char *, ncclGetErrorString, (int))                                                     \
     X(const char *, ncclGetLastError, (void *))                                                    \
     X(int, ncclGetUniqueId, (sw_nccl_id_t *))                                                      \
@@ -40,8 +43,8 @@ typedef struct sw_nccl {
 extern sw_nccl_t sw_nccl;
 
 /* Fill the table from the NCCL that the process has loaded, or else from the system's. Does not
- * start CUDA. Returns NULL, or a static text that says why NCCL cannot be used. Callers serialise
- * this. */
+ * start CUDA. Returns NULL, or a static text that says why NCCL cannot be used. Thread-safe, and
+ * slow the first time. */
 const char *sw_nccl_load(void);
 
 /* SW_PENDING for ncclInProgress. */
@@ -53,8 +56,10 @@ sw_status_t sw_nccl_check(int result, const char *function);
 typedef struct sw_comm {
     sw_gpu_t *gpu;
     void *stream;
-    void *handle; /* NULL before it is opened, and once it is aborted */
+    void *handle;   /* NULL before it is opened, and once it is aborted */
+    bool connected; /* a launch has finished */
     void *aborted_handle;
+    struct sw_comm *next_aborted;
     bool aborting; /* cleared by the abort's thread, as its last access */
 } sw_comm_t;
 
@@ -65,9 +70,11 @@ enum { SW_COMM_SENDER = 0, SW_COMM_RECEIVER = 1 };
 sw_status_t sw_comm_open(sw_comm_t *comm, const sw_nccl_id_t *id, int role);
 /* SW_PENDING while its opening or its last launch goes on, else SW_OK or its error. */
 sw_status_t sw_comm_test(const sw_comm_t *comm);
-/* Make its kernels give up. This can block until the GPU is idle, so a thread does it. Without a
- * thread nothing happens; call it again. */
-void sw_comm_abort(sw_comm_t *comm);
+/* Add an open one to a set, which starts as NULL. */
+void sw_comm_doom(sw_comm_t *comm, sw_comm_t **set);
+/* Make their kernels give up. This can block until the GPU is idle, so a thread does it. Without a
+ * thread they stay open; try again. Those of one unfinished launch must go together. */
+void sw_comm_abort(sw_comm_t *set);
 /* Whether it is not open, and no abort is under way. */
 bool sw_comm_is_idle(const sw_comm_t *comm);
 /* Waits for an abort to end. */

@@ -1,100 +1,136 @@
 #include "device/sentry.h"
 
-#include "base/error.h"
+#include "base/clock.h"
 #include "base/system.h"
 
-#include <fcntl.h>
 #include <poll.h>
-#include <sys/eventfd.h>
 
-static _Atomic uint64_t forced_count;
+#define TICK (100 * SW_MS)
+/* The engine's head start. It is counted in ticks, so that a pause of the whole process does not
+ * use it up. After a timeout the engine also needs time for its report. */
+enum { TICKS_AFTER_EXIT = 17, TICKS_AFTER_DEADLINE = 50 };
 
-uint64_t sw_sentry_forced_count(void)
+typedef void (*hook_fn)(const char *report);
+static _Atomic hook_fn fatal_hook;
+
+static struct {
+    pthread_mutex_t lock; /* covers what follows */
+    pthread_cond_t changed;
+    pthread_t thread;
+    bool running, idle;
+    sw_list_t watches;
+} sentry = {.lock = PTHREAD_MUTEX_INITIALIZER,
+            .changed = PTHREAD_COND_INITIALIZER,
+            .watches = {&sentry.watches, &sentry.watches}};
+
+void sw_set_fatal_hook(void (*hook)(const char *report))
 {
-    return atomic_load(&forced_count);
+    atomic_store(&fatal_hook, hook);
 }
 
-static void force(sw_watch_t *watch)
+void sw_fatal(const char *report)
 {
-    /* A slot that was drained may be in use again, with a later sequence in both words. */
-    uint32_t filled = atomic_load(&watch->arena->words->filled[watch->slot.cell]);
-    if (filled != watch->slot.sequence - 2)
+    sw_log("%s", report);
+    hook_fn hook = atomic_load(&fatal_hook);
+    if (hook)
+        hook(report);
+}
+
+static void report(const sw_watch_t *watch)
+{
+    sw_text_t text = {""};
+    if (watch->peer_job_rank < 0)
+        sw_text_append(&text, "rank %d timed out on its GPU in a collective", watch->job_rank);
+    else if (watch->sender_gone)
+        sw_text_append(&text, "rank %d died before its GPU had produced a message for rank %d",
+                       watch->peer_job_rank, watch->job_rank);
+    else
+        sw_text_append(&text, "rank %d timed out on its GPU in a transfer with rank %d",
+                       watch->job_rank, watch->peer_job_rank);
+    sw_text_append(&text, ". There is no report, since a call to the CUDA driver is blocked");
+    sw_fatal(text.chars);
+}
+
+static void examine(sw_watch_t *watch, int64_t now)
+{
+    if (watch->arena && sw_arena_was_filled(watch->arena, &watch->slot))
         return;
-    atomic_store(&watch->forced, true);
-    atomic_fetch_add(&forced_count, 1);
-    sw_arena_force(watch->arena, &watch->slot);
+    struct pollfd signs[] = {{.fd = watch->socket, .events = POLLRDHUP},
+                             {.fd = watch->pidfd, .events = POLLIN}};
+    watch->sender_gone = watch->sender_gone || poll(signs, 2, 0) > 0;
+    if (watch->ticks_overdue < 0 || (!watch->sender_gone && now < watch->deadline))
+        return;
+    if (++watch->ticks_overdue >= (watch->sender_gone ? TICKS_AFTER_EXIT : TICKS_AFTER_DEADLINE)) {
+        watch->ticks_overdue = -1;
+        report(watch);
+    }
 }
 
-static void *stand_guard(void *argument)
+static void *stand_guard(void *unused)
 {
-    sw_sentry_t *sentry = argument;
-    struct pollfd signs[] = {{.fd = sentry->stop_fd, .events = POLLIN},
-                             {.fd = sentry->socket, .events = POLLRDHUP},
-                             {.fd = sentry->pidfd, .events = POLLIN}};
-    while (poll(signs, 3, -1) <= 0)
-        continue;
-    pthread_mutex_lock(&sentry->lock);
-    sentry->sender_gone = true;
-    SW_LIST_EACH (node, &sentry->watches)
-        force(SW_CONTAINER(node, sw_watch_t, node));
-    pthread_mutex_unlock(&sentry->lock);
+    (void)unused;
+    pthread_mutex_lock(&sentry.lock);
+    while (sentry.running) {
+        int64_t now = sw_now();
+        SW_LIST_EACH (node, &sentry.watches)
+            examine(SW_CONTAINER(node, sw_watch_t, node), now);
+        sentry.idle = sw_list_empty(&sentry.watches);
+        if (sentry.idle)
+            pthread_cond_wait(&sentry.changed, &sentry.lock);
+        /* Also after a wake-up, or every short wait would pay for one. */
+        sentry.idle = false;
+        struct timespec next = sw_timespec(sw_read_clock(CLOCK_REALTIME) + TICK);
+        if (sentry.running)
+            pthread_cond_timedwait(&sentry.changed, &sentry.lock, &next);
+    }
+    pthread_mutex_unlock(&sentry.lock);
     return NULL;
 }
 
-static sw_status_t copy_fd(int fd, int *copy_out)
+sw_status_t sw_sentry_watch(sw_watch_t *watch)
 {
-    if (fd >= 0 && (*copy_out = sw_fd_own(fcntl(fd, F_DUPFD_CLOEXEC, 0))) < 0)
-        return SW_FAIL_ERRNO("cannot copy a descriptor");
-    return SW_OK;
-}
-
-static sw_status_t open_parts(sw_sentry_t *sentry, int socket, int pidfd)
-{
-    SW_TRY(copy_fd(socket, &sentry->socket));
-    SW_TRY(copy_fd(pidfd, &sentry->pidfd));
-    if ((sentry->stop_fd = sw_fd_own(eventfd(0, EFD_CLOEXEC))) < 0)
-        return SW_FAIL_ERRNO("cannot create an eventfd");
-    return sw_thread_start("sw-sentry", stand_guard, sentry, &sentry->thread);
-}
-
-static void close_parts(sw_sentry_t *sentry)
-{
-    sw_fd_close(&sentry->stop_fd);
-    sw_fd_close(&sentry->socket);
-    sw_fd_close(&sentry->pidfd);
-    pthread_mutex_destroy(&sentry->lock);
-}
-
-sw_status_t sw_sentry_start(sw_sentry_t *sentry, int socket, int pidfd)
-{
-    *sentry = (sw_sentry_t){.stop_fd = -1, .socket = -1, .pidfd = -1};
-    pthread_mutex_init(&sentry->lock, NULL);
-    sw_list_init(&sentry->watches);
-    sw_status_t status = open_parts(sentry, socket, pidfd);
-    if (status != SW_OK)
-        close_parts(sentry);
+    pthread_mutex_lock(&sentry.lock);
+    sw_status_t status =
+        sentry.running ? SW_OK : sw_thread_start("sw-sentry", stand_guard, NULL, &sentry.thread);
+    sentry.running = status == SW_OK;
+    if (sentry.running)
+        sw_list_append(&sentry.watches, &watch->node);
+    if (sentry.idle)
+        pthread_cond_signal(&sentry.changed);
+    pthread_mutex_unlock(&sentry.lock);
     return status;
 }
 
-void sw_sentry_stop(sw_sentry_t *sentry)
+void sw_sentry_unwatch(sw_watch_t *watch)
 {
-    eventfd_write(sentry->stop_fd, 1);
-    pthread_join(sentry->thread, NULL);
-    close_parts(sentry);
-}
-
-void sw_sentry_watch(sw_sentry_t *sentry, sw_watch_t *watch)
-{
-    pthread_mutex_lock(&sentry->lock);
-    sw_list_append(&sentry->watches, &watch->node);
-    if (sentry->sender_gone)
-        force(watch);
-    pthread_mutex_unlock(&sentry->lock);
-}
-
-void sw_sentry_unwatch(sw_sentry_t *sentry, sw_watch_t *watch)
-{
-    pthread_mutex_lock(&sentry->lock);
+    pthread_mutex_lock(&sentry.lock);
     sw_list_remove(&watch->node);
-    pthread_mutex_unlock(&sentry->lock);
+    pthread_mutex_unlock(&sentry.lock);
+}
+
+void sw_sentry_note_exit(sw_watch_t *watch)
+{
+    pthread_mutex_lock(&sentry.lock);
+    watch->sender_gone = true;
+    watch->socket = watch->pidfd = -1;
+    pthread_mutex_unlock(&sentry.lock);
+}
+
+void sw_sentry_stop(void)
+{
+    pthread_mutex_lock(&sentry.lock);
+    bool was_running = sentry.running;
+    sentry.running = false;
+    pthread_cond_signal(&sentry.changed);
+    pthread_mutex_unlock(&sentry.lock);
+    if (was_running)
+        pthread_join(sentry.thread, NULL);
+}
+
+void sw_sentry_forget(void)
+{
+    pthread_mutex_init(&sentry.lock, NULL);
+    pthread_cond_init(&sentry.changed, NULL);
+    sentry.running = sentry.idle = false;
+    sw_list_init(&sentry.watches);
 }

@@ -1,38 +1,35 @@
-/* Frees our streams when the sender that they wait for dies.
+/* Ends a stream's wait that the engine cannot attend to.
  *
- * The progress thread cannot be trusted with this. While a stream is stuck, so is a cudaFree() or a
- * launch into a full queue, and those can block other threads' driver calls, which hold the
- * engine's lock. So the sentry is a thread that takes neither that lock nor any of the driver's. */
+ * While a stream is stuck, so is a cudaFree() or a launch into a full queue, and those can block
+ * other threads' driver calls, which hold the engine's lock. So the sentry is a thread that takes
+ * neither that lock nor any of the driver's. It acts only when the engine is late. Thread-safe. */
 #pragma once
 
+#include "base/list.h"
 #include "device/arena.h"
 
-#include <pthread.h>
-
-/* A slot that a stream may be waiting for. The caller owns it. */
+/* The caller owns it, and changes nothing while it is watched. */
 typedef struct sw_watch {
     sw_list_t node;
-    sw_arena_t *arena;
+    int job_rank, peer_job_rank; /* the second is -1 for a collective */
+    int64_t deadline;
+    const sw_arena_t *arena; /* if set, the wait is over once `slot` has been filled */
     sw_slot_t slot;
-    /* The stream was let past an unfilled slot, and its tensor holds garbage. */
-    _Atomic bool forced;
+    int socket, pidfd; /* show the sender's exit; either may be -1 */
+    bool sender_gone;
+    int ticks_overdue;
 } sw_watch_t;
 
-typedef struct sw_sentry {
-    pthread_t thread;
-    int stop_fd, socket, pidfd;
-    pthread_mutex_t lock; /* covers what follows */
-    sw_list_t watches;
-    bool sender_gone;
-} sw_sentry_t;
-
-/* Watches copies of `socket` and `pidfd`; either may be -1. Release with sw_sentry_stop(). */
-sw_status_t sw_sentry_start(sw_sentry_t *sentry, int socket, int pidfd);
-void sw_sentry_stop(sw_sentry_t *sentry);
-
 /* Call before queueing the wait. Release with sw_sentry_unwatch(). */
-void sw_sentry_watch(sw_sentry_t *sentry, sw_watch_t *watch);
-void sw_sentry_unwatch(sw_sentry_t *sentry, sw_watch_t *watch);
+sw_status_t sw_sentry_watch(sw_watch_t *watch);
+void sw_sentry_unwatch(sw_watch_t *watch);
+/* Call before closing the watch's descriptors. */
+void sw_sentry_note_exit(sw_watch_t *watch);
 
-/* How many watches this process has forced. It rises before the stream moves. */
-uint64_t sw_sentry_forced_count(void);
+/* With nothing watched. */
+void sw_sentry_stop(void);
+/* For a forked child. */
+void sw_sentry_forget(void);
+
+/* Log the report and run the application's fatal hook, which may not return. */
+void sw_fatal(const char *report);

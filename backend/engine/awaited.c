@@ -1,7 +1,9 @@
 /* What this process is waiting for, as reports and timeouts tell it. */
 #include "engine/wait.h"
 
+#include "engine/cuda.h"
 #include "engine/describe.h"
+#include "engine/gpu_wait.h"
 #include "engine/inquiry.h"
 #include "engine/receive.h"
 #include "engine/roll_call.h"
@@ -13,11 +15,16 @@
 /* Shorter timeouts are how programs poll, so they are not held up by an inquiry. */
 enum { SHORTEST_EXPLAINED_MS = 100 };
 
-bool sw_wait_is_active(const sw_request_t *request, int64_t now)
+static bool is_active_on_host(const sw_request_t *request, int64_t now)
 {
     /* A program that posts between its polls is only keeping an eye on the request. */
     return request->waiters > 0 ||
            (now - request->polled_at < POLLING_GAP && request->polled_at >= sw_engine.posted_at);
+}
+
+bool sw_wait_is_active(const sw_request_t *request, int64_t now)
+{
+    return request->gpu_wait || is_active_on_host(request, now);
 }
 
 void sw_wait_forget(sw_request_t *request)
@@ -55,14 +62,14 @@ const sw_request_t *sw_wait_first_part(const sw_request_t *request)
         return request;
     SW_LIST_EACH (node, &request->compound.parts) {
         const sw_request_t *part = SW_CONTAINER(node, sw_request_t, in_whole);
-        if (!sw_request_is_moving(part) && !(part->cuda && part->cuda->queued))
+        if (!sw_request_is_moving(part) && !sw_request_is_queued(part))
             return part;
     }
     return SW_CONTAINER(request->compound.parts.next, sw_request_t, in_whole);
 }
 
 /* Of several threads, one that listens for any rank is likely to be a helper, and so is the one
- * that has waited longest. */
+ * that has waited longest. A stream's wait counts unless a thread waits for some other rank. */
 sw_request_t *sw_wait_current(int64_t now)
 {
     sw_request_t *current = NULL;
@@ -71,12 +78,14 @@ sw_request_t *sw_wait_current(int64_t now)
         sw_request_t *request = SW_CONTAINER(node, sw_request_t, in_waits);
         bool listening = request->kind == SW_RECEIVE && request->rank == SW_ANY_SOURCE;
         int weight = 1 + (request->waiters > 0) + 2 * !listening;
-        if (sw_wait_is_active(request, now) && weight >= best) {
+        if (is_active_on_host(request, now) && weight >= best) {
             best = weight;
             current = request;
         }
     }
-    return current;
+    bool for_a_rank = best > 2 && !sw_request_is_up_to_gpu(sw_wait_first_part(current));
+    sw_request_t *on_gpu = for_a_rank ? NULL : sw_gpu_wait_current();
+    return on_gpu ? on_gpu : current;
 }
 
 /* ---- Timeouts ---- */
@@ -88,6 +97,8 @@ static void append_own_view(const sw_request_t *request, sw_text_t *text)
                        ": the first NCCL transfer blocks until that rank has posted its side");
     else if (sw_request_is_up_to_gpu(request))
         sw_text_append(text, ": the copy is queued on the GPU, behind unfinished work");
+    else if (sw_cuda_awaits_sender(request))
+        sw_text_append(text, ": the copy is queued on the GPU, and the sender's has not run");
     else if (request->kind == SW_SEND)
         sw_send_explain(request, text);
     else if (request->kind == SW_RECEIVE)

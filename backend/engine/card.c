@@ -46,12 +46,11 @@ static sw_status_t choose_address(const sw_listen_order_t *order, const char *re
     return sw_interface_choose(&sw_engine.settings, &routed, inet_out);
 }
 
-static sw_status_t listen_on(sw_reach_t reach, const sw_inet_t *inet)
+static sw_status_t listen_on(sw_reach_t reach, const sw_inet_t *inet, const char *why_no_nccl)
 {
     /* Decided once, since peers keep the answer. */
     if (sw_engine.network.reach == SW_REACH_NONE)
-        sw_engine.why_no_nccl =
-            sw_engine.settings.nccl == SW_CHOICE_OFF ? "STAGEWIRE_NCCL is 0" : sw_nccl_load();
+        sw_engine.why_no_nccl = why_no_nccl;
     return sw_network_listen(&sw_engine.network, reach, inet);
 }
 
@@ -60,9 +59,11 @@ sw_status_t sw_card_listen(sw_card_t *card, const sw_listen_order_t *order,
 {
     sw_inet_t inet = {0};
     sw_status_t status = choose_address(order, rendezvous_host, &inet);
+    const char *why_no_nccl =
+        sw_engine.settings.nccl == SW_CHOICE_OFF ? "STAGEWIRE_NCCL is 0" : sw_nccl_load();
     sw_engine_lock();
     if (status == SW_OK && inet.family)
-        status = listen_on((sw_reach_t)order->reach, &inet);
+        status = listen_on((sw_reach_t)order->reach, &inet, why_no_nccl);
     describe_listener(card);
     card->step = status == SW_OK ? order->step : SW_LISTEN_FAILED;
     return sw_engine_leave(status);

@@ -1,5 +1,6 @@
 #include "engine/compound.h"
 
+#include "engine/cuda.h"
 #include "engine/group.h"
 #include "engine/loss.h"
 #include "engine/nccl_lane.h"
@@ -50,11 +51,25 @@ sw_status_t sw_draft_add(sw_draft_t *draft, sw_request_kind_t kind, const sw_ten
 
 /* ---- Posting ---- */
 
+/* SW_PENDING if the lock was dropped after the lanes had been chosen. */
+static sw_status_t open_ways(sw_draft_t *draft)
+{
+    if (draft->group->leaves_host)
+        SW_TRY(sw_nccl_open(draft->group, &draft->parts));
+    SW_LIST_EACH (node, &draft->parts)
+        SW_TRY(sw_cuda_open_outbox(part_of(node)));
+    return SW_OK;
+}
+
 static sw_status_t prepare_all(sw_draft_t *draft)
 {
     SW_TRY(sw_group_usable(draft->group));
-    if (draft->group->leaves_host)
-        SW_TRY(sw_nccl_open(draft->group, &draft->parts));
+    SW_LIST_EACH (node, &draft->parts)
+        SW_TRY(sw_cuda_open_gpu(part_of(node)));
+    sw_status_t status;
+    while ((status = open_ways(draft)) == SW_PENDING)
+        continue;
+    SW_TRY(status);
     SW_LIST_EACH (node, &draft->parts)
         SW_TRY(sw_request_prepare(part_of(node)));
     return SW_OK;
@@ -197,7 +212,7 @@ void sw_compound_on_part_failure(const sw_request_t *part)
 static bool waits_for_a_peer(sw_request_t *compound)
 {
     SW_LIST_EACH (node, &compound->compound.parts) {
-        if (!(part_of(node)->cuda && part_of(node)->cuda->queued))
+        if (!sw_request_is_queued(part_of(node)))
             return true;
     }
     return false;

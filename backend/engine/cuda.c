@@ -1,10 +1,13 @@
 #include "engine/cuda.h"
 
+#include "engine/gpu_wait.h"
 #include "engine/group.h"
+#include "engine/inbox.h"
 #include "engine/liveness.h"
-#include "engine/loss.h"
 #include "engine/nccl_lane.h"
+#include "engine/outbox.h"
 #include "engine/peer.h"
+#include "engine/progress.h"
 
 #include <stdlib.h>
 
@@ -14,6 +17,54 @@
 #define LAZY_POLL (500 * SW_US)
 #define SLOWEST_POLL (5 * SW_MS)
 enum { BACKOFF_DIVISOR = 16, BUSY_STREAMS_NOTED = 8 };
+
+/* ---- Slow first steps ---- */
+
+static bool has_gpu_bytes(const sw_request_t *request)
+{
+    return request->memory == SW_MEMORY_CUDA && request->layout.size > 0;
+}
+
+static sw_status_t open_gpu(void *request)
+{
+    return sw_gpu_open(((const sw_request_t *)request)->device);
+}
+
+sw_status_t sw_cuda_open_gpu(sw_request_t *request)
+{
+    if (!has_gpu_bytes(request) || sw_gpu_find(request->device))
+        return SW_OK;
+    SW_TRY(sw_engine_unlocked(open_gpu, request));
+    return sw_group_usable(request->group);
+}
+
+/* NULL for a send to a peer that is gone, which fails as it starts. */
+static sw_peer_t *staging_peer(const sw_request_t *request)
+{
+    if (request->kind != SW_SEND || request->lane || !has_gpu_bytes(request))
+        return NULL;
+    sw_peer_t *peer = request->group->members[request->rank].peer;
+    return peer->gone ? NULL : peer;
+}
+
+sw_status_t sw_cuda_open_outbox(sw_request_t *request)
+{
+    sw_peer_t *peer = staging_peer(request);
+    if (!peer || sw_outbox_find(peer, sw_gpu_find(request->device)))
+        return SW_OK;
+    SW_TRY(sw_outbox_open(peer, sw_gpu_find(request->device)));
+    SW_TRY(sw_group_usable(request->group));
+    return SW_PENDING;
+}
+
+sw_status_t sw_cuda_set_up(sw_request_t *request)
+{
+    SW_TRY(sw_cuda_open_gpu(request));
+    sw_status_t status;
+    while ((status = sw_cuda_open_outbox(request)) == SW_PENDING)
+        continue;
+    return status;
+}
 
 /* ---- A request's CUDA state ---- */
 
@@ -30,10 +81,13 @@ static sw_status_t attach(sw_request_t *request, sw_gpu_t *gpu)
     sw_list_init(&transfer->shipments);
     sw_list_init(&transfer->nccl.in_lane);
     request->cuda = transfer;
+    sw_engine.cuda_transfers++;
     SW_TRY(sw_event_get(gpu, &transfer->event));
     /* A send records its event when it knows whether its copy goes first. */
-    if (request->kind == SW_SEND && !request->lane)
-        return sw_outbox_get(request->group->members[request->rank].peer, gpu, &transfer->outbox);
+    if (staging_peer(request)) {
+        transfer->outbox = sw_outbox_hold(sw_outbox_find(staging_peer(request), gpu));
+        return SW_OK;
+    }
     return SW_CU(cuEventRecord, transfer->event->handle, transfer->stream);
 }
 
@@ -41,8 +95,7 @@ sw_status_t sw_cuda_attach(sw_request_t *request)
 {
     if (request->layout.size == 0)
         return SW_OK;
-    sw_gpu_t *gpu;
-    SW_TRY(sw_gpu_get(request->device, &gpu));
+    sw_gpu_t *gpu = sw_gpu_find(request->device);
     int entered = sw_gpu_enter(gpu);
     sw_status_t status = attach(request, gpu);
     if (status != SW_OK)
@@ -55,6 +108,7 @@ void sw_cuda_detach(sw_request_t *request)
 {
     sw_cuda_transfer_t *transfer = request->cuda;
     request->cuda = NULL;
+    sw_engine.cuda_transfers--;
     request->lane = NULL;
     sw_list_remove(&transfer->in_engine);
     sw_list_remove(&transfer->nccl.in_lane);
@@ -64,14 +118,8 @@ void sw_cuda_detach(sw_request_t *request)
     if (transfer->outbox)
         sw_outbox_put(transfer->outbox);
     if (transfer->inbox)
-        sw_inbox_detach(transfer);
+        sw_inbox_put(transfer->inbox);
     free(transfer);
-}
-
-void sw_cuda_release_idle_arenas(sw_peer_t *peer)
-{
-    sw_outbox_release_idle(peer);
-    sw_inbox_release_idle(peer);
 }
 
 bool sw_cuda_is_ready(sw_request_t *request)
@@ -96,18 +144,8 @@ sw_status_t sw_cuda_record_copy(sw_request_t *request, void *stream, size_t size
     transfer->copying = true;
     transfer->stream = stream;
     request->done += size;
-    sw_engine.cuda_moved_at = sw_now();
+    sw_engine.cuda_moved_at = transfer->recorded_at = sw_now();
     return SW_CU(cuEventRecord, transfer->event->handle, stream);
-}
-
-sw_status_t sw_cuda_blame_sender(const sw_request_t *request, const char *consequence)
-{
-    const sw_member_t *member = &request->group->members[request->rank];
-    bool left = member->presence == SW_MEMBER_LEFT || member->presence == SW_MEMBER_ABORTED;
-    sw_error_set("rank %d %s before its GPU had produced the message%s", member->job_rank,
-                 left ? "exited" : "died", consequence);
-    sw_loss_add_context(member);
-    return SW_ERR_PEER_DIED;
 }
 
 void sw_cuda_fail_group(sw_request_t *request, sw_status_t status)
@@ -150,13 +188,6 @@ void sw_cuda_mark_queued(sw_request_t *request)
     sw_cuda_activate(request);
 }
 
-static void notice_forced_wait(sw_request_t *request)
-{
-    if (request->failure != SW_OK || !atomic_load(&request->cuda->watch.forced))
-        return;
-    sw_cuda_fail_group(request, sw_cuda_blame_sender(request, ", and the tensor holds garbage"));
-}
-
 /* Fails the request if its frames will never be read. */
 static bool frames_have_left(sw_request_t *request)
 {
@@ -181,7 +212,6 @@ static void finish_if_copied(sw_request_t *request)
     transfer->copying = request->lane != NULL;
     if (status != SW_OK && request->failure == SW_OK)
         sw_cuda_fail_group(request, status);
-    notice_forced_wait(request);
     if (request->lane ? !sw_nccl_may_complete(request)
                       : request->failure == SW_OK && !frames_have_left(request))
         return;
@@ -191,6 +221,8 @@ static void finish_if_copied(sw_request_t *request)
 
 void sw_cuda_advance(sw_request_t *request)
 {
+    if (sw_cuda_awaits_sender(request))
+        return; /* the driver could add nothing, and may be blocked behind that stream */
     int entered = sw_gpu_enter(request->cuda->gpu);
     sw_cuda_ship(request->cuda);
     if (request->cuda->queued)
@@ -200,18 +232,6 @@ void sw_cuda_advance(sw_request_t *request)
     else
         sw_cuda_receive_pieces(request);
     sw_gpu_leave(entered);
-}
-
-/* Visits each active request once, although a visit may complete any of them. */
-static void visit_requests(void (*visit)(sw_request_t *request, void *argument), void *argument)
-{
-    sw_list_t unvisited;
-    sw_list_init(&unvisited);
-    sw_list_append_all(&unvisited, &sw_engine.cuda_requests);
-    for (sw_list_t *node; (node = sw_list_pop(&unvisited));) {
-        sw_list_append(&sw_engine.cuda_requests, node);
-        visit(SW_CONTAINER(node, sw_cuda_transfer_t, in_engine)->request, argument);
-    }
 }
 
 typedef struct poll {
@@ -225,9 +245,8 @@ typedef struct poll {
 
 /* A host that runs ahead leaves many copies on one stream, and only the oldest is worth asking
  * about. */
-static void poll_request(sw_request_t *request, void *argument)
+static void poll_request(sw_request_t *request, poll_t *poll)
 {
-    poll_t *poll = argument;
     sw_cuda_transfer_t *transfer = request->cuda;
     if (needs_the_host(transfer)) {
         poll->copies_to_queue = true;
@@ -249,14 +268,27 @@ static void poll_request(sw_request_t *request, void *argument)
     sw_request_release(request);
 }
 
+/* Visits each once, although a visit may complete any of them. */
+static void poll_requests(poll_t *poll)
+{
+    sw_list_t unvisited;
+    sw_list_init(&unvisited);
+    sw_list_append_all(&unvisited, &sw_engine.cuda_requests);
+    for (sw_list_t *node; (node = sw_list_pop(&unvisited));) {
+        sw_list_append(&sw_engine.cuda_requests, node);
+        poll_request(SW_CONTAINER(node, sw_cuda_transfer_t, in_engine)->request, poll);
+    }
+}
+
 void sw_cuda_poll(int64_t now)
 {
-    poll_t poll = {.copies_to_queue = sw_outbox_poll_all()};
-    visit_requests(poll_request, &poll);
-    poll.copies_to_queue |= sw_inbox_poll_all();
-    bool lanes_busy = sw_nccl_poll(), waits_untimed = sw_stream_waits_poll();
-    if (!poll.copies_to_queue && !lanes_busy && !waits_untimed &&
-        sw_list_empty(&sw_engine.cuda_requests))
+    poll_t poll = {.copies_to_queue = sw_cuda_poll_outboxes()};
+    poll_requests(&poll);
+    poll.copies_to_queue |= sw_cuda_return_drained_pieces();
+    bool again = sw_nccl_poll();
+    again |= sw_stream_waits_poll();
+    again |= sw_chore_poll();
+    if (!poll.copies_to_queue && !again && sw_list_empty(&sw_engine.cuda_requests))
         return;
     int64_t backoff = SW_MIN((now - sw_engine.cuda_moved_at) / BACKOFF_DIVISOR, SLOWEST_POLL);
     int64_t delay = SW_MAX(backoff, poll.copies_to_queue ? EAGER_POLL : LAZY_POLL);
@@ -264,19 +296,14 @@ void sw_cuda_poll(int64_t now)
     sw_engine_wake_by(SW_TIMER_CUDA, end + SW_MAX(delay, end - now));
 }
 
-static void visit_forced(sw_request_t *request, void *unused)
+bool sw_cuda_has_copy_from_before(int64_t time)
 {
-    (void)unused;
-    notice_forced_wait(request);
-}
-
-void sw_cuda_notice_forced_waits(void)
-{
-    uint64_t count = sw_sentry_forced_count();
-    if (count == sw_engine.cuda_forced_seen)
-        return;
-    sw_engine.cuda_forced_seen = count;
-    visit_requests(visit_forced, NULL);
+    SW_LIST_EACH (node, &sw_engine.cuda_requests) {
+        const sw_cuda_transfer_t *transfer = SW_CONTAINER(node, sw_cuda_transfer_t, in_engine);
+        if (sw_request_is_up_to_gpu(transfer->request) && transfer->recorded_at < time)
+            return true;
+    }
+    return false;
 }
 
 /* ---- Waiting on a stream ---- */
@@ -304,7 +331,7 @@ sw_status_t sw_cuda_refuse_capture(sw_request_t *request, void *stream)
     return on_gpu_of(request, refuse_capture, stream);
 }
 
-bool sw_cuda_queue_on(sw_request_t *request, void *stream)
+bool sw_cuda_queue_on(sw_request_t *request, void *stream, int64_t timeout_ms)
 {
     if (request->lane || (request->kind == SW_SEND && request->done > 0))
         return false; /* it waits for its envelope, or is going in pieces on the side stream */
@@ -312,15 +339,15 @@ bool sw_cuda_queue_on(sw_request_t *request, void *stream)
     if (request->kind == SW_SEND)
         sw_cuda_send_on(request, stream);
     else
-        sw_cuda_receive_on(request, stream);
+        sw_cuda_receive_on(request, stream, timeout_ms);
     bool queued = request->cuda && request->cuda->queued && request->failure == SW_OK;
     sw_request_release(request);
     return queued;
 }
 
-sw_status_t sw_cuda_order_after(sw_request_t *request, void *stream)
+sw_status_t sw_cuda_order_after(sw_request_t *request, void *stream, int64_t timeout_ms)
 {
-    if (request->lane)
-        request->cuda->nccl.relied_on = true;
+    if (request->lane && request->failure == SW_OK && !request->gpu_wait)
+        SW_TRY(sw_gpu_wait_begin(request, timeout_ms));
     return on_gpu_of(request, sw_cuda_follow, stream);
 }

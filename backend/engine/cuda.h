@@ -16,6 +16,13 @@
 
 /* ---- Both directions: cuda.c ---- */
 
+/* Before a request is prepared; the second once its lane is known. They drop the lock the first
+ * time, and do nothing for a CPU tensor. The second gives SW_PENDING if it has dropped it. */
+sw_status_t sw_cuda_open_gpu(sw_request_t *request);
+sw_status_t sw_cuda_open_outbox(sw_request_t *request);
+/* Both, for a request by itself and with no lane. */
+sw_status_t sw_cuda_set_up(sw_request_t *request);
+
 /* Give a new request its CUDA state, unless the tensor is empty. Release with sw_cuda_detach(). */
 sw_status_t sw_cuda_attach(sw_request_t *request);
 void sw_cuda_detach(sw_request_t *request);
@@ -29,17 +36,15 @@ void sw_cuda_advance(sw_request_t *request);
 void sw_cuda_poll(int64_t now);
 /* Something has changed, so poll soon. */
 void sw_cuda_poll_soon(void);
+/* Whether our own GPU has yet to run a copy that was queued before then, and needs no peer. */
+bool sw_cuda_has_copy_from_before(int64_t time);
 
-/* The three steps of a wait on a stream. The first and last do nothing for a CPU request. */
+/* The three steps of a wait on a stream. The first and last do nothing for a CPU request. The
+ * timeout is the caller's, for gpu_wait.h. */
 sw_status_t sw_cuda_refuse_capture(sw_request_t *request, void *stream);
 /* True if the whole copy could be queued now. After a failure the request may have been freed. */
-bool sw_cuda_queue_on(sw_request_t *request, void *stream);
-sw_status_t sw_cuda_order_after(sw_request_t *request, void *stream);
-
-/* Fail the groups whose streams the sentry has let past a dead sender's message. */
-void sw_cuda_notice_forced_waits(void);
-/* Free the arenas shared with a peer that is gone, as far as nothing uses them. */
-void sw_cuda_release_idle_arenas(sw_peer_t *peer);
+bool sw_cuda_queue_on(sw_request_t *request, void *stream, int64_t timeout_ms);
+sw_status_t sw_cuda_order_after(sw_request_t *request, void *stream, int64_t timeout_ms);
 
 /* For the two files below, inside sw_gpu_enter(). */
 bool sw_cuda_is_ready(sw_request_t *request);
@@ -47,8 +52,6 @@ bool sw_cuda_is_ready(sw_request_t *request);
 sw_status_t sw_cuda_follow(sw_request_t *request, void *stream);
 /* Note that a copy of `size` more bytes has been queued on `stream`. */
 sw_status_t sw_cuda_record_copy(sw_request_t *request, void *stream, size_t size);
-/* For a receive whose sender has gone with its copy unfinished. */
-sw_status_t sw_cuda_blame_sender(const sw_request_t *request, const char *consequence);
 /* The peer can no longer be kept in step, so the group fails with the request. */
 void sw_cuda_fail_group(sw_request_t *request, sw_status_t status);
 
@@ -62,32 +65,24 @@ void sw_cuda_send_on(sw_request_t *request, void *stream);
 /* Post the request's filled pieces to a remote peer, as far as the link has room. */
 void sw_cuda_ship(sw_cuda_transfer_t *transfer);
 void sw_cuda_drop_shipments(sw_cuda_transfer_t *transfer);
-/* False if the frame is malformed. */
-bool sw_cuda_on_freed(const sw_peer_t *peer, const sw_control_t *frame);
-/* Stage sends that were waiting for room. True if some still wait. */
-bool sw_outbox_poll_all(void);
-/* Finds or allocates our arena for that peer and GPU. Release with sw_outbox_put(). */
-sw_status_t sw_outbox_get(sw_peer_t *peer, sw_gpu_t *gpu, struct sw_outbox **outbox_out);
-void sw_outbox_put(struct sw_outbox *outbox);
-void sw_outbox_release_idle(const sw_peer_t *peer);
-/* A static text, or NULL if our sends to this local peer are staged on the GPU, or would be. */
-const char *sw_outbox_why_not_ipc(const sw_peer_t *peer);
+/* Stage sends that were waiting for room, and make offers that were. True if some still wait. */
+bool sw_cuda_poll_outboxes(void);
 
 /* ---- Receiving: cuda_receive.c ---- */
 
-/* Both are false if the frame is malformed. */
-bool sw_cuda_on_arena(sw_peer_t *peer, const sw_control_t *frame);
+/* False if the frame is malformed. */
 bool sw_cuda_on_piece(sw_peer_t *peer, const sw_control_t *frame);
 /* Where the bytes that follow a remote PIECE frame go; NULL if it is malformed. */
 char *sw_cuda_piece_place(sw_peer_t *peer, const sw_control_t *frame);
 /* Tell remote senders of the slots that have been drained. True if some have yet to be. */
-bool sw_inbox_poll_all(void);
+bool sw_cuda_return_drained_pieces(void);
 void sw_cuda_discard_pieces(sw_message_t *message);
 void sw_cuda_receive_pieces(sw_request_t *request);
-void sw_cuda_receive_on(sw_request_t *request, void *stream);
-/* Let go of the inbox that the request has copied from. */
-void sw_inbox_detach(sw_cuda_transfer_t *transfer);
-void sw_inbox_release_idle(sw_peer_t *peer);
+void sw_cuda_receive_on(sw_request_t *request, void *stream, int64_t timeout_ms);
+/* Whether a stream waits for the request's sender to fill a slot. */
+bool sw_cuda_awaits_sender(const sw_request_t *request);
+/* For a receive whose slot is not filled: an error if its sender has gone or failed. */
+sw_status_t sw_cuda_check_sender(const sw_request_t *request);
 
 /* ---- Tracing: stream_trace.c ---- */
 

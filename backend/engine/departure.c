@@ -53,6 +53,16 @@ sw_status_t sw_liveness_check_member(const sw_group_t *group, int rank)
     return status;
 }
 
+sw_status_t sw_liveness_check_leavers(const sw_group_t *group, uint64_t collective)
+{
+    for (int i = 0; group->departed && i < group->near_count; i++) {
+        const sw_member_t *member = &group->members[group->near[i]];
+        if (member->presence == SW_MEMBER_LEFT && member->collectives_entered < collective)
+            return sw_liveness_check_member(group, group->near[i]);
+    }
+    return SW_OK;
+}
+
 /* ---- Large groups ---- */
 
 static bool is_large(const sw_group_t *group)
@@ -139,7 +149,7 @@ static void fail_transfers_with(sw_group_t *group, int rank)
     SW_LIST_EACH (node, &group->transfers) {
         sw_request_t *request = SW_CONTAINER(node, sw_request_t, in_group);
         const sw_message_t *message = request->kind == SW_RECEIVE ? request->receive.message : NULL;
-        bool safe = (message && !message->lost) || (request->cuda && request->cuda->queued);
+        bool safe = (message && !message->lost) || sw_request_is_queued(request);
         if (request->rank == rank && !safe)
             sw_request_fail(request, sw_liveness_check_member(group, rank));
     }
@@ -170,6 +180,7 @@ void sw_liveness_on_leave(sw_group_t *group, const sw_control_t *frame)
     if (member->presence != SW_MEMBER_PRESENT || frame->index == group->rank)
         return;
     member->abandoned_by_it = frame->detail;
+    member->collectives_entered = frame->collectives;
     sw_presence_t how = frame->flags & SW_FLAG_ABORTED ? SW_MEMBER_ABORTED : SW_MEMBER_LEFT;
     depart(group, (sw_departure_t){frame->index, how, frame->count});
 }

@@ -2,11 +2,13 @@
 
 #include "engine/barrier.h"
 #include "engine/cuda.h"
+#include "engine/inbox.h"
 #include "engine/inquiry.h"
 #include "engine/join.h"
 #include "engine/liveness.h"
 #include "engine/loss.h"
 #include "engine/nccl_lane.h"
+#include "engine/outbox.h"
 #include "engine/peer.h"
 #include "engine/receive.h"
 #include "engine/roll_call.h"
@@ -133,9 +135,15 @@ static bool dispatch_control(sw_peer_t *peer, const sw_control_t *frame, const c
         peer->charged -= SW_MIN(frame->count, peer->charged);
         return true;
     case SW_FRAME_ARENA:
-        return sw_cuda_on_arena(peer, frame);
+        return sw_inbox_on_arena(peer, frame);
     case SW_FRAME_FREED:
-        return sw_cuda_on_freed(peer, frame);
+        return sw_outbox_on_freed(peer, frame);
+    case SW_FRAME_PROVEN:
+        sw_outbox_on_verdict(peer, frame, body, size);
+        return true;
+    case SW_FRAME_ECHO:
+        sw_peer_on_echo(peer, frame);
+        return true;
     case SW_FRAME_FIRST_LOSS:
         return sw_loss_on_rumour(body, size);
     case SW_FRAME_STRANDED:

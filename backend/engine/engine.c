@@ -3,6 +3,8 @@
 #include "base/lock.h"
 #include "base/system.h"
 #include "device/gpu.h"
+#include "device/sentry.h"
+#include "engine/chore.h"
 #include "engine/cuda.h"
 #include "engine/inquiry.h"
 #include "engine/nccl_lane.h"
@@ -12,6 +14,9 @@
 #include "engine/watchdog.h"
 
 #include <sched.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <sys/eventfd.h>
 #include <sys/timerfd.h>
 
@@ -37,6 +42,36 @@ bool sw_engine_in_callback(void)
     return my_callbacks.next != NULL;
 }
 
+typedef struct log_line {
+    sw_list_t node;
+    sw_text_t text;
+} log_line_t;
+
+void sw_engine_log(const char *format, ...)
+{
+    log_line_t *line = malloc(sizeof *line);
+    if (!line)
+        return;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(line->text.chars, sizeof line->text.chars, format, arguments);
+    va_end(arguments);
+    sw_list_append(&sw_engine.log_lines, &line->node);
+}
+
+static void unlock_and_log(void)
+{
+    sw_list_t lines;
+    sw_list_init(&lines);
+    sw_list_append_all(&lines, &sw_engine.log_lines);
+    sw_lock_release(&engine_lock);
+    for (sw_list_t *node; (node = sw_list_pop(&lines));) {
+        log_line_t *line = SW_CONTAINER(node, log_line_t, node);
+        sw_log("%s", line->text.chars);
+        free(line);
+    }
+}
+
 /* Callbacks that a callback causes join the outer loop, so a chain of them does not recurse. */
 __attribute__((noinline)) static void unlock_and_run_callbacks(void)
 {
@@ -44,7 +79,7 @@ __attribute__((noinline)) static void unlock_and_run_callbacks(void)
     if (!nested)
         sw_list_init(&my_callbacks);
     sw_list_append_all(&my_callbacks, &sw_engine.callbacks);
-    sw_lock_release(&engine_lock);
+    unlock_and_log();
     if (nested)
         return;
     for (sw_list_t *node; (node = sw_list_pop(&my_callbacks));)
@@ -57,7 +92,7 @@ void sw_engine_unlock(void)
     if (sw_engine.news && sw_engine.sleeping_callers)
         sw_doorbell_ring(sw_engine.endpoint.doorbell);
     sw_engine.news = false;
-    if (sw_list_empty(&sw_engine.callbacks))
+    if (sw_list_empty(&sw_engine.callbacks) && sw_list_empty(&sw_engine.log_lines))
         sw_lock_release(&engine_lock);
     else
         unlock_and_run_callbacks();
@@ -90,7 +125,8 @@ static void reset(unsigned generation)
         &sw_engine.copying_messages, &sw_engine.waits,         &sw_engine.inquiries,
         &sw_engine.questions,        &sw_engine.cuda_requests, &sw_engine.outboxes,
         &sw_engine.landed_pieces,    &sw_engine.nccl_lanes,    &sw_engine.unlaunched,
-        &sw_engine.stream_waits};
+        &sw_engine.stream_waits,     &sw_engine.gpu_waits,     &sw_engine.log_lines,
+        &sw_engine.spent_arenas};
     for (size_t i = 0; i < sizeof lists / sizeof(sw_list_t *); i++)
         sw_list_init(lists[i]);
 }
@@ -112,6 +148,7 @@ static void after_fork_in_child(void)
 {
     sw_fd_close_all();
     sw_gpu_forget_all();
+    sw_sentry_forget();
     sw_watchdog_reset(true);
     reset(sw_engine.generation + 1);
     atomic_store(&engine_lock.contenders, 0);
@@ -171,6 +208,16 @@ static sw_status_t start(void)
     return status;
 }
 
+/* Every request has completed, so the callers are on their way out. */
+static void wait_until_alone(void)
+{
+    while (sw_engine.sleeping_callers || sw_engine.polling_callers || sw_engine.slow_calls) {
+        sw_engine_unlock();
+        nanosleep(&(struct timespec){.tv_nsec = 100 * SW_US}, NULL);
+        sw_engine_lock();
+    }
+}
+
 static void stop(void)
 {
     sw_engine.stopping = true;
@@ -179,18 +226,16 @@ static void stop(void)
     sw_engine_unlock();
     pthread_join(sw_engine.thread, NULL);
     sw_engine_lock();
-    /* Their requests have all completed, so they are on their way out. */
-    while (sw_engine.sleeping_callers || sw_engine.polling_callers) {
-        sw_engine_unlock();
-        sched_yield();
-        sw_engine_lock();
-    }
+    wait_until_alone();
     sw_watchdog_reset(false);
     sw_inquiry_drop_questions();
     sw_stream_waits_close();
     sw_trace_close();
     sw_nccl_free_all();
     sw_peer_destroy_all();
+    sw_chore_poll();
+    wait_until_alone();
+    sw_sentry_stop();
     sw_gpu_release_all();
     close_descriptors();
     sw_table_clear(&sw_engine.groups_by_id);
@@ -205,18 +250,51 @@ sw_status_t sw_engine_acquire(void)
     sw_engine_lock();
     sw_status_t status = sw_engine.running ? SW_OK : start();
     sw_engine.users += status == SW_OK;
+    sw_engine.lingering = false;
     sw_engine_unlock();
     pthread_mutex_unlock(&lifecycle_lock);
     return status;
 }
 
-void sw_engine_release(void)
+static bool is_unused(void)
+{
+    return sw_engine.users == 0 && sw_engine.open_requests == 0 && !sw_engine.holds_a_stream;
+}
+
+/* A copy on a GPU, or a placer, can outlast its group and needs someone to see it finish. */
+static void release(int users)
 {
     pthread_mutex_lock(&lifecycle_lock);
     sw_engine_lock();
-    /* A copy on a GPU, or a placer, can outlast its group and needs someone to see it finish. */
-    if (--sw_engine.users == 0 && sw_engine.open_requests == 0)
+    sw_engine.users -= users;
+    if (sw_engine.running && is_unused())
         stop();
+    sw_engine.lingering = sw_engine.running && sw_engine.users == 0;
     sw_engine_unlock();
     pthread_mutex_unlock(&lifecycle_lock);
+}
+
+void sw_engine_release(void)
+{
+    release(1);
+}
+
+void sw_engine_stop_if_unused(void)
+{
+    if (atomic_load_explicit(&sw_engine.lingering, memory_order_relaxed) &&
+        !sw_engine_in_callback())
+        release(0);
+}
+
+static void *run_stop(void *unused)
+{
+    (void)unused;
+    release(0);
+    return NULL;
+}
+
+void sw_engine_stop_soon_if_unused(void)
+{
+    if (!sw_engine.stopping && is_unused())
+        sw_thread_start("sw-stop", run_stop, NULL, NULL);
 }

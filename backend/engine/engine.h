@@ -36,6 +36,7 @@ typedef enum sw_timer {
     SW_TIMER_INQUIRY,  /* a question waits for a roll call */
     SW_TIMER_WATCHDOG, /* an inquiry or an election is under way */
     SW_TIMER_STRANDED, /* a death has failed a request */
+    SW_TIMER_GPU_WAIT, /* a stream waits for a peer */
     SW_TIMER_COUNT
 } sw_timer_t;
 
@@ -53,7 +54,11 @@ typedef struct sw_engine {
 
     bool running, stopping;
     size_t open_requests;
-    int users; /* groups that have not been closed */
+    int users;              /* groups that have not been closed */
+    int slow_calls;         /* under way without the lock, so the engine must not stop */
+    bool holds_a_stream;    /* for good, so nothing that the stream uses may be freed */
+    bool halted;            /* some group is, and has yet to be aborted */
+    _Atomic bool lingering; /* only for requests that have outlasted the last group */
     sw_settings_t settings;
     sw_host_t host;
     sw_endpoint_t endpoint;
@@ -73,6 +78,7 @@ typedef struct sw_engine {
     bool thread_polling;
     bool moved_bulk;     /* a long transfer has just advanced, so more of it is about to come */
     bool news;           /* sleeping callers should look at their requests again */
+    sw_list_t log_lines; /* to be written at the next unlock */
     sw_list_t callbacks; /* completed requests whose callback runs at the next unlock */
 
     sw_table_t peers_by_id;
@@ -98,10 +104,13 @@ typedef struct sw_engine {
     char setback_text[320];
 
     sw_list_t cuda_requests, outboxes, landed_pieces, nccl_lanes, unlaunched, stream_waits;
+    sw_list_t gpu_waits; /* oldest first */
+    size_t cuda_transfers;
+    sw_list_t spent_arenas;
+    int arenas_closing; /* no lane may launch meanwhile; see chore.h */
     uint64_t nccl_batches;
     const char *why_no_nccl; /* static; set when the first TCP listener opens */
     int64_t cuda_moved_at;
-    uint64_t cuda_forced_seen;
 } sw_engine_t;
 
 extern sw_engine_t sw_engine;
@@ -109,6 +118,10 @@ extern sw_engine_t sw_engine;
 /* Called without the lock. Starts the engine if need be; release with sw_engine_release(). */
 sw_status_t sw_engine_acquire(void);
 void sw_engine_release(void);
+/* Called without the lock. Stops a lingering engine once its last request has ended. */
+void sw_engine_stop_if_unused(void);
+/* The same on a new thread, for one that holds the lock and may be the progress thread. */
+void sw_engine_stop_soon_if_unused(void);
 
 /* Take the lock. Release it with sw_engine_leave() from progress.h. */
 void sw_engine_lock(void);
@@ -118,6 +131,9 @@ void sw_engine_unlock(void);
 bool sw_engine_is_wanted(void);
 /* Let in any thread that waits for the lock, and run due callbacks. */
 void sw_engine_let_others_in(void);
+
+/* As sw_log(), but after the next unlock: a full pipe can block the write for any time. */
+void sw_engine_log(const char *format, ...) SW_PRINTF(1);
 
 /* Whether this thread is inside a completion callback. Needs no lock. */
 bool sw_engine_in_callback(void);

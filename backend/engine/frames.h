@@ -31,6 +31,8 @@ typedef enum sw_frame_type {
     SW_FRAME_CREDIT, /* `count` bytes of the budget are free again */
     SW_FRAME_ARENA,  /* arena `index` has `count` bytes; its descriptors were just sent */
     SW_FRAME_FREED,  /* TCP: my copy of `slot` in arena `index` may be filled again */
+    SW_FRAME_PROVEN, /* I can read your arena `index`; or if a text follows, that is why not */
+    SW_FRAME_ECHO,   /* if `flags` is 0, send this back with 1 there */
     /* About the job: */
     SW_FRAME_FIRST_LOSS, /* an sw_loss_t follows */
     SW_FRAME_STRANDED,   /* I am, if `count` is 1 */
@@ -39,7 +41,7 @@ typedef enum sw_frame_type {
     SW_FRAME_CLAIM,      /* see watchdog.c */
     /* From member `index` of the group `subject`: */
     SW_FRAME_TABLE,     /* more of the members' cards follow */
-    SW_FRAME_LEAVE,     /* after `count` barriers, abandoning `detail` messages to you */
+    SW_FRAME_LEAVE,     /* after `count` barriers and `collectives`, abandoning `detail` sends */
     SW_FRAME_HEARSAY,   /* member `detail` has gone, as `flags` says, after `count` barriers */
     SW_FRAME_ARRIVE,    /* my subtree has entered `count` barriers */
     SW_FRAME_RELEASE,   /* everyone has entered `count` barriers */
@@ -84,11 +86,11 @@ typedef struct sw_offer {
     sw_loan_t loan; /* zero if the receiver may not read the sender's memory */
 } sw_offer_t;
 
-/* Padded so that the payload of a DATA frame starts on a cache line. */
+/* Of such a size that the payload of a DATA frame starts on a cache line. */
 typedef struct sw_control {
     uint8_t type, flags;
     int32_t index;
     uint64_t subject, count, detail;
     sw_slot_t slot;
-    uint64_t padding;
+    uint64_t collectives;
 } sw_control_t;

@@ -1,6 +1,5 @@
 #include "engine/group.h"
 
-#include "engine/cuda.h"
 #include "engine/describe.h"
 #include "engine/match.h"
 #include "engine/nccl_lane.h"
@@ -21,7 +20,6 @@ sw_group_t *sw_group_find(uint64_t id)
 
 sw_status_t sw_group_usable(sw_group_t *group)
 {
-    sw_cuda_notice_forced_waits();
     if (group->failure != SW_OK)
         return SW_FAIL(group->failure, "the group has failed: %s", group->failure_text.chars);
     if (group->state != SW_GROUP_OPEN)
@@ -40,7 +38,8 @@ void sw_group_track(sw_group_t *group, sw_request_t *request)
 
 static bool is_idle(const sw_group_t *group)
 {
-    return sw_list_empty(&group->transfers) && sw_list_empty(&group->compounds);
+    return sw_list_empty(&group->transfers) && sw_list_empty(&group->compounds) &&
+           sw_list_empty(&group->collectives);
 }
 
 static void free_if_unused(sw_group_t *group)
@@ -92,13 +91,13 @@ sw_text_t sw_group_self_text(const sw_group_t *group)
 
 /* ---- Leaving ---- */
 
-/* A copy that is queued on a GPU is left to finish: its caller may already count on it. */
+/* What is queued on a GPU is left to finish: its caller may already count on it. */
 static void fail_requests(sw_list_t *requests, bool sends_too, sw_status_t status,
                           const char *cause)
 {
     SW_LIST_EACH (node, requests) {
         sw_request_t *request = SW_CONTAINER(node, sw_request_t, in_group);
-        if ((sends_too || request->kind != SW_SEND) && !(request->cuda && request->cuda->queued))
+        if ((sends_too || request->kind != SW_SEND) && !sw_request_is_queued(request))
             sw_request_fail(request, SW_FAIL(status, "%s", cause));
     }
 }
@@ -129,14 +128,16 @@ static void stop_sending(sw_group_t *group, sw_status_t status, const char *caus
 {
     fail_requests(&group->transfers, true, status, cause);
     for (int rank = 0; rank < group->size; rank++) {
-        const sw_member_t *member = &group->members[rank];
+        sw_member_t *member = &group->members[rank];
         if (member->peer && member->in_touch && rank != group->rank &&
             member->presence == SW_MEMBER_PRESENT)
             sw_group_tell(group, rank,
                           (sw_control_t){.type = SW_FRAME_LEAVE,
                                          .flags = flags,
                                          .count = group->barriers_passed,
-                                         .detail = member->abandoned_by_us});
+                                         .detail = member->abandoned_by_us,
+                                         .collectives = group->collectives_entered});
+        member->frames_at_close = member->peer ? member->peer->frames_posted : 0;
     }
     group->state = SW_GROUP_CLOSED;
     sw_table_remove(&sw_engine.groups_by_id, &group->by_id);
@@ -160,7 +161,22 @@ void sw_group_halt(sw_group_t *group, sw_status_t status)
         return;
     group->failure = status;
     group->failure_text = sw_error_save();
-    abort_group(group, status, group->failure_text.chars);
+    if (group->state == SW_GROUP_CLOSED)
+        return;
+    group->state = SW_GROUP_CLOSING;
+    sw_engine.halted = true;
+}
+
+void sw_group_abort_halted(void)
+{
+    while (sw_engine.halted) {
+        sw_engine.halted = false;
+        SW_LIST_EACH (node, &sw_engine.groups) {
+            sw_group_t *group = SW_CONTAINER(node, sw_group_t, in_groups);
+            if (group->failure != SW_OK)
+                abort_group(group, group->failure, group->failure_text.chars);
+        }
+    }
 }
 
 static bool is_flushed(void *argument)
@@ -174,31 +190,35 @@ static bool has_said_farewell(void *argument)
 {
     const sw_group_t *group = argument;
     for (int rank = 0; rank < group->size; rank++) {
-        const sw_peer_t *peer = group->members[rank].peer;
+        sw_peer_t *peer = group->members[rank].peer;
         if (peer && sw_list_linked(&peer->in_linked) &&
             (!sw_peer_has_written(peer, peer->frames_posted) ||
              (sw_engine.users == 1 && sw_peer_is_remote(peer) &&
-              !sw_tcp_is_acknowledged(&peer->link))))
+              !sw_peer_has_received(peer, group->members[rank].frames_at_close))))
             return false;
     }
     return true;
 }
 
+static sw_status_t check_interrupt(void *unused)
+{
+    (void)unused;
+    return sw_check_interrupt();
+}
+
 /* Nothing wakes us for an acknowledgement, so we look every millisecond. */
-static void say_farewell(sw_group_t *group, int64_t deadline)
+static sw_status_t say_farewell(sw_group_t *group, int64_t deadline)
 {
     for (int64_t now = sw_now(), asked_at = now; now < deadline; now = sw_now()) {
-        if (sw_progress_until(has_said_farewell, group, now + SW_MS) != SW_ERR_TIMEOUT)
-            return;
-        if (now - asked_at < FAREWELL_TIME / 10)
-            continue;
-        asked_at = now;
-        sw_engine_leave(SW_OK);
-        sw_status_t status = sw_check_interrupt();
-        sw_engine_lock();
-        if (status != SW_OK)
-            return;
+        sw_status_t status = sw_progress_until(has_said_farewell, group, now + SW_MS);
+        if (status != SW_ERR_TIMEOUT)
+            return status;
+        if (now - asked_at >= FAREWELL_TIME / 10) {
+            asked_at = now;
+            SW_TRY(sw_engine_unlocked(check_interrupt, NULL));
+        }
     }
+    return SW_OK;
 }
 
 static sw_status_t close_group(sw_group_t *group, int64_t deadline)
@@ -210,6 +230,7 @@ static sw_status_t close_group(sw_group_t *group, int64_t deadline)
     sw_status_t status = sw_progress_until(is_flushed, group, deadline);
     if (status == SW_ERR_TIMEOUT && !sw_list_empty(&group->transfers))
         sw_text_append(&report, " Transfers were unfinished after STAGEWIRE_FLUSH_TIMEOUT.");
+    sw_group_abort_halted();
     if (group->state != SW_GROUP_CLOSED)
         stop_sending(group, SW_ERR_CLOSED, "the group was closed before that rank took it", 0);
     if (status == SW_ERR_INTERRUPTED)
@@ -232,6 +253,7 @@ static sw_status_t close_group(sw_group_t *group, int64_t deadline)
 sw_status_t sw_group_leave(sw_group_t *group, bool flush)
 {
     sw_engine_lock();
+    sw_group_abort_halted();
     /* The first caller sees the close through. A second can only cut its flush short. */
     bool first = group->holds_engine;
     group->holds_engine = false;
@@ -246,7 +268,10 @@ sw_status_t sw_group_leave(sw_group_t *group, bool flush)
 
     sw_text_t error = sw_error_save();
     bool patient = status == SW_OK || status == SW_ERR_UNDELIVERED;
-    say_farewell(group, SW_MAX(patient ? deadline : 0, sw_now() + FAREWELL_TIME));
+    if (say_farewell(group, SW_MAX(patient ? deadline : 0, sw_now() + FAREWELL_TIME)) != SW_OK) {
+        status = SW_FAIL(SW_ERR_INTERRUPTED, "closing the group was interrupted");
+        error = sw_error_save();
+    }
     sw_engine_leave(SW_OK);
     sw_engine_release();
     return status == SW_OK ? SW_OK : SW_FAIL(status, "%s", error.chars);

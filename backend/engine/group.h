@@ -31,6 +31,7 @@ typedef struct sw_member {
     uint8_t collective_mark;                        /* of the last that it entered */
     uint64_t subtree_arrived;                       /* for our children in the barrier's tree */
     uint64_t abandoned_by_it, abandoned_by_us;      /* sends that failed */
+    uint64_t frames_at_close;                       /* posted to its process */
     uint64_t messages_sent, bytes_sent, messages_received;
     uint64_t bytes_received[SW_PATH_COUNT];
 } sw_member_t;
@@ -55,7 +56,6 @@ struct sw_group {
     int rank, size;
     uint64_t id;
     char name[SW_MAX_NAME + 1];
-    int64_t timeout_ms;
     sw_inet_t inet;                    /* ours, if the group crosses hosts */
     bool leaves_host, uses_nccl;       /* some member is reached over TCP; and has NCCL, as we do */
     int near[SW_MAX_NEAR], near_count; /* in rising order */
@@ -66,6 +66,7 @@ struct sw_group {
     sw_entry_t by_id;
     sw_list_t in_groups;
     sw_group_state_t state;
+    int64_t timeout_ms;
     bool holds_engine, destroyed;
     sw_status_t failure; /* why it closed itself */
     sw_text_t failure_text, first_failed_send;
@@ -100,8 +101,11 @@ void sw_group_delete(sw_group_t *group);
 sw_group_t *sw_group_find(uint64_t id);
 /* SW_OK if new requests may be posted. */
 sw_status_t sw_group_usable(sw_group_t *group);
-/* Abort, and answer every later call with `status` and this thread's error message. */
+/* Answer every later call with `status` and this thread's error message. It frees nothing, since
+ * its caller may be anywhere in the group's lists: the abort follows in sw_group_abort_halted(). */
 void sw_group_halt(sw_group_t *group, sw_status_t status);
+/* Between steps, once sw_engine.halted is set. */
+void sw_group_abort_halted(void);
 
 /* A group is freed once it is destroyed and its last request is untracked. */
 void sw_group_track(sw_group_t *group, sw_request_t *request);

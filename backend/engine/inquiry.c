@@ -1,5 +1,6 @@
 #include "engine/inquiry.h"
 
+#include "engine/gpu_wait.h"
 #include "engine/peer.h"
 #include "engine/progress.h"
 #include "engine/roll_call.h"
@@ -134,13 +135,22 @@ static void take_question(uint64_t id, const letter_t *letter, int length, sw_re
     sw_list_append(&sw_engine.questions, &question->in_engine);
     if (wait)
         atomic_fetch_add(&wait->references, 1);
-    if (letter->testimony.moving) {
-        answer(question, sw_testimony_of_transfer());
+    if (letter->testimony.moving && !wait) {
+        answer(question, sw_testimony_of_transfer((sw_motion_t)letter->testimony.moving));
         return;
     }
     if (needs_roll_call(wait))
         sw_roll_call_start(wait);
     answer_if_ready(question, now);
+}
+
+/* Our side of a transfer that is under way is held up only by a stream that waits for data. */
+static sw_request_t *wait_behind(const sw_testimony_t *asker)
+{
+    if (!asker->moving)
+        return sw_wait_current(sw_now());
+    sw_request_t *wait = asker->moving == SW_MOTION_AWAITS_GPU ? sw_gpu_wait_current() : NULL;
+    return wait && wait->kind != SW_SEND ? wait : NULL;
 }
 
 bool sw_inquiry_on_frame(const sw_control_t *frame, const void *body, size_t size)
@@ -158,7 +168,7 @@ bool sw_inquiry_on_frame(const sw_control_t *frame, const void *body, size_t siz
     if (testimony->ending >= SW_ENDING_CYCLE || frame->index < 0 || frame->index >= length)
         return false;
     if (is_question)
-        take_question(frame->subject, &letter, length, sw_wait_current(sw_now()));
+        take_question(frame->subject, &letter, length, wait_behind(testimony));
     else
         pass_back(frame->subject, &letter, length, frame->index);
     return true;

@@ -18,6 +18,8 @@ static inline bool sw_group_has_lost_a_member(const sw_group_t *group)
 void sw_liveness_start(sw_group_t *group);
 /* SW_OK while the member is present. */
 sw_status_t sw_liveness_check_member(const sw_group_t *group, int rank);
+/* An error if a near member has closed the group without entering the collective of that number. */
+sw_status_t sw_liveness_check_leavers(const sw_group_t *group, uint64_t collective);
 void sw_liveness_on_leave(sw_group_t *group, const sw_control_t *frame);
 /* False if the frame is malformed. */
 bool sw_liveness_on_hearsay(sw_group_t *group, const sw_control_t *frame);

@@ -112,11 +112,23 @@ void sw_nccl_break(sw_nccl_lane_t *lane, sw_status_t status)
     sw_cuda_poll_soon();
 }
 
-void sw_nccl_abort(sw_nccl_lane_t *lane)
+sw_status_t sw_nccl_failure(const sw_nccl_lane_t *lane)
 {
-    if (lane->comm.handle && lane->group && !is_declined(lane))
+    bool its_own = lane->failure == SW_ERR_MISMATCH || lane->failure == SW_ERR_CUDA;
+    return SW_FAIL(lane->failure, "%s%s", its_own ? "its NCCL lane has failed: " : "", lane->cause);
+}
+
+void sw_nccl_give_up(sw_nccl_lane_t *lane, sw_status_t status)
+{
+    lane->hopeless = true;
+    sw_nccl_break(lane, status);
+}
+
+void sw_nccl_doom(sw_nccl_lane_t *lane, sw_comm_t **doomed)
+{
+    if (lane->group && !is_declined(lane))
         tell(lane, ABORTED, lane->cause, strlen(lane->cause));
-    sw_comm_abort(&lane->comm);
+    sw_comm_doom(&lane->comm, doomed);
 }
 
 /* This thread's error is the cause that the other end gave. */
@@ -146,9 +158,8 @@ bool sw_nccl_on_frame(sw_group_t *group, const sw_control_t *frame, const void *
     if (frame->flags == ASKED) {
         lane->asked_there = true;
     } else if (frame->flags == ABORTED) {
-        lane->hopeless = true;
         sw_status_t its_failure = (sw_status_t)(uint8_t)(frame->detail >> FAILURE_SHIFT);
-        sw_nccl_break(lane, explain_abort(&group->members[route.rank], its_failure));
+        sw_nccl_give_up(lane, explain_abort(&group->members[route.rank], its_failure));
     } else if (lane->there == SW_VERDICT_NONE) {
         lane->there = frame->flags == READY ? SW_VERDICT_READY : SW_VERDICT_DECLINED;
         if (frame->flags == DECLINED)
@@ -198,9 +209,9 @@ static void advance_opening(sw_nccl_lane_t *lane)
     }
     tell(lane, status == SW_OK ? READY : DECLINED, lane->cause, strlen(lane->cause));
     if (status != SW_OK && lane->sending && sw_engine.settings.nccl != SW_CHOICE_ON)
-        sw_log("%s sends CUDA tensors to rank %d through host memory, since NCCL failed: %s",
-               sw_group_self_text(lane->group).chars,
-               lane->group->members[lane->route.rank].job_rank, lane->cause);
+        sw_engine_log("%s sends CUDA tensors to rank %d through host memory, since NCCL failed: %s",
+                      sw_group_self_text(lane->group).chars,
+                      lane->group->members[lane->route.rank].job_rank, lane->cause);
 }
 
 static sw_status_t go_without(const char *cause)
@@ -212,8 +223,7 @@ static sw_status_t go_without(const char *cause)
 
 static sw_status_t claim_gpu(sw_nccl_lane_t *lane, const sw_request_t *part)
 {
-    sw_gpu_t *gpu;
-    SW_TRY(sw_gpu_get(part->device, &gpu));
+    sw_gpu_t *gpu = sw_gpu_find(part->device);
     if (lane->comm.gpu && lane->comm.gpu != gpu)
         return SW_FAIL(SW_ERR_UNSUPPORTED, "its NCCL lane is on GPU %d, and the tensor on GPU %d",
                        lane->comm.gpu->ordinal, gpu->ordinal);
@@ -264,7 +274,8 @@ static sw_status_t find_way(sw_request_t *part)
     advance_opening(lane);
     if (is_declined(lane))
         return go_without(lane->cause);
-    if (lane->here == SW_VERDICT_NONE || lane->there == SW_VERDICT_NONE || lane->launching)
+    if (lane->here == SW_VERDICT_NONE || lane->there == SW_VERDICT_NONE || lane->launching ||
+        sw_engine.arenas_closing)
         return SW_PENDING;
     part->lane = lane;
     return SW_OK;
@@ -318,10 +329,9 @@ void sw_nccl_close_group(sw_group_t *group)
         sw_nccl_lane_t *lane = SW_CONTAINER(node, sw_nccl_lane_t, in_engine);
         if (lane->group == group) {
             lane->group = NULL;
-            lane->hopeless = true;
-            sw_nccl_break(lane, group->failure == SW_OK
-                                    ? SW_FAIL(SW_ERR_CLOSED, "the group was closed")
-                                    : SW_FAIL(group->failure, "%s", group->failure_text.chars));
+            sw_nccl_give_up(lane, group->failure == SW_OK
+                                      ? SW_FAIL(SW_ERR_CLOSED, "the group was closed")
+                                      : SW_FAIL(group->failure, "%s", group->failure_text.chars));
         }
     }
     sw_table_clear(&group->nccl_lanes);
@@ -337,8 +347,13 @@ void sw_nccl_free_lane(sw_nccl_lane_t *lane)
 void sw_nccl_free_all(void)
 {
     /* All at once: one abort can wait for the kernels of another lane. */
-    SW_LIST_EACH (node, &sw_engine.nccl_lanes)
-        sw_comm_abort(&SW_CONTAINER(node, sw_nccl_lane_t, in_engine)->comm);
+    sw_comm_t *doomed = NULL;
+    SW_LIST_EACH (node, &sw_engine.nccl_lanes) {
+        sw_nccl_lane_t *lane = SW_CONTAINER(node, sw_nccl_lane_t, in_engine);
+        if (lane->comm.handle)
+            sw_nccl_doom(lane, &doomed);
+    }
+    sw_comm_abort(doomed);
     for (sw_list_t *node; (node = sw_list_pop(&sw_engine.nccl_lanes));)
         sw_nccl_free_lane(SW_CONTAINER(node, sw_nccl_lane_t, in_engine));
 }

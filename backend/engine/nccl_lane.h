@@ -31,13 +31,14 @@ typedef struct sw_nccl_lane {
     int64_t error_seen_at;
     sw_status_t failure; /* nothing more can be posted */
     bool hopeless;       /* and nothing in flight will finish */
+    bool held;           /* never to be aborted, which would let a stream go */
     char cause[400];     /* of that failure, or of the refusal */
 } sw_nccl_lane_t;
 
 /* ---- Opening and closing lanes: nccl_lane.c ---- */
 
-/* Give a lane to each of these drafted transfers that NCCL is to carry. On a lane's first use this
- * drops the lock until the other end has come too. */
+/* Give a lane to each of these drafted transfers that NCCL is to carry. Their GPUs are open. On a
+ * lane's first use this drops the lock until the other end has come too. */
 sw_status_t sw_nccl_open(sw_group_t *group, sw_list_t *parts);
 /* False if the frame is malformed. */
 bool sw_nccl_on_frame(sw_group_t *group, const sw_control_t *frame, const void *body, size_t size);
@@ -45,8 +46,12 @@ bool sw_nccl_on_frame(sw_group_t *group, const sw_control_t *frame, const void *
 sw_nccl_lane_t *sw_nccl_lane_of(const sw_heading_t *heading);
 /* Refuse further posts, with this thread's error as the cause. The first cause stands. */
 void sw_nccl_break(sw_nccl_lane_t *lane, sw_status_t status);
-/* Abort a broken lane's communicator, and tell the other end. */
-void sw_nccl_abort(sw_nccl_lane_t *lane);
+/* The same, and nothing in flight will finish. */
+void sw_nccl_give_up(sw_nccl_lane_t *lane, sw_status_t status);
+/* For a broken lane: the failure of its transfers, which becomes this thread's error. */
+sw_status_t sw_nccl_failure(const sw_nccl_lane_t *lane);
+/* Tell the other end of a broken lane, and add its open communicator to those to be aborted. */
+void sw_nccl_doom(sw_nccl_lane_t *lane, sw_comm_t **doomed);
 /* NULL if NCCL serves tag 0 with that remote member, as far as is known. Valid until the next call.
  */
 const char *sw_nccl_why_not(sw_group_t *group, int rank);

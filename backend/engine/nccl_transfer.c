@@ -1,6 +1,8 @@
 #include "engine/nccl_lane.h"
 
+#include "device/sentry.h"
 #include "engine/cuda.h"
+#include "engine/gpu_wait.h"
 #include "engine/liveness.h"
 #include "engine/loss.h"
 #include "engine/peer.h"
@@ -28,22 +30,17 @@ static bool is_taken(const sw_request_t *send)
 
 /* ---- Failing ---- */
 
+/* A stream has been told that it may use the tensor, so only gpu_wait.c may give up on it. */
+static bool is_relied_on(const sw_request_t *request)
+{
+    return request->kind == SW_RECEIVE && request->gpu_wait;
+}
+
 /* A request on a lane counts as copying until it completes, so this frees nothing. */
 static void fail_with_lane(sw_request_t *request)
 {
-    const sw_nccl_lane_t *lane = request->lane;
-    if (request->failure != SW_OK || is_taken(request))
-        return;
-    bool garbage = request->kind == SW_RECEIVE && request->cuda->nccl.relied_on;
-    sw_status_t status = SW_FAIL(lane->failure, "%s%s%s",
-                                 lane->failure == SW_ERR_MISMATCH || lane->failure == SW_ERR_CUDA
-                                     ? "its NCCL lane has failed: "
-                                     : "",
-                                 lane->cause, garbage ? ", and the tensor holds garbage" : "");
-    if (garbage) /* before the abort lets the stream go */
-        sw_cuda_fail_group(request, status);
-    else
-        sw_request_fail(request, status);
+    if (request->failure == SW_OK && !is_taken(request) && !is_relied_on(request))
+        sw_request_fail(request, sw_nccl_failure(request->lane));
 }
 
 void sw_nccl_on_failure(sw_request_t *request)
@@ -76,37 +73,13 @@ void sw_nccl_refuse(const sw_heading_t *heading)
 
 /* ---- Launching ---- */
 
-/* One order over all lanes of a group, the same on every rank. Where a GPU runs one kernel at a
- * time, batches that meet cannot then wait for each other. */
-static bool launches_before(const sw_nccl_lane_t *a, const sw_nccl_lane_t *b)
-{
-    const sw_nccl_lane_t *lanes[] = {a, b};
-    int64_t keys[2][4];
-    for (int i = 0; i < 2; i++) {
-        int here = lanes[i]->group->rank, there = lanes[i]->route.rank;
-        keys[i][0] = lanes[i]->sending ? here : there;
-        keys[i][1] = lanes[i]->sending ? there : here;
-        keys[i][2] = lanes[i]->route.channel;
-        keys[i][3] = lanes[i]->route.tag;
-    }
-    int field = 0;
-    while (field < 3 && keys[0][field] == keys[1][field])
-        field++;
-    return keys[0][field] < keys[1][field];
-}
-
 void sw_nccl_enlist(sw_request_t *request)
 {
     sw_cuda_transfer_t *transfer = request->cuda;
     transfer->copying = true;
     transfer->nccl.batch = sw_engine.nccl_batches;
     sw_list_append(&request->lane->transfers, &transfer->nccl.in_lane);
-    sw_list_t *position = sw_engine.unlaunched.prev;
-    while (position != &sw_engine.unlaunched && request->lane->group &&
-           in_launch(position)->lane->group &&
-           launches_before(request->lane, in_launch(position)->lane))
-        position = position->prev;
-    sw_list_insert_after(position, &transfer->nccl.in_launch);
+    sw_list_append(&sw_engine.unlaunched, &transfer->nccl.in_launch);
 }
 
 static sw_status_t call_nccl(sw_request_t *request)
@@ -122,10 +95,21 @@ static sw_status_t call_nccl(sw_request_t *request)
                    comm->handle, comm->stream);
 }
 
-static void give_up_on(sw_nccl_lane_t *lane, sw_status_t status)
+/* The outer group's end will launch the batch, so it can be neither followed nor aborted. */
+static void refuse_nested_launch(sw_list_t *batch)
 {
-    lane->hopeless = true;
-    sw_nccl_break(lane, status);
+    static const char cause[] = "a transfer between hosts was posted inside another NCCL group, "
+                                "such as a coalescing manager of another backend";
+    bool called = false;
+    SW_LIST_EACH (node, batch) {
+        sw_nccl_lane_t *lane = in_launch(node)->lane;
+        if (!lane->launching)
+            continue;
+        called = lane->held = sw_engine.holds_a_stream = true;
+        sw_nccl_give_up(lane, SW_FAIL(SW_ERR_UNSUPPORTED, "%s", cause));
+    }
+    if (called)
+        sw_fatal(cause);
 }
 
 static void call_nccl_for_all(sw_list_t *batch)
@@ -142,13 +126,15 @@ static void call_nccl_for_all(sw_list_t *batch)
         sw_status_t status = call_nccl(request);
         sw_gpu_leave(entered);
         if (status > SW_PENDING)
-            give_up_on(request->lane, status);
+            sw_nccl_give_up(request->lane, status);
     }
     sw_status_t status = sw_nccl_check(sw_nccl.ncclGroupEnd(), "ncclGroupEnd");
     sw_gpu_leave(outer);
+    if (status == SW_OK) /* a launch on communicators like ours is always still in progress */
+        refuse_nested_launch(batch);
     SW_LIST_EACH (node, batch) {
         if (status > SW_PENDING)
-            give_up_on(in_launch(node)->lane, status);
+            sw_nccl_give_up(in_launch(node)->lane, status);
     }
 }
 
@@ -166,7 +152,7 @@ static bool examine(sw_nccl_lane_t *lane)
             return true;
     }
     if (status > SW_PENDING)
-        give_up_on(lane, status);
+        sw_nccl_give_up(lane, status);
     return status == SW_PENDING;
 }
 
@@ -216,7 +202,7 @@ static void give_up_launch(sw_list_t *batch)
             lost ? SW_FAIL(lost->failure, "%s; after that, rank %d gave up its NCCL batch",
                            lost->cause, group->members[group->rank].job_rank)
                  : SW_FAIL(SW_ERR_CUDA, "NCCL had not connected when %s", cause.chars);
-        give_up_on(request->lane, status);
+        sw_nccl_give_up(request->lane, status);
         if (!lost && request->failure == SW_OK) /* its lane does not keep the report */
             sw_request_fail(request, status);
     }
@@ -228,11 +214,12 @@ static void end_launch(sw_request_t *request)
     sw_cuda_transfer_t *transfer = request->cuda;
     lane->launching = false;
     if (transfer->nccl.launch == SW_LAUNCHING && !lane->hopeless) {
+        lane->comm.connected = true;
         int entered = sw_gpu_enter(transfer->gpu);
         sw_status_t status = sw_cuda_record_copy(request, lane->comm.stream, request->layout.size);
         sw_gpu_leave(entered);
         if (status != SW_OK)
-            give_up_on(lane, status);
+            sw_nccl_give_up(lane, status);
     }
     bool cut_short = transfer->nccl.launch == SW_LAUNCHING && lane->hopeless;
     transfer->nccl.launch = cut_short ? SW_LAUNCH_CUT_SHORT : SW_LAUNCHED;
@@ -275,15 +262,19 @@ bool sw_nccl_may_complete(sw_request_t *request)
     sw_nccl_lane_t *lane = request->lane;
     if (request->cuda->nccl.launch != SW_LAUNCHED)
         return request->cuda->nccl.launch == SW_LAUNCH_CUT_SHORT && sw_comm_is_idle(&lane->comm);
+    if (request->kind == SW_SEND && request->gpu_wait)
+        sw_gpu_wait_end(request); /* its kernel has ended, so no stream waits any more */
     if (request->failure != SW_OK || request->kind == SW_SEND)
         return request->failure != SW_OK || is_taken(request);
-    /* After an error too, the kernel ends. */
+    /* NCCL's kernels outlast its errors, but it does not promise that. */
     sw_status_t status = lane->comm.handle ? sw_comm_test(&lane->comm) : SW_OK;
     if (status > SW_PENDING) {
         /* A better cause is worth waiting for only while no stream is using the tensor. */
-        if (examine(lane) && !request->cuda->nccl.relied_on)
+        if (examine(lane) && !is_relied_on(request))
             return false;
-        give_up_on(lane, status);
+        sw_nccl_give_up(lane, status);
+        if (is_relied_on(request))
+            sw_gpu_wait_hold(request, sw_nccl_failure(lane));
         fail_with_lane(request);
         return true;
     }
@@ -305,20 +296,22 @@ static bool has_arrived(sw_request_t *request)
 }
 
 /* Transfers ahead of a failed one are left to finish, since streams may be counting on them. */
-static void abort_when_drained(sw_nccl_lane_t *lane)
+static bool may_abort(sw_nccl_lane_t *lane)
 {
+    bool relied_on = lane->held;
     SW_LIST_EACH (node, &lane->transfers) {
         sw_request_t *request = in_lane(node);
         if (!lane->hopeless && request->failure == SW_OK && !is_taken(request))
-            return;
+            return false;
+        relied_on |= is_relied_on(request);
         if (lane->hopeless && !has_arrived(request))
             fail_with_lane(request);
     }
-    sw_nccl_abort(lane);
+    return !relied_on;
 }
 
 /* True if it needs another look. */
-static bool poll_lane(sw_nccl_lane_t *lane)
+static bool poll_lane(sw_nccl_lane_t *lane, sw_comm_t **doomed)
 {
     bool opening = lane->comm.handle && lane->here == SW_VERDICT_NONE;
     if (lane->launching || (opening && !lane->hopeless)) {
@@ -326,22 +319,25 @@ static bool poll_lane(sw_nccl_lane_t *lane)
         return false;
     }
     examine(lane);
-    if (lane->comm.handle && (lane->failure != SW_OK || lane->there == SW_VERDICT_DECLINED ||
-                              lane->here == SW_VERDICT_DECLINED))
-        abort_when_drained(lane);
+    bool unwanted = lane->failure != SW_OK || lane->there == SW_VERDICT_DECLINED ||
+                    lane->here == SW_VERDICT_DECLINED;
+    if (lane->comm.handle && unwanted && may_abort(lane))
+        sw_nccl_doom(lane, doomed);
     bool idle = sw_comm_is_idle(&lane->comm), empty = sw_list_empty(&lane->transfers);
     if (idle && empty && !lane->group) {
         sw_nccl_free_lane(lane);
         return false;
     }
-    return !empty ||
-           (!idle && (lane->failure != SW_OK || lane->error_seen_at || !lane->comm.handle));
+    return !empty || (!idle && !lane->held &&
+                      (lane->failure != SW_OK || lane->error_seen_at || !lane->comm.handle));
 }
 
 bool sw_nccl_poll(void)
 {
     bool again = false;
+    sw_comm_t *doomed = NULL;
     SW_LIST_EACH (node, &sw_engine.nccl_lanes)
-        again |= poll_lane(SW_CONTAINER(node, sw_nccl_lane_t, in_engine));
+        again |= poll_lane(SW_CONTAINER(node, sw_nccl_lane_t, in_engine), &doomed);
+    sw_comm_abort(doomed);
     return again;
 }

@@ -3,8 +3,11 @@
 #include "base/system.h"
 #include "engine/card.h"
 #include "engine/cuda.h"
+#include "engine/gpu_wait.h"
+#include "engine/inbox.h"
 #include "engine/liveness.h"
 #include "engine/loss.h"
+#include "engine/outbox.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -59,8 +62,11 @@ static void disconnect(sw_peer_t *peer)
 {
     sw_peer_drop_backlog(peer);
     sw_list_remove(&peer->in_linked);
+    sw_gpu_wait_on_exit(peer);
     peer->link.ops->close(&peer->link);
-    sw_cuda_release_idle_arenas(peer);
+    sw_outbox_release_idle(peer);
+    sw_cuda_return_drained_pieces();
+    sw_inbox_release_idle(peer);
 }
 
 void sw_peer_retire(sw_peer_t *peer)
@@ -78,6 +84,7 @@ void sw_peer_destroy_all(void)
         sw_peer_t *peer = SW_CONTAINER(node, sw_peer_t, in_peers);
         peer->gone = true;
         disconnect(peer);
+        free(peer->why_no_ipc);
         free(peer);
     }
     sw_table_clear(&sw_engine.peers_by_id);

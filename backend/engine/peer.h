@@ -26,6 +26,7 @@ struct sw_peer {
     sw_list_t streams; /* sends that are cleared to go through the link, taking turns */
     bool blocked;      /* the last frame found no room */
     uint64_t frames_posted;
+    uint64_t echo_asked, echo_heard; /* counts of frames that an ECHO follows */
     /* While the link has part of a frame unwritten: */
     sw_request_t *lender; /* whose payload that is */
     bool posted_frame_unwritten;
@@ -41,7 +42,9 @@ struct sw_peer {
     sw_list_t urged; /* messages to buffer once `held` falls */
 
     sw_list_t inboxes;
+    sw_gpu_t *receiving_gpu; /* of ours, once one has received from it */
     int32_t outboxes_made;
+    char *why_no_ipc; /* NULL unless our sends have had to stay in host memory */
 };
 
 static inline uint64_t sw_peer_id(const sw_peer_t *peer)
@@ -90,6 +93,10 @@ void sw_peer_unpost(sw_peer_t *peer, sw_request_t *inline_send);
 void sw_peer_drop_backlog(sw_peer_t *peer);
 /* Whether the first `frames` frames posted have all left this process's care. */
 bool sw_peer_has_written(const sw_peer_t *peer, uint64_t frames);
+/* For a remote peer: whether its host has the first `frames`, which have been written. Where the
+ * kernel cannot say, this asks the peer. */
+bool sw_peer_has_received(sw_peer_t *peer, uint64_t frames);
+void sw_peer_on_echo(sw_peer_t *peer, const sw_control_t *frame);
 
 /* Returns what the frame cost, or 0 if there was none or it was malformed. */
 size_t sw_peer_read_frame(sw_peer_t *peer);

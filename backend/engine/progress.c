@@ -2,6 +2,7 @@
 
 #include "base/system.h"
 #include "engine/cuda.h"
+#include "engine/gpu_wait.h"
 #include "engine/group.h"
 #include "engine/inquiry.h"
 #include "engine/liveness.h"
@@ -72,6 +73,7 @@ static void run_timers(int64_t now)
         [SW_TIMER_INQUIRY] = sw_inquiry_on_timer,
         [SW_TIMER_WATCHDOG] = sw_watchdog_on_timer,
         [SW_TIMER_STRANDED] = sw_loss_on_timer,
+        [SW_TIMER_GPU_WAIT] = sw_gpu_wait_on_timer,
     };
     if (now < sw_engine.next_timer)
         return;
@@ -97,7 +99,11 @@ bool sw_progress_step(void)
     if (sw_engine.network.epoll >= 0 && sw_network_poll(&sw_engine.network))
         sw_peer_retry(0);
     bool moved = step_links();
-    return sw_receive_copy_slice() || moved;
+    moved |= sw_receive_copy_slice();
+    if (!sw_engine.halted)
+        return moved;
+    sw_group_abort_halted();
+    return true;
 }
 
 static bool has_work(sw_attention_t attention)
@@ -146,10 +152,13 @@ static void arm_timer(void)
 
 static void hand_over(void)
 {
-    if (!sw_engine.running || sw_engine.polling_callers || sw_engine.thread_polling)
+    if (sw_engine.halted)
+        sw_group_abort_halted();
+    if (!sw_engine.running || sw_engine.stopping || sw_engine.polling_callers ||
+        sw_engine.thread_polling)
         return;
     /* Reading a few frames here is cheaper than waking a thread for them. */
-    if (stand_down() && (!step_links() || stand_down())) {
+    if (stand_down() && (!step_links() || sw_engine.halted || stand_down())) {
         if (sw_engine.sleeping_callers)
             sw_engine.news = true;
         else
@@ -174,6 +183,16 @@ sw_status_t sw_engine_leave(sw_status_t status)
         hand_over();
         sw_engine_unlock();
     }
+    return status;
+}
+
+sw_status_t sw_engine_unlocked(sw_status_t (*call)(void *), void *argument)
+{
+    sw_engine.slow_calls++;
+    sw_engine_leave(SW_OK);
+    sw_status_t status = call(argument);
+    sw_engine_lock();
+    sw_engine.slow_calls--;
     return status;
 }
 

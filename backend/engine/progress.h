@@ -9,6 +9,9 @@
 /* Hand any unfinished work to another thread and drop the lock. Returns `status`, with this
  * thread's error message intact. */
 sw_status_t sw_engine_leave(sw_status_t status);
+/* Make a slow call with the lock dropped. The engine does not stop meanwhile, but groups may close.
+ */
+sw_status_t sw_engine_unlocked(sw_status_t (*call)(void *), void *argument);
 
 /* One bounded step on everything that can move. False if nothing did. */
 bool sw_progress_step(void);

@@ -4,7 +4,9 @@
 #include "engine/compound.h"
 #include "engine/cuda.h"
 #include "engine/describe.h"
+#include "engine/gpu_wait.h"
 #include "engine/group.h"
+#include "engine/liveness.h"
 #include "engine/loss.h"
 #include "engine/nccl_lane.h"
 #include "engine/peer.h"
@@ -87,6 +89,8 @@ sw_status_t sw_request_reach_peer(const sw_request_t *request)
 
 sw_status_t sw_request_prepare(sw_request_t *request)
 {
+    if (request->kind == SW_COLLECTIVE)
+        return sw_liveness_check_leavers(request->group, request->group->collectives_entered + 1);
     if (request->rank != SW_ANY_SOURCE)
         SW_TRY(sw_request_reach_peer(request));
     return request->memory == SW_MEMORY_CUDA ? sw_cuda_attach(request) : SW_OK;
@@ -143,12 +147,15 @@ void sw_request_begin(sw_request_t *request)
 
 void sw_request_complete(sw_request_t *request)
 {
-    if (sw_tracing())
+    if (sw_tracing() && !(request->gpu_wait && request->kind == SW_COLLECTIVE))
         sw_trace_request(request);
+    if (request->gpu_wait)
+        sw_gpu_wait_end(request);
     sw_wait_forget(request);
     sw_list_remove(&request->in_line);
     sw_request_unprepare(request);
-    sw_engine.open_requests--;
+    if (--sw_engine.open_requests == 0 && sw_engine.users == 0)
+        sw_engine_stop_soon_if_unused();
     if (request->kind == SW_RECEIVE) {
         sw_engine.open_receives--;
         sw_engine.eager_receives -= request->receive.eager;
@@ -213,15 +220,15 @@ void sw_request_make_eager(sw_request_t *request)
 bool sw_request_is_moving(const sw_request_t *request)
 {
     if (request->kind == SW_RECEIVE)
-        return request->receive.message ||
-               (request->lane && request->cuda && request->cuda->queued);
+        return request->receive.message || sw_request_is_queued(request);
     return request->kind == SW_SEND && !request->lane && !request->opening_lane &&
            !sw_send_lacks_budget(request);
 }
 
 bool sw_request_is_up_to_gpu(const sw_request_t *request)
 {
-    return request->cuda && request->cuda->queued && request->cuda->copying && !request->lane;
+    return request->cuda && request->cuda->queued && request->cuda->copying && !request->lane &&
+           !sw_cuda_awaits_sender(request);
 }
 
 sw_status_t sw_request_failure(const sw_request_t *request)

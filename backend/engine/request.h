@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/layout.h"
-#include "device/sentry.h"
+#include "device/arena.h"
 #include "engine/engine.h"
 #include "engine/frames.h"
 #include "engine/trace.h"
@@ -34,20 +34,20 @@ typedef struct sw_cuda_transfer {
     /* Recorded at the post, and again after each copy, on `stream`. */
     sw_event_t *event;
     void *stream;
-    bool ready;   /* the work before the post has finished */
-    bool copying; /* a queued copy may still touch the tensor */
-    bool queued;  /* the last copy is queued */
+    int64_t recorded_at; /* of the last copy */
+    bool ready;          /* the work before the post has finished */
+    bool copying;        /* a queued copy may still touch the tensor */
+    bool queued;         /* the last copy is queued */
     struct sw_outbox *outbox;
     sw_list_t shipments;    /* over TCP: staged pieces that are yet to be posted */
     uint64_t frames_needed; /* a send's frames must have left before it completes */
     struct sw_inbox *inbox;
-    sw_watch_t watch;
+    sw_slot_t awaited; /* what a caller's stream waits for the sender to fill; size 0 if nothing */
     struct {
         sw_list_t in_lane, in_launch;
         enum { SW_UNLAUNCHED, SW_LAUNCHING, SW_LAUNCHED, SW_LAUNCH_CUT_SHORT } launch;
         uint64_t batch;      /* NCCL runs a batch's transfers on one lane as one kernel */
         uint64_t message_id; /* of a receive, once its envelope has been checked */
-        bool relied_on;      /* a stream has been told that it may use the tensor */
     } nccl;
 } sw_cuda_transfer_t;
 
@@ -107,9 +107,10 @@ struct sw_request {
     };
     sw_request_t *whole; /* the compound that this is a part of */
     sw_list_t in_whole;
-    sw_cuda_transfer_t *cuda;  /* NULL for CPU memory and for empty tensors */
-    struct sw_nccl_lane *lane; /* if NCCL carries it */
-    bool opening_lane;         /* its post is blocked on the other end */
+    sw_cuda_transfer_t *cuda;     /* NULL for CPU memory and for empty tensors */
+    struct sw_nccl_lane *lane;    /* if NCCL carries it */
+    struct sw_gpu_wait *gpu_wait; /* while a stream waits for the other end */
+    bool opening_lane;            /* its post is blocked on the other end */
 
     int waiters; /* callers blocked on it */
     bool polled;
@@ -171,6 +172,12 @@ void sw_request_make_eager(sw_request_t *request);
 bool sw_request_is_moving(const sw_request_t *request);
 /* A transfer that needs only its queued copy to run. */
 bool sw_request_is_up_to_gpu(const sw_request_t *request);
+
+/* Its end is a GPU's to bring, and no failure of a peer or a group takes it back. */
+static inline bool sw_request_is_queued(const sw_request_t *request)
+{
+    return request->gpu_wait || (request->cuda && request->cuda->queued);
+}
 
 static inline bool sw_request_is_awaited(const sw_request_t *request)
 {

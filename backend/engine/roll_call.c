@@ -28,7 +28,8 @@ void sw_roll_call_on_call(sw_peer_t *peer, sw_group_t *group, const sw_control_t
     sw_control_t answer = {.type = SW_FRAME_LEAVE,
                            .index = (uint16_t)frame->detail,
                            .subject = frame->count,
-                           .count = UINT64_MAX};
+                           .count = UINT64_MAX,
+                           .collectives = UINT64_MAX};
     if (group) {
         group->members[frame->index].in_touch = group->members[frame->index].will_tell = true;
         answer.type = SW_FRAME_PRESENT;

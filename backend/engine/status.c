@@ -1,10 +1,10 @@
 #include "engine/status.h"
 
 #include "base/system.h"
-#include "engine/cuda.h"
 #include "engine/describe.h"
 #include "engine/liveness.h"
 #include "engine/nccl_lane.h"
+#include "engine/outbox.h"
 #include "engine/peer.h"
 #include "engine/wait.h"
 #include "link/interface.h"

@@ -1,5 +1,6 @@
 #include "engine/testimony.h"
 
+#include "engine/cuda.h"
 #include "engine/describe.h"
 #include "engine/liveness.h"
 #include "engine/peer.h"
@@ -78,7 +79,9 @@ static void remark_on_near_miss(const sw_request_t *receive, sw_text_t *remark)
 static void remark_on_send(const sw_request_t *send, sw_text_t *remark)
 {
     const sw_member_t *member = &send->group->members[send->rank];
-    if (sw_send_lacks_budget(send))
+    if (send->lane)
+        sw_text_append(remark, "sends over NCCL, where a send needs its receive.");
+    else if (sw_send_lacks_budget(send))
         sw_text_append(remark,
                        "has filled its send budget: rank %d has posted no receive for this "
                        "message, and has no room to hold it (%s).",
@@ -94,7 +97,9 @@ static int find_blocker(const sw_request_t *wait, sw_testimony_t *testimony, sw_
         testimony->ending = suspect == group->rank ? SW_ENDING_COLLECTIVE : SW_ENDING_NONE;
         return suspect;
     }
-    testimony->moving = sw_request_is_moving(wait);
+    if (sw_request_is_moving(wait))
+        testimony->moving = wait->gpu_wait || sw_cuda_awaits_sender(wait) ? SW_MOTION_AWAITS_GPU
+                                                                          : SW_MOTION_UNDER_WAY;
     if (wait->opening_lane)
         sw_text_append(remark, "is making its first NCCL transfer there, which blocks until the "
                                "other rank has posted its side.");
@@ -118,6 +123,8 @@ static void testify_waiting(const sw_request_t *wait, sw_testimony_t *testimony)
     int blocker = find_blocker(wait, testimony, &remark);
     const sw_member_t *member = &group->members[blocker];
     testimony->job_rank = group->members[group->rank].job_rank;
+    if (wait->gpu_wait)
+        sw_text_append(&state, ", on its GPU");
     if (wait->kind == SW_BARRIER || wait->kind == SW_COLLECTIVE) {
         sw_text_t missing = sw_roll_call_text(wait);
         if (missing.chars[0])
@@ -177,10 +184,11 @@ sw_testimony_t sw_testimony_give(const sw_request_t *wait, int64_t now)
     return testimony;
 }
 
-sw_testimony_t sw_testimony_of_transfer(void)
+sw_testimony_t sw_testimony_of_transfer(sw_motion_t motion)
 {
     sw_testimony_t testimony = {.process = sw_engine.endpoint.address.id,
-                                .ending = SW_ENDING_SLOW_TRANSFER,
+                                .ending = motion == SW_MOTION_AWAITS_GPU ? SW_ENDING_GPU
+                                                                         : SW_ENDING_SLOW_TRANSFER,
                                 .state = "answers, and has posted its side"};
     if (!sw_list_empty(&sw_engine.cuda_requests))
         STORE(testimony.remark, "has transfers that wait for work on its GPU.");

@@ -19,12 +19,15 @@ typedef enum sw_ending {
     SW_ENDING_COUNT
 } sw_ending_t;
 
+/* Of a transfer that needs nothing more of either application. */
+typedef enum sw_motion { SW_MOTION_NONE, SW_MOTION_UNDER_WAY, SW_MOTION_AWAITS_GPU } sw_motion_t;
+
 typedef struct sw_testimony {
     uint64_t process, next; /* endpoint ids */
     int64_t duration;       /* of its wait, or of its absence from the library */
     int32_t job_rank, next_job_rank;
     uint32_t ending; /* SW_ENDING_STOPPED and SW_ENDING_GONE are about `next` */
-    uint32_t moving; /* its transfer is matched and under way */
+    uint32_t moving; /* an sw_motion_t */
     char state[320];
     char remark[400]; /* follows "rank 2 " */
 } sw_testimony_t;
@@ -33,4 +36,4 @@ typedef struct sw_testimony {
  * needs its roll call first. */
 sw_testimony_t sw_testimony_give(const sw_request_t *wait, int64_t now);
 /* To a rank whose transfer with us is under way. */
-sw_testimony_t sw_testimony_of_transfer(void);
+sw_testimony_t sw_testimony_of_transfer(sw_motion_t motion);

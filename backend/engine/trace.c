@@ -52,7 +52,7 @@ static void release(trace_t *trace)
     if (trace->window)
         munmap(trace->window, trace->size);
     if (trace->fd >= 0 && ftruncate(trace->fd, trace->offset + (off_t)trace->used) != 0)
-        sw_log("the trace file keeps its zeroed tail: %m");
+        sw_engine_log("the trace file keeps its zeroed tail: %m");
     sw_fd_close(&trace->fd);
     free(trace);
     sw_engine.trace = NULL;
@@ -129,8 +129,8 @@ __attribute__((noinline)) static void move_window(trace_t *trace)
     *trace = (trace_t){.fd = trace->fd, .offset = trace->offset + (off_t)trace->size};
     sw_text_t error = sw_error_save(); /* a failed request may be on its way out */
     if (map_window(trace) != SW_OK) {
-        sw_log("the trace in %s stops here: %s", sw_engine.settings.trace_directory,
-               sw_last_error());
+        sw_engine_log("the trace in %s stops here: %s", sw_engine.settings.trace_directory,
+                      sw_last_error());
         release(trace);
         sw_engine.settings.trace_directory[0] = 0;
     }

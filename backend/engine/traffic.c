@@ -134,6 +134,27 @@ void sw_peer_drop_backlog(sw_peer_t *peer)
     peer->posted_frame_unwritten = false;
 }
 
+bool sw_peer_has_received(sw_peer_t *peer, uint64_t frames)
+{
+    int unacknowledged = sw_tcp_unacknowledged(&peer->link);
+    if (unacknowledged >= 0)
+        return unacknowledged == 0;
+    if (peer->echo_asked < frames) {
+        peer->echo_asked = frames;
+        sw_peer_tell(peer, (sw_control_t){.type = SW_FRAME_ECHO, .count = frames});
+    }
+    return peer->echo_heard >= frames;
+}
+
+void sw_peer_on_echo(sw_peer_t *peer, const sw_control_t *frame)
+{
+    if (frame->flags)
+        peer->echo_heard = frame->count;
+    else
+        sw_peer_tell(peer,
+                     (sw_control_t){.type = SW_FRAME_ECHO, .flags = 1, .count = frame->count});
+}
+
 bool sw_peer_has_written(const sw_peer_t *peer, uint64_t frames)
 {
     uint64_t next = sw_list_empty(&peer->backlog)

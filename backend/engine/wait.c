@@ -5,30 +5,35 @@
 #include "engine/send.h"
 #include "engine/watchdog.h"
 
+/* A wait on a stream. */
+typedef struct queueing {
+    sw_request_t *request;
+    void *stream;
+    int64_t timeout_ms;
+} queueing_t;
+
 /* Calls `visit` for the request, or for each part of a compound, until one fails. */
-static sw_status_t each_transfer(sw_request_t *request,
-                                 sw_status_t (*visit)(sw_request_t *transfer, void *stream),
-                                 void *stream)
+static sw_status_t each_transfer(queueing_t wait, sw_status_t (*visit)(queueing_t transfer))
 {
-    if (request->kind != SW_COMPOUND)
-        return visit(request, stream);
-    SW_LIST_EACH (node, &request->compound.parts) {
+    if (wait.request->kind != SW_COMPOUND)
+        return visit(wait);
+    SW_LIST_EACH (node, &wait.request->compound.parts) {
         sw_request_t *part = SW_CONTAINER(node, sw_request_t, in_whole);
-        SW_TRY(visit(part, stream == SW_OWN_STREAMS ? part->stream : stream));
+        void *stream = wait.stream == SW_OWN_STREAMS ? part->stream : wait.stream;
+        SW_TRY(visit((queueing_t){part, stream, wait.timeout_ms}));
     }
     return SW_OK;
 }
 
-static sw_status_t hurry(sw_request_t *transfer, void *unused)
+static sw_status_t hurry(queueing_t transfer)
 {
-    (void)unused;
-    sw_send_hurry(transfer);
+    sw_send_hurry(transfer.request);
     return SW_OK;
 }
 
 void sw_request_hurry(sw_request_t *request)
 {
-    each_transfer(request, hurry, NULL);
+    each_transfer((queueing_t){.request = request}, hurry);
 }
 
 static bool is_complete(void *argument)
@@ -91,21 +96,27 @@ sw_status_t sw_wait_for_laggards(sw_laggard_fn find, void *argument, int64_t tim
 
 /* ---- Waiting on a stream ---- */
 
-typedef struct queueing {
-    sw_request_t *request;
-    void *stream;
-} queueing_t;
+static sw_status_t refuse_capture(queueing_t transfer)
+{
+    return sw_cuda_refuse_capture(transfer.request, transfer.stream);
+}
 
 /* SW_PENDING unless the transfer is a CUDA copy that is now queued. It may have been freed then. */
-static sw_status_t queue_copy(sw_request_t *transfer, void *stream)
+static sw_status_t queue_copy(queueing_t transfer)
 {
-    if (!transfer->cuda)
+    sw_request_t *request = transfer.request;
+    if (!request->cuda)
         return SW_PENDING;
     /* A compound's parts may be on several GPUs, and a copy needs a stream of its own GPU. */
-    return transfer->cuda->queued ||
-                   sw_cuda_queue_on(transfer, transfer->whole ? transfer->stream : stream)
+    void *stream = request->whole ? request->stream : transfer.stream;
+    return request->cuda->queued || sw_cuda_queue_on(request, stream, transfer.timeout_ms)
                ? SW_OK
                : SW_PENDING;
+}
+
+static sw_status_t order_after(queueing_t transfer)
+{
+    return sw_cuda_order_after(transfer.request, transfer.stream, transfer.timeout_ms);
 }
 
 static bool is_queued(void *argument)
@@ -113,17 +124,16 @@ static bool is_queued(void *argument)
     const queueing_t *wait = argument;
     sw_request_t *request = wait->request;
     bool held = request->kind == SW_COMPOUND && request->compound.holds > 0;
-    return (each_transfer(request, queue_copy, wait->stream) == SW_OK && !held) || !request->group;
+    return (each_transfer(*wait, queue_copy) == SW_OK && !held) || !request->group;
 }
 
 __attribute__((noinline)) static sw_status_t await(sw_request_t *request, void *const *stream,
                                                    int64_t timeout_ms)
 {
     bool on_stream = stream && (request->cuda || request->kind == SW_COMPOUND);
-    if (on_stream) {
-        sw_cuda_notice_forced_waits();
-        SW_TRY(each_transfer(request, sw_cuda_refuse_capture, *stream));
-    }
+    queueing_t queueing = {request, stream ? *stream : NULL, timeout_ms};
+    if (on_stream)
+        SW_TRY(each_transfer(queueing, refuse_capture));
     sw_request_hurry(request);
     int64_t deadline = sw_deadline(timeout_ms);
     sw_stream_wait_t *traced =
@@ -131,9 +141,8 @@ __attribute__((noinline)) static sw_status_t await(sw_request_t *request, void *
             ? sw_stream_wait_begin(request, *stream, *stream == SW_OWN_STREAMS)
             : NULL;
     sw_wait_begin(request);
-    sw_status_t status =
-        on_stream ? sw_progress_until(is_queued, &(queueing_t){request, *stream}, deadline)
-                  : sw_progress_until(is_complete, request, deadline);
+    sw_status_t status = on_stream ? sw_progress_until(is_queued, &queueing, deadline)
+                                   : sw_progress_until(is_complete, request, deadline);
     if (status == SW_ERR_TIMEOUT) {
         status = sw_wait_explain_timeout(request, timeout_ms);
         if (status == SW_ERR_TIMEOUT && !request->group) /* an inquiry takes a moment */
@@ -143,7 +152,7 @@ __attribute__((noinline)) static sw_status_t await(sw_request_t *request, void *
     bool ended = status == SW_OK;
     /* Also after a failure: the caller may reuse the memory on that stream. */
     if (ended && on_stream)
-        status = each_transfer(request, sw_cuda_order_after, *stream);
+        status = each_transfer(queueing, order_after);
     if (traced)
         sw_stream_wait_end(traced, request);
     return ended && request->failure != SW_OK ? sw_request_failure(request) : status;

@@ -107,7 +107,7 @@ static void close_election(int64_t now)
         dog.quiet_until = now + dog.quiet_time;
     }
     if (dog.best.claimant == sw_engine.endpoint.address.id)
-        sw_log("%s", dog.report.text.chars);
+        sw_engine_log("%s", dog.report.text.chars);
 }
 
 static void conclude_inquiry(int64_t now)

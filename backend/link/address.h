@@ -4,7 +4,7 @@
 #include <stdint.h>
 
 /* Rises with any change to cards, handshakes, frames, rings or arenas. Members must agree on it. */
-#define SW_PROTOCOL 2
+#define SW_PROTOCOL 3
 
 /* Published through a group's store, and never sent over a network before a handshake. */
 typedef struct sw_address {

@@ -61,6 +61,10 @@ static void close_link(sw_link_t *link)
 
 /* ---- Opening ---- */
 
+#ifndef SYS_pidfd_open
+#define SYS_pidfd_open 434 /* headers from before Linux 5.3 lack it */
+#endif
+
 static void look_for_exit(sw_link_t *link)
 {
     struct pollfd signs[] = {{.fd = link->shm.out_socket, .events = POLLRDHUP},

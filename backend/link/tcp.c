@@ -158,11 +158,12 @@ void sw_tcp_give_back(sw_link_t *link)
     link->tcp.borrowed_size = 0;
 }
 
-bool sw_tcp_is_acknowledged(const sw_link_t *link)
+int sw_tcp_unacknowledged(const sw_link_t *link)
 {
-    int queued;
-    return link->tcp.stage != SW_TCP_OPEN || ioctl(link->tcp.out_socket, SIOCOUTQ, &queued) != 0 ||
-           queued == 0;
+    int queued = 0;
+    if (link->tcp.stage == SW_TCP_OPEN && ioctl(link->tcp.out_socket, SIOCOUTQ, &queued) != 0)
+        return -1;
+    return queued;
 }
 
 /* ---- Reading ---- */

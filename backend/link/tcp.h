@@ -55,8 +55,9 @@ bool sw_tcp_on_event(sw_link_t *link, bool outbound);
 size_t sw_tcp_flush(sw_link_t *link);
 /* Copy what is unwritten of the borrowed payload, so that its owner may have it back. */
 void sw_tcp_give_back(sw_link_t *link);
-/* Whether the peer's kernel has acknowledged all that we wrote, or never will. */
-bool sw_tcp_is_acknowledged(const sw_link_t *link);
+/* The bytes that the peer's kernel may yet acknowledge, or -1 where ours will not say, as gVisor's.
+ */
+int sw_tcp_unacknowledged(const sw_link_t *link);
 
 /* Take up to `size` of the bytes that follow a bulk frame, and return how many there were. With
  * NULL they are discarded. */

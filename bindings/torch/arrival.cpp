@@ -184,9 +184,10 @@ at::Tensor Arrival::allocate(sw_tensor_t &item, std::optional<c10::Stream> strea
         stream = c10::impl::VirtualGuardImpl(c10::kCUDA).getDefaultStream({c10::kCUDA, 0});
     }
     c10::OptionalStreamGuard guard(stream);
-    at::Tensor tensor = at::empty(
-        at::IntArrayRef(item.shape, item.ndim),
-        at::TensorOptions(scalarTypeOf(item.dtype)).device(stream ? stream->device() : c10::kCPU));
+    c10::Device device = stream ? stream->device() : c10::kCPU;
+    RelaxedCapture relaxed(device);
+    at::Tensor tensor = at::empty(at::IntArrayRef(item.shape, item.ndim),
+                                  at::TensorOptions(scalarTypeOf(item.dtype)).device(device));
     lend(tensor, stream, item);
     borrowed_.push_back(tensor.storage());
     return tensor;
@@ -219,8 +220,8 @@ void Arrival::handOver()
         if (auto copied = unpack(toUnpack_[nextToUnpack_].first, toUnpack_[nextToUnpack_].second))
             unpacked_.push_back(std::move(*copied));
     }
-    for (const c10::Event &copied : unpacked_)
-        copied.block(currentStream(copied.device()));
+    for (const GpuEvent &copied : unpacked_)
+        copied.blockCurrentStream();
     for (const at::Tensor &tensor : tensors_) {
         if (tensor.is_cuda() && !hasOut_)
             useOnCurrentStream(tensor);

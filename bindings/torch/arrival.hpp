@@ -3,13 +3,13 @@
 #pragma once
 
 #include <ATen/ATen.h>
-#include <c10/core/Event.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <mutex>
 #include <optional>
 #include <unordered_map>
 
+#include "gpu.hpp"
 #include "stagewire.h"
 
 namespace stagewire {
@@ -27,6 +27,8 @@ public:
 
     // Once the current stream follows the transfer: makes the tensors ready for use on it.
     void handOver();
+    // Once the value has been placed.
+    const std::vector<at::Tensor> &tensors() const { return tensors_; }
     // Needs the GIL. None if nothing came, as past the end of a line.
     py::object value() const;
 
@@ -55,7 +57,7 @@ private:
     std::mutex handingOver_;
     std::vector<std::pair<at::Tensor, at::Tensor>> toUnpack_; // dense copy, and strided target
     size_t nextToUnpack_ = 0;
-    std::vector<c10::Event> unpacked_;
+    std::vector<GpuEvent> unpacked_;
 };
 
 } // namespace stagewire

@@ -81,13 +81,17 @@ void Backend::close(bool flush)
 {
     if (getpid() != owner_)
         return;
-    delegates_->close(flush);
+    if (flush)
+        delegates_->close(true);
     sw_status_t status = flush ? sw_group_close(group()) : sw_group_abort(group());
+    std::string cause = sw_last_error();
+    if (!flush) // only now does the library give up on collectives that are still on a GPU
+        delegates_->close(false);
     if (status == SW_ERR_INTERRUPTED)
-        check(status);
+        check(status, cause);
     // Raising here would leave torch's own tables half torn down.
     if (status != SW_OK)
-        warn(sw_last_error());
+        warn(cause.c_str());
 }
 
 Backend::~Backend()
@@ -141,7 +145,6 @@ template <class Post>
 Backend::WorkPtr Backend::posted(Post post)
 {
     try {
-        checkUsable();
         WorkPtr work = post();
         if (work && openBatch.backend == this)
             openBatch.works.push_back(work);
@@ -159,8 +162,7 @@ Backend::WorkPtr Backend::transfer(bool sending, const Tensors &tensors, int ran
     return posted([&]() -> WorkPtr {
         if (tensors.size() != 1)
             fail(c10::str("a send or receive takes one tensor, not ", tensors.size()));
-        if (tensors[0].is_cuda())
-            lastGpu_ = tensors[0].device().index();
+        lastGpu_->note(tensors[0]);
         Transfer::Draft draft =
             (sending ? Transfer::send : Transfer::receive)(tensors[0], rank, tag, timeout());
         if (openBatch.backend == this && supportsCoalescing())
@@ -194,8 +196,8 @@ Backend::WorkPtr Backend::recvAnysource(Tensors &tensors, int tag)
 Backend::WorkPtr Backend::barrier(const c10d::BarrierOptions &options)
 {
     return posted([&]() -> WorkPtr {
-        if (c10::DeviceIndex gpu = lastGpu_; gpu >= 0 && !options.asyncOp)
-            currentStream({c10::kCUDA, gpu}).synchronize();
+        if (!options.asyncOp)
+            lastGpu_->synchronize();
         std::vector<WorkPtr> parts = delegates_->unfinished();
         parts.insert(
             parts.begin(),
@@ -213,14 +215,18 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions &options, bool)
 
 // ---- Collectives ----
 
+bool Backend::needsUncoalescing(const Tensors &tensors)
+{
+    return !tensors.empty() && tensors[0].is_cuda() && !delegates_->usesNccl(tensors[0].device());
+}
+
 Backend::WorkPtr Backend::delegate(const char *name, const Tensors &placed, Tensors outputs,
                                    const std::function<WorkPtr(c10d::Backend &)> &collective)
 {
     return posted([&] {
         if (placed.empty())
             fail("a collective needs at least one tensor");
-        if (placed[0].is_cuda())
-            lastGpu_ = placed[0].device().index();
+        lastGpu_->note(placed[0]);
         collectivesRun_++;
         return delegates_->run(name, placed[0].device(), std::move(outputs), collective);
     });

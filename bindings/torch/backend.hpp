@@ -5,6 +5,7 @@
 
 #include "delegates.hpp"
 #include "group.hpp"
+#include "last_gpu.hpp"
 
 namespace stagewire {
 
@@ -35,8 +36,7 @@ public:
     void shutdown() override { close(true); }
     void abort() override { close(false); }
     sw_group_t *group() const { return group_.get(); }
-    // Throws if a failure that the library cannot know of has ended the group.
-    void checkUsable() const { delegates_->checkNotAborted(); }
+    const std::shared_ptr<LastGpu> &lastGpu() const { return lastGpu_; }
 
     bool supportsSplitting() const override { return true; }
     c10::intrusive_ptr<c10d::Backend>
@@ -97,6 +97,8 @@ private:
     // `placed` says where the collective runs, for a rank that has no outputs.
     WorkPtr delegate(const char *name, const Tensors &placed, Tensors outputs,
                      const std::function<WorkPtr(c10d::Backend &)> &collective);
+    // Gloo's coalesced collectives fail on CUDA tensors, so there each tensor goes by itself.
+    bool needsUncoalescing(const Tensors &tensors);
     void close(bool flush);
 
     const Membership membership_;
@@ -104,7 +106,7 @@ private:
     std::shared_ptr<sw_group_t> group_;
     std::shared_ptr<Delegates> delegates_;
     std::atomic<uint64_t> collectivesRun_ = 0;
-    std::atomic<c10::DeviceIndex> lastGpu_ = -1;
+    const std::shared_ptr<LastGpu> lastGpu_ = std::make_shared<LastGpu>();
 };
 
 } // namespace stagewire

@@ -1,6 +1,8 @@
 // The Backend's collectives, each passed on as it came.
 #include "backend.hpp"
 
+#include "batch.hpp"
+
 namespace stagewire {
 namespace {
 
@@ -10,6 +12,14 @@ Backend::Tensors flatten(const std::vector<Backend::Tensors> &lists)
     for (const auto &list : lists)
         all.insert(all.end(), list.begin(), list.end());
     return all;
+}
+
+Backend::WorkPtr oneByOne(size_t count, const std::function<Backend::WorkPtr(size_t)> &collective)
+{
+    std::vector<Backend::WorkPtr> parts(count);
+    for (size_t i = 0; i < count; i++)
+        parts[i] = collective(i);
+    return c10::make_intrusive<Batch>(c10d::OpType::COALESCED, std::move(parts));
 }
 
 } // namespace
@@ -35,6 +45,12 @@ Backend::WorkPtr Backend::allreduce_sparse(Tensors &tensors, const c10d::Allredu
 Backend::WorkPtr Backend::allreduce_coalesced(Tensors &tensors,
                                               const c10d::AllreduceCoalescedOptions &options)
 {
+    if (needsUncoalescing(tensors)) {
+        return oneByOne(tensors.size(), [&](size_t i) {
+            Tensors one{tensors[i]};
+            return allreduce(one, options);
+        });
+    }
     return delegate("all_reduce", tensors, tensors,
                     [&](auto &to) { return to.allreduce_coalesced(tensors, options); });
 }
@@ -69,6 +85,11 @@ Backend::WorkPtr Backend::allgather_coalesced(std::vector<Tensors> &outputs, Ten
 Backend::WorkPtr Backend::allgather_into_tensor_coalesced(Tensors &outputs, Tensors &inputs,
                                                           const c10d::AllgatherOptions &options)
 {
+    if (needsUncoalescing(inputs)) {
+        return oneByOne(inputs.size(), [&](size_t i) {
+            return _allgather_base(outputs.at(i), inputs[i], options);
+        });
+    }
     return delegate("all_gather", inputs, outputs, [&](auto &to) {
         return to.allgather_into_tensor_coalesced(outputs, inputs, options);
     });

@@ -1,5 +1,6 @@
 #include "delegates.hpp"
 
+#include <c10/core/GradMode.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/utils/pybind.h>
 
@@ -15,6 +16,8 @@ namespace stagewire {
 namespace {
 
 constexpr std::chrono::seconds kCollectiveFlush(10);
+// NCCL's error names a socket. If a death is the cause, the library says so within this time.
+constexpr int kPatrolsToNameTheDead = 20;
 
 } // namespace
 
@@ -64,6 +67,12 @@ Delegates::BackendPtr Delegates::backendFor(c10::Device device)
     return gloo_ = gloo;
 }
 
+bool Delegates::usesNccl(c10::Device gpu)
+{
+    check(sw_group_check(group_.get()));
+    return backendFor(gpu)->getBackendName() != "gloo";
+}
+
 // ---- Running ----
 
 Delegates::WorkPtr Delegates::run(const char *name, c10::Device device,
@@ -73,17 +82,50 @@ Delegates::WorkPtr Delegates::run(const char *name, c10::Device device,
     check(sw_group_check(group_.get()));
     Collective noted(group_.get(), name);
     BackendPtr backend = backendFor(device);
+    // Gloo copies a CUDA result back under the caller's grad mode, which a parameter refuses.
+    c10::AutoGradMode gradients(c10::GradMode::is_enabled() && !device.is_cuda());
     WorkPtr inner = collective(*backend);
-    if (backend->getBackendName() != "gloo") {
-        // Its end is not followed: asking about an event would break a graph capture.
-        sw_collective_queued(noted.request());
-        return inner;
-    }
+    if (backend->getBackendName() != "gloo")
+        return followNccl(inner, device, std::move(noted));
     auto work = GlooWork::follow(inner, device, std::move(outputs), group_, std::move(noted));
     std::lock_guard lock(mutex_);
     running_.emplace_back(work);
     startPatrol();
     return work;
+}
+
+// A blocking collective may have no Work.
+Delegates::WorkPtr Delegates::followNccl(const WorkPtr &inner, c10::Device gpu, Collective noted)
+{
+    if (isCapturing(currentStream(gpu))) {
+        captured_ = true;
+        sw_collective_queued(noted.request());
+        return inner;
+    }
+    auto progress = std::make_shared<NcclProgress>(inner, gpu, std::move(noted));
+    check(sw_collective_watch(progress->request()));
+    std::lock_guard lock(mutex_);
+    onGpu_.push_back(progress);
+    startPatrol();
+    if (!inner)
+        return inner;
+    return c10::make_intrusive<NcclWork>(inner, std::move(progress));
+}
+
+bool Delegates::isRunningInNccl()
+{
+    for (std::shared_ptr<NcclProgress> oldest;;) {
+        {
+            std::lock_guard lock(mutex_);
+            if (!onGpu_.empty() && onGpu_.front() == oldest)
+                onGpu_.pop_front();
+            if (onGpu_.empty())
+                return false;
+            oldest = onGpu_.front();
+        }
+        if (!oldest->hasFinished())
+            return true;
+    }
 }
 
 std::vector<c10::intrusive_ptr<GlooWork>> Delegates::runningInGloo()
@@ -109,6 +151,7 @@ std::vector<Delegates::WorkPtr> Delegates::unfinished()
 void Delegates::setTimeout(Timeout timeout)
 {
     timeout_ = timeout;
+    check(sw_group_set_timeout(group_.get(), timeout.count()));
     std::lock_guard lock(mutex_);
     for (const BackendPtr &backend : {gloo_, nccl_}) {
         if (backend)
@@ -128,6 +171,20 @@ void Delegates::startPatrol()
     }
 }
 
+// For what the library cannot see: replays, and NCCL's own errors.
+void Delegates::watchNccl(sw_status_t groupStatus, const std::string &cause)
+{
+    bool running = isRunningInNccl();
+    std::unique_lock lock(mutex_);
+    BackendPtr nccl = nccl_;
+    lock.unlock();
+    if (nccl && captured_ && groupStatus == SW_ERR_PEER_DIED)
+        endProcess("a CUDA graph holds a collective that can no longer finish: " + cause);
+    if (nccl && running && nccl->getError() == c10d::ErrorType::COMM_ERROR &&
+        ++patrolsSinceNcclError_ > kPatrolsToNameTheDead)
+        endProcess("NCCL has failed in a collective. NCCL_DEBUG=WARN makes it say why");
+}
+
 bool Delegates::patrol()
 {
     auto works = runningInGloo();
@@ -135,34 +192,15 @@ bool Delegates::patrol()
         work->countAsAwaited();
     sw_status_t status = sw_group_check(group_.get());
     std::string cause = sw_last_error();
-    BackendPtr doomed;
-    {
-        std::lock_guard lock(mutex_);
-        if (status == SW_OK)
-            return patrolling_ = nccl_ || !running_.empty();
-        // NCCL's waits are on the GPU, where only an abort ends them.
-        if (nccl_ && status == SW_ERR_PEER_DIED) {
-            doomed = nccl_;
-            abortCause_ = cause;
-            ncclAborted_ = true;
-        }
-        patrolling_ = false;
+    watchNccl(status, cause);
+    if (status != SW_OK) {
+        for (auto &work : works)
+            work->end(makeError("a collective failed: " + cause));
     }
-    for (auto &work : works)
-        work->end(makeError("a collective failed: " + cause));
-    if (doomed) {
-        warn(("aborting this group's NCCL collectives, because " + cause).c_str());
-        doomed->abort();
-    }
-    return false;
-}
-
-void Delegates::checkNotAborted() const
-{
-    if (ncclAborted_) {
-        std::lock_guard lock(mutex_);
-        fail("the group has failed: " + abortCause_);
-    }
+    std::lock_guard lock(mutex_);
+    // One that started meanwhile has not been ended, and so gets another round.
+    bool glooRuns = running_.size() > (status == SW_OK ? 0 : works.size());
+    return patrolling_ = glooRuns || !onGpu_.empty() || (nccl_ && status == SW_OK);
 }
 
 // ---- Closing ----
@@ -172,6 +210,9 @@ void Delegates::close(bool flush)
     auto deadline = std::chrono::steady_clock::now() + kCollectiveFlush;
     while (flush && !runningInGloo().empty() && sw_group_check(group_.get()) == SW_OK &&
            std::chrono::steady_clock::now() < deadline)
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    // The library ends the process if these cannot finish.
+    while (isRunningInNccl())
         std::this_thread::sleep_for(std::chrono::milliseconds(1));
     BackendPtr gloo, nccl;
     {
@@ -184,8 +225,10 @@ void Delegates::close(bool flush)
         work->end(makeError("a collective failed: the group was closed"));
     if (!stuck.empty())
         gloo.release(); // its destructor would wait out Gloo's timeout
-    if (nccl && flush && !ncclAborted_)
+    if (nccl && flush && sw_group_check(group_.get()) == SW_OK)
         nccl->shutdown();
+    else if (captured_)
+        nccl.release(); // an abort would let a replay's stream go
     else if (nccl)
         nccl->abort();
 }

@@ -5,11 +5,13 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include <atomic>
+#include <deque>
 #include <functional>
 #include <mutex>
 
 #include "gloo_work.hpp"
 #include "group.hpp"
+#include "nccl_work.hpp"
 
 namespace stagewire {
 
@@ -24,9 +26,9 @@ public:
     WorkPtr run(const char *name, c10::Device device, std::vector<at::Tensor> outputs,
                 const std::function<WorkPtr(c10d::Backend &)> &collective);
 
+    // For tensors on that GPU. Builds the delegate if need be.
+    bool usesNccl(c10::Device gpu);
     std::vector<WorkPtr> unfinished();
-    // Throws once NCCL has been aborted for a death, after which its results hold garbage.
-    void checkNotAborted() const;
 
     Timeout timeout() const { return timeout_; }
     void setTimeout(Timeout timeout);
@@ -38,7 +40,10 @@ private:
 
     BackendPtr backendFor(c10::Device device);
     BackendPtr build(c10::Device device);
+    WorkPtr followNccl(const WorkPtr &inner, c10::Device gpu, Collective noted);
     std::vector<c10::intrusive_ptr<GlooWork>> runningInGloo();
+    bool isRunningInNccl();
+    void watchNccl(sw_status_t groupStatus, const std::string &cause);
     void startPatrol();
     bool patrol();
 
@@ -53,8 +58,9 @@ private:
     BackendPtr gloo_, nccl_;
     std::vector<c10::weak_intrusive_ptr<GlooWork>> running_;
     bool patrolling_ = false;
-    std::atomic<bool> ncclAborted_ = false;
-    std::string abortCause_;
+    std::deque<std::shared_ptr<NcclProgress>> onGpu_; // oldest first
+    std::atomic<bool> captured_ = false; // a graph holds a collective, whose replays we do not see
+    int patrolsSinceNcclError_ = 0;
 };
 
 } // namespace stagewire

@@ -2,6 +2,7 @@
 
 #include <c10/util/Exception.h>
 #include <pybind11/pybind11.h>
+#include <sysexits.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -24,6 +25,13 @@ int runSignalHandlers()
     return 1;
 }
 
+// No exit handler runs: CUDA's would wait for the stream, and Python's could save a checkpoint.
+[[noreturn]] void exitWithStreamHeld(const char * = nullptr) noexcept
+{
+    warn("ending this process, so that its GPU computes nothing from data that never came");
+    _exit(EX_SOFTWARE);
+}
+
 } // namespace
 
 std::exception_ptr makeError(const std::string &message)
@@ -39,6 +47,12 @@ void fail(const std::string &message)
 void warn(const char *message) noexcept
 {
     std::fprintf(stderr, "stagewire: %s\n", message);
+}
+
+void endProcess(const std::string &cause) noexcept
+{
+    warn(cause.c_str());
+    exitWithStreamHeld();
 }
 
 void check(sw_status_t status)
@@ -73,8 +87,9 @@ std::string currentErrorText()
     }
 }
 
-void installInterruptHook()
+void installHooks()
 {
+    sw_set_fatal_hook(exitWithStreamHeld);
     sw_set_interrupt_hook(runSignalHandlers);
 }
 

@@ -13,6 +13,9 @@ std::exception_ptr makeError(const std::string &message);
 [[noreturn]] void fail(const std::string &message);
 // One line on stderr. It takes no GIL, so it is safe in a destructor and at exit.
 void warn(const char *message) noexcept;
+// For a CUDA stream that waits for what will never come. Letting it go would have the program
+// compute on garbage, and leaving it would hang, so this logs the cause and exits.
+[[noreturn]] void endProcess(const std::string &cause) noexcept;
 
 // Throws unless the status is SW_OK; for SW_ERR_INTERRUPTED, what the signal's handler raised.
 void check(sw_status_t status);
@@ -24,9 +27,9 @@ bool hasEnded(const sw_request_t *request);
 // Inside a catch block: the exception's message, with no backtrace.
 std::string currentErrorText();
 
-// Lets Python's signal handlers run during the library's waits. Call with the GIL.
-void installInterruptHook();
-// The same for a wait of the shim's own.
+// Lets Python's signal handlers run during the library's waits, and the library end the process.
+void installHooks();
+// Runs those handlers for a wait of the shim's own.
 void throwIfInterrupted();
 
 } // namespace stagewire

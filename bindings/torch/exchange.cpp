@@ -9,9 +9,9 @@
 
 namespace stagewire {
 
-Exchange::Exchange(const Backend &backend) : timeout_(backend.timeout())
+Exchange::Exchange(const Backend &backend)
+    : timeout_(backend.timeout()), lastGpu_(backend.lastGpu())
 {
-    backend.checkUsable();
 }
 
 Exchange::~Exchange()
@@ -23,6 +23,7 @@ sw_value_t Exchange::addSend(Flattened &value)
 {
     for (const at::Tensor &tensor : value.tensors()) {
         sent_.push_back(tensor.storage());
+        lastGpu_->note(tensor);
         if (tensor.is_cuda())
             useGpu(tensor.device());
     }
@@ -104,8 +105,11 @@ py::list Exchange::wait(std::optional<Timeout> timeout)
         if (hasEnded(request_))
             settle();
         check(status, cause);
-        for (auto &arrival : arrivals_)
+        for (auto &arrival : arrivals_) {
             arrival->handOver();
+            for (const at::Tensor &tensor : arrival->tensors())
+                lastGpu_->note(tensor);
+        }
     }
     py::list values;
     for (auto &arrival : arrivals_)

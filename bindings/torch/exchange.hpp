@@ -41,6 +41,7 @@ private:
     void useGpu(c10::Device gpu);
 
     const Timeout timeout_;
+    const std::shared_ptr<LastGpu> lastGpu_;
     sw_request_t *request_ = nullptr;
     std::optional<c10::Device> gpu_;
     bool severalGpus_ = false;

@@ -16,11 +16,21 @@ constexpr std::chrono::milliseconds kSlice(100);
 // sw_group_check() reports a death within this many slices.
 constexpr int kSlicesToNameTheDead = 8;
 
+// Gloo's reduce-scatter has none, and does its last step inside wait().
+c10::intrusive_ptr<c10::ivalue::Future> futureOf(c10d::Work &work)
+{
+    try {
+        return work.getFuture();
+    } catch (const c10::Error &) {
+        return nullptr;
+    }
+}
+
 } // namespace
 
 GlooWork::GlooWork(c10d::OpType type, c10::Device device, std::vector<at::Tensor> outputs,
                    std::shared_ptr<sw_group_t> group, Collective noted)
-    : Work(-1, type), outputs_(std::move(outputs)), future_(makeFuture(device)),
+    : Work(-1, type), device_(device), outputs_(std::move(outputs)), future_(makeFuture(device)),
       group_(std::move(group)), noted_(std::move(noted))
 {
 }
@@ -31,12 +41,10 @@ c10::intrusive_ptr<GlooWork> GlooWork::follow(const c10::intrusive_ptr<Work> &in
 {
     auto self = c10::make_intrusive<GlooWork>(inner->retrieveOpType(), device, std::move(outputs),
                                               std::move(group), std::move(noted));
-    c10::intrusive_ptr<c10::ivalue::Future> future;
-    try {
-        future = inner->getFuture();
-    } catch (const c10::Error &) {
-        // Gloo's reduce-scatter has no future, and does its last step inside wait().
-        std::thread([self, inner, device] { self->waitOnThisThread(*inner, device); }).detach();
+    // A callback on a CUDA future would run on Gloo's thread, and make a context on GPU 0.
+    c10::intrusive_ptr<c10::ivalue::Future> future = device.is_cpu() ? futureOf(*inner) : nullptr;
+    if (!future) {
+        std::thread([self, inner] { self->waitOnThisThread(*inner); }).detach();
         return self;
     }
     future->addCallback(
@@ -44,16 +52,20 @@ c10::intrusive_ptr<GlooWork> GlooWork::follow(const c10::intrusive_ptr<Work> &in
     return self;
 }
 
-void GlooWork::waitOnThisThread(Work &inner, c10::Device device)
+void GlooWork::waitOnThisThread(Work &inner)
 {
     c10::OptionalStreamGuard stream;
+    RelaxedCapture relaxed(device_);
     std::exception_ptr error;
     try {
-        if (device.is_cuda())
+        if (device_.is_cuda())
             stream.reset_stream(
-                c10::impl::VirtualGuardImpl(c10::kCUDA).getStreamFromGlobalPool(device));
+                c10::impl::VirtualGuardImpl(c10::kCUDA).getStreamFromGlobalPool(device_));
         c10::InferenceMode noAutograd;
         inner.wait();
+        // Gloo's buffers belong to the caller's stream, and are freed with `inner`.
+        if (device_.is_cuda())
+            currentStream(device_).synchronize();
     } catch (...) {
         error = std::current_exception();
     }
@@ -92,6 +104,8 @@ void GlooWork::end(const std::exception_ptr &error)
 {
     if (ended_.exchange(true))
         return;
+    c10::OptionalDeviceGuard forCallbacks(device_.is_cuda() ? std::optional(device_)
+                                                            : std::nullopt);
     if (error)
         future_->setError(error);
     else
@@ -116,7 +130,6 @@ bool GlooWork::wait(std::chrono::milliseconds timeout)
         c10d::unregister_work(c10::intrusive_ptr<Work>::unsafe_reclaim_from_nonowning(this));
     if (auto error = exception())
         std::rethrow_exception(error);
-    future_->wait(); // orders the current CUDA stream
     return true;
 }
 

@@ -35,8 +35,9 @@ public:
 private:
     std::exception_ptr explain(const std::exception_ptr &error);
     void onGlooEnded(std::exception_ptr error);
-    void waitOnThisThread(Work &inner, c10::Device device);
+    void waitOnThisThread(Work &inner);
 
+    const c10::Device device_;
     const std::vector<at::Tensor> outputs_;
     const c10::intrusive_ptr<c10::ivalue::Future> future_;
     std::shared_ptr<sw_group_t> group_;

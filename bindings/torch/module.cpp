@@ -55,7 +55,7 @@ c10::intrusive_ptr<Backend::Options> optionsWith(Backend::Timeout timeout)
 void define(py::module_ &module)
 {
     using NoGil = py::call_guard<py::gil_scoped_release>;
-    installInterruptHook();
+    installHooks();
 
     py::class_<Backend::Options, c10d::Backend::Options, c10::intrusive_ptr<Backend::Options>>(
         module, "Options")

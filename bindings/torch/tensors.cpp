@@ -86,11 +86,6 @@ bool isDense(const at::Tensor &tensor)
            !tensor._is_zerotensor();
 }
 
-c10::Stream currentStream(c10::Device device)
-{
-    return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-}
-
 void useOnCurrentStream(const at::Tensor &tensor)
 {
     c10::impl::VirtualGuardImpl(c10::kCUDA)
@@ -143,10 +138,12 @@ at::Tensor pack(const at::Tensor &tensor)
     c10::InferenceMode noAutograd;
     at::Tensor packed = at::empty(tensor.sizes(), tensor.options());
     copyValues(packed, tensor);
+    if (tensor.is_cuda())
+        useOnCurrentStream(tensor);
     return packed;
 }
 
-std::optional<c10::Event> unpack(const at::Tensor &packed, const at::Tensor &target)
+std::optional<GpuEvent> unpack(const at::Tensor &packed, const at::Tensor &target)
 {
     c10::InferenceMode noAutograd;
     // An expanded tensor has room for one slice along its stride-0 dimensions.
@@ -165,9 +162,7 @@ std::optional<c10::Event> unpack(const at::Tensor &packed, const at::Tensor &tar
         return std::nullopt;
     useOnCurrentStream(packed);
     useOnCurrentStream(target);
-    c10::Event copied(c10::kCUDA);
-    copied.record(currentStream(target.device()));
-    return copied;
+    return GpuEvent(target.device());
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> makeFuture(c10::Device device)

@@ -2,10 +2,10 @@
 #pragma once
 
 #include <ATen/ATen.h>
-#include <c10/core/Event.h>
 
 #include <optional>
 
+#include "gpu.hpp"
 #include "stagewire.h"
 
 namespace stagewire {
@@ -20,12 +20,11 @@ sw_tensor_t describeShape(const at::Tensor &tensor);
 // For a dense tensor. The result borrows its shape and data, and names the current stream.
 sw_tensor_t describe(const at::Tensor &tensor, bool writable);
 
-// CUDA copies are queued on the current stream.
+// CUDA copies are queued on the current stream, and their tensors may be freed before they run.
 at::Tensor pack(const at::Tensor &tensor);
-// For CUDA, gives an event that follows the copy; both tensors may be freed before it.
-std::optional<c10::Event> unpack(const at::Tensor &packed, const at::Tensor &target);
+// For CUDA, gives an event that follows the copy.
+std::optional<GpuEvent> unpack(const at::Tensor &packed, const at::Tensor &target);
 
-c10::Stream currentStream(c10::Device device);
 // Keeps a CUDA tensor's memory from being reused before the current stream has finished with it.
 void useOnCurrentStream(const at::Tensor &tensor);
 

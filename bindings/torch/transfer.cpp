@@ -2,7 +2,6 @@
 
 #include <ATen/record_function.h>
 #include <c10/core/StreamGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "errors.hpp"
@@ -140,23 +139,30 @@ void Transfer::onCompletion(sw_request_t *, sw_status_t, void *context)
 
 // ---- Ending ----
 
-// A CUDA copy goes on the current stream, which must already follow the transfer.
-void Transfer::unpackOnce()
+// A CUDA copy goes on the current stream, which must already follow the transfer. Once that has
+// ended it can go `aside`, where it queues behind none of the program's work.
+void Transfer::unpackOnce(bool aside)
 {
     Holdings done;
     std::lock_guard unpacking(unpacking_);
     if (!holdings_.target.defined())
         return;
     std::exception_ptr error;
-    std::optional<c10::Event> event;
+    std::optional<GpuEvent> event;
     try {
-        event = unpack(holdings_.packed, holdings_.target);
+        c10::OptionalStreamGuard guard;
+        RelaxedCapture relaxed(device_);
+        if (aside && device_.is_cuda())
+            guard.reset_stream(privateStream(device_));
+        if (auto copied = unpack(holdings_.packed, holdings_.target))
+            event.emplace(std::move(*copied));
     } catch (...) {
         error = std::current_exception();
     }
     std::lock_guard state(state_);
     unpackError_ = error;
-    unpacked_ = std::move(event);
+    if (event)
+        unpacked_.emplace(std::move(*event));
     done.packed = std::move(holdings_.packed);
     done.target = std::move(holdings_.target);
 }
@@ -165,14 +171,8 @@ void Transfer::unpackOnce()
 void Transfer::settle()
 {
     bool received = sw_request_status(request_) == SW_OK;
-    if (received && isStrided_) {
-        // Not the caller's stream: the copy should not queue behind its work.
-        c10::OptionalStreamGuard guard;
-        if (device_.is_cuda())
-            guard.reset_stream(
-                c10::impl::VirtualGuardImpl(c10::kCUDA).getStreamFromGlobalPool(device_, true));
-        unpackOnce();
-    }
+    if (received && isStrided_)
+        unpackOnce(true);
     Holdings released;
     {
         std::unique_lock unpacking(unpacking_, std::defer_lock);
@@ -195,11 +195,15 @@ void Transfer::completeFuture()
         if (!future_ || !settled_ || std::exchange(futureClaimed_, true))
             return;
     }
+    // A future runs its callbacks on the device that is current when it completes.
+    c10::OptionalDeviceGuard onItsGpu;
     try {
+        if (device_.is_cuda())
+            onItsGpu.reset_device(device_);
         if (auto error = exception())
             std::rethrow_exception(error);
         if (unpacked_)
-            unpacked_->block(currentStream(device_));
+            unpacked_->blockCurrentStream();
         future_->markCompleted(result());
     } catch (...) {
         future_->setErrorIfNeeded(std::current_exception());
@@ -232,7 +236,7 @@ bool Transfer::wait(Timeout timeout)
     }
     std::string cause = status == SW_OK ? "" : sw_last_error();
     if (status == SW_OK && isStrided_)
-        unpackOnce();
+        unpackOnce(false);
     if (hasEnded(request_)) {
         settle();
         completeFuture();
@@ -245,7 +249,7 @@ bool Transfer::wait(Timeout timeout)
     if (unpackError_)
         std::rethrow_exception(unpackError_);
     if (unpacked_)
-        unpacked_->block(currentStream(device_));
+        unpacked_->blockCurrentStream();
     return true;
 }
 
@@ -265,7 +269,7 @@ bool Transfer::isCompleted()
         settle();
     {
         std::lock_guard state(state_);
-        if (!settled_ || (unpacked_ && !unpacked_->query()))
+        if (!settled_ || (unpacked_ && !unpacked_->hasPassed()))
             return false;
     }
     forgetResult();

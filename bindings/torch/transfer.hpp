@@ -2,11 +2,11 @@
 // borrows it, and no longer.
 #pragma once
 
-#include <c10/core/Event.h>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include <optional>
 
+#include "gpu.hpp"
 #include "stagewire.h"
 
 namespace stagewire {
@@ -56,7 +56,7 @@ private:
     void follow();
     static void onCompletion(sw_request_t *request, sw_status_t outcome, void *context);
 
-    void unpackOnce();
+    void unpackOnce(bool aside);
     void settle();
     void completeFuture();
     void forgetResult();
@@ -70,7 +70,7 @@ private:
     std::mutex unpacking_; // held through the copy; taken before state_
     mutable std::mutex state_;
     Holdings holdings_;
-    std::optional<c10::Event> unpacked_;
+    std::optional<GpuEvent> unpacked_;
     std::exception_ptr unpackError_;
     bool settled_ = false;
     // A received tensor is kept until its caller has learnt of it, in case this is its only owner.

@@ -115,6 +115,8 @@ TEST(Cuda, StagingMemoryComesOnFirstUseIsBoundedAndGoesWithTheGroup)
             me.send(5 * kLarge, 1, 1);
         else
             me.expect(5 * kLarge, 1, 0);
+        EXPECT_TRUE(eventually([&] { return me.cudaPathTo(me.peer) == "CUDA IPC"; }));
+        me.meet();
         EXPECT_EQ(simMappedBytes(), 4 * kMiB);
         me.meet();
         me.group.reset();
@@ -133,20 +135,14 @@ TEST(Cuda, ErrorsAtThePostAreNamedAndSendNothing)
         me.send(kSmall, 1, me.peer);
         me.expect(kSmall, 1, me.peer);
     });
-    cudaJob({{"STAGEWIRE_CUDA_STAGING", "2GiB"}, {"SIM_MEMORY_MIB", "1024"}}).run([](Rank &me) {
+    cudaJob().run([](Rank &me) {
         sw_request_t *request = nullptr;
-        EXPECT_ERROR(
-            sw_isend(me.group.get(), &me.buffer(1).tensor, me.peer, 0, &request), SW_ERR_CUDA,
-            "2048 MiB of staging memory (STAGEWIRE_CUDA_STAGING): cuMemCreate: out of memory");
-    });
-}
-
-TEST(Cuda, ForcingIpcWithoutPeerAccessNamesTheWayOut)
-{
-    Job{2, linkNamed("CudaNoPeerAccess"), {{"STAGEWIRE_CUDA_IPC", "1"}}}.run([](Rank &me) {
+        simSet("SIM_HOST_REGISTER", "fails");
+        EXPECT_ERROR(sw_isend(me.group.get(), &me.buffer(1).tensor, me.peer, 0, &request),
+                     SW_ERR_CUDA, "256 MiB of staging memory in pinned host memory");
+        simSet("SIM_HOST_REGISTER", "works");
         me.send(kSmall, 1, me.peer);
-        EXPECT_ERROR(me.wait(me.irecv(me.buffer(kSmall), me.peer)), SW_ERR_CUDA,
-                     "STAGEWIRE_CUDA_IPC=0");
+        me.expect(kSmall, 1, me.peer);
     });
 }
 
@@ -166,28 +162,6 @@ TEST(Cuda, ACallDuringCaptureIsRefusedAndOtherTransfersDoNotBreakTheCapture)
         EXPECT_TRUE(sim::endCapture(me.stream));
         EXPECT_TRUE(buffer.holds(1));
         me.meet();
-    });
-}
-
-TEST(Cuda, ASendersDeathFreesTheStreamAndFailsTheNextCallEvenWithTheDriverBlocked)
-{
-    cudaJob({}, {0}).run([](Rank &me) {
-        if (me.rank == 0) {
-            Gate gate(me.stream);
-            EXPECT_OK(me.wait(me.isend(me.buffer(kSmall, 1), 1)));
-            me.meet();
-            sleepMs(100);
-            me.die();
-        }
-        Request receive = me.irecv(me.buffer(kSmall), 0);
-        ASSERT_OK(me.wait(receive));
-        me.meet();
-        sim::freeBlockingTheDriver(sim::allocate(1));
-        sw_request_t *request = nullptr;
-        EXPECT_ERROR(sw_isend(me.group.get(), &me.buffer(1).tensor, 1, 0, &request),
-                     SW_ERR_PEER_DIED, "rank 0 died before its GPU had produced the message");
-        EXPECT_ERROR(me.wait(receive), SW_ERR_PEER_DIED, "garbage");
-        EXPECT_LT(me.secondsSinceDeath(), 2);
     });
 }
 

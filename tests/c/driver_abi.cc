@@ -1,12 +1,14 @@
-// Compiling this checks our declarations of CUDA and NCCL against NVIDIA's headers.
+// Compiling this checks our declarations of CUDA, NCCL and NVML against NVIDIA's headers.
 #include <cuda.h>
 #include <nccl.h>
+#include <nvml.h>
 
 #include <cstddef>
 #include <type_traits>
 
 #include "device/driver.h"
 #include "device/nccl.h"
+#include "device/topology.h"
 
 // Types that are passed the same way: the same size, and for pointers the same size of target.
 template <class Ours, class Theirs>
@@ -48,6 +50,9 @@ CHECK_VALUE(SW_CU_ALLOCATION_PINNED, CU_MEM_ALLOCATION_TYPE_PINNED);
 CHECK_VALUE(SW_CU_HANDLE_POSIX_FD, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
 CHECK_VALUE(SW_CU_LOCATION_DEVICE, CU_MEM_LOCATION_TYPE_DEVICE);
 CHECK_VALUE(SW_CU_ACCESS_READ_WRITE, CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+CHECK_VALUE(SW_CU_GRANULARITY_MINIMUM, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+CHECK_VALUE(SW_CU_HAS_VIRTUAL_MEMORY, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
+CHECK_VALUE(SW_CU_HAS_POSIX_FD, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
 CHECK_VALUE(offsetof(sw_cu_allocation_t, handle_types),
             offsetof(CUmemAllocationProp, requestedHandleTypes));
 CHECK_VALUE(offsetof(sw_cu_allocation_t, location), offsetof(CUmemAllocationProp, location));
@@ -66,3 +71,10 @@ CHECK_VALUE(SW_NCCL_IN_PROGRESS, ncclInProgress);
 CHECK_VALUE(SW_NCCL_UINT8, ncclUint8);
 CHECK_VALUE(offsetof(sw_nccl_config_t, version), offsetof(ncclConfig_t, version));
 CHECK_VALUE(offsetof(sw_nccl_config_t, blocking), offsetof(ncclConfig_t, blocking));
+
+SW_NVML_FUNCTIONS(CHECK_FUNCTION)
+CHECK_VALUE(SW_NVML_P2P_NVLINK, NVML_P2P_CAPS_INDEX_NVLINK);
+CHECK_VALUE(SW_NVML_P2P_OK, NVML_P2P_STATUS_OK);
+CHECK_VALUE(SW_NVML_ONE_SWITCH, NVML_TOPOLOGY_SINGLE);
+CHECK_VALUE(SW_NVML_SWITCHES, NVML_TOPOLOGY_MULTIPLE);
+CHECK_VALUE(SW_NVML_ONE_NODE, NVML_TOPOLOGY_NODE);

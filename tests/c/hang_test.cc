@@ -90,40 +90,20 @@ protected:
     {
         board = new (mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE,
                           MAP_SHARED | MAP_ANONYMOUS, -1, 0)) Board{};
-        log_ = memfd_create("log", 0);
-        fcntl(log_, F_SETFL, O_APPEND);
     }
 
-    void TearDown() override
-    {
-        if (HasFailure())
-            std::printf("The ranks' standard error:\n%s", log().c_str());
-        close(log_);
-        munmap(board, sizeof(Board));
-    }
+    void TearDown() override { munmap(board, sizeof(Board)); }
 
     static bool overTcp() { return GetParam().name == "Tcp"; }
 
-    string log() const
-    {
-        std::ifstream file("/proc/self/fd/" + std::to_string(log_));
-        return {std::istreambuf_iterator<char>(file), {}};
-    }
-
-    int reportsLogged() const
-    {
-        string text = log();
-        std::regex headline("has waited");
-        return static_cast<int>(
-            std::distance(std::sregex_iterator(text.begin(), text.end(), headline), {}));
-    }
+    string log() const { return log_.text(); }
+    int reportsLogged() const { return log_.count("has waited"); }
 
     void run(Job job, const std::function<void(Rank &)> &body, bool cuda = false)
     {
         job.link = GetParam();
         job.link.cuda = cuda;
         job.run([&](Rank &me) {
-            dup2(log_, STDERR_FILENO);
             body(me);
             groups_.clear();
         });
@@ -230,7 +210,7 @@ private:
         sw_set_interrupt_hook(nullptr);
     }
 
-    int log_ = -1;
+    Log log_;
     std::vector<Group> groups_;
 };
 

@@ -1,5 +1,6 @@
 #include "job.h"
 
+#include <fcntl.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sys/mman.h>
@@ -24,6 +25,8 @@
 #endif
 
 using Clock = std::chrono::steady_clock;
+
+constexpr int kFatalExit = 70;
 
 struct Shared {
     pthread_barrier_t barrier;
@@ -67,6 +70,36 @@ void stopProcess(pid_t pid)
     }));
 }
 
+Log::Log() : file_(memfd_create("log", 0)), saved_(dup(STDERR_FILENO))
+{
+    fcntl(file_, F_SETFL, O_APPEND);
+    dup2(file_, STDERR_FILENO);
+}
+
+Log::~Log()
+{
+    dup2(saved_, STDERR_FILENO);
+    if (testing::Test::HasFailure())
+        std::printf("Standard error:\n%s", text().c_str());
+    close(saved_);
+    close(file_);
+}
+
+std::string Log::text() const
+{
+    std::ifstream file("/proc/self/fd/" + std::to_string(file_));
+    return {std::istreambuf_iterator<char>(file), {}};
+}
+
+int Log::count(const std::string &words) const
+{
+    std::string all = text();
+    int found = 0;
+    for (size_t at = all.find(words); at != std::string::npos; at = all.find(words, at + 1))
+        found++;
+    return found;
+}
+
 Gate::Gate(void *stream)
 {
     sim::launch(stream, [open = open_] {
@@ -91,6 +124,7 @@ const std::vector<Link> &allLinks()
          .environment = {{"STAGEWIRE_LINK", "tcp"}, {"STAGEWIRE_NCCL", "0"}},
          .cuda = true},
         {.name = "Cuda", .environment = {}, .cuda = true},
+        {.name = "CudaProven", .environment = {}, .cuda = true, .devices = 2, .proven = true},
         {.name = "CudaOneQueue",
          .environment = {{"CUDA_DEVICE_MAX_CONNECTIONS", "1"}},
          .cuda = true,
@@ -119,12 +153,14 @@ Environment Link::budget(int mebibytes) const
              std::to_string(mebibytes) + "MiB"}};
 }
 
-static void forbidReadingOtherProcesses()
+void forbidSystemCall(int number, int error, std::optional<unsigned> request)
 {
     sock_filter filter[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 0, 1),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, static_cast<unsigned>(number), 0, 3),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, args[1])),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, request.value_or(0), 0, request.has_value()),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | static_cast<unsigned>(error)),
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
     };
     sock_fprog program{std::size(filter), filter};
@@ -231,6 +267,11 @@ pid_t Rank::pidOf(int other) const
     return shared_.pids[other];
 }
 
+void Rank::outlive(int other) const
+{
+    EXPECT_TRUE(eventually([&] { return kill(pidOf(other), 0) != 0; }));
+}
+
 void Rank::die()
 {
     if (testing::Test::HasFailure())
@@ -243,6 +284,24 @@ void Rank::die()
 double Rank::secondsSinceDeath() const
 {
     return std::chrono::duration<double>(Clock::now() - shared_.diedAt.load()).count();
+}
+
+void Rank::expectFatal(std::vector<std::string> words)
+{
+    static std::vector<std::string> expected;
+    expected = std::move(words);
+    sw_set_fatal_hook([](const char *report) {
+        for (const std::string &each : expected)
+            EXPECT_TRUE(std::strstr(report, each.c_str())) << each << " is not in: " << report;
+        std::fflush(nullptr);
+        _exit(testing::Test::HasFailure() ? 1 : kFatalExit);
+    });
+}
+
+void Rank::leaveStreamHeld()
+{
+    std::fflush(nullptr);
+    _exit(testing::Test::HasFailure() ? 1 : 0);
 }
 
 Buffer &Rank::buffer(size_t bytes, int seed)
@@ -295,6 +354,32 @@ void Rank::expect(size_t bytes, int seed, int from, int64_t tag, const Group &in
     EXPECT_TRUE(received.holds(seed)) << bytes << " bytes from rank " << from << ", seed " << seed;
 }
 
+uint64_t Rank::bytesBy(int source, sw_path_t path) const
+{
+    uint64_t bytes = 0;
+    EXPECT_OK(sw_group_bytes_received(group.get(), source, path, &bytes));
+    return bytes;
+}
+
+std::string Rank::cudaPathTo(int other) const
+{
+    char text[1000] = "";
+    EXPECT_OK(sw_group_describe_path(group.get(), other, SW_MEMORY_CUDA, text, sizeof text));
+    return text;
+}
+
+void Rank::provePaths()
+{
+    proving_ = join("proving");
+    for (int other = 0; other < size; other++)
+        send(kSmall, rank, other, 1, proving_);
+    for (int other = 0; other < size; other++)
+        expect(kSmall, other, other, 1, proving_);
+    for (int other = 0; other < size; other++)
+        EXPECT_TRUE(eventually([&] { return !cudaPathTo(other).ends_with("yet to be proven"); }));
+    meet();
+}
+
 // ---- Jobs ----
 
 static void setEnvironment(const Job &job, int rank)
@@ -318,12 +403,14 @@ static void setEnvironment(const Job &job, int rank)
     shared.pids[rank] = getpid();
     setEnvironment(job, rank);
     if (job.link.readsForbidden)
-        forbidReadingOtherProcesses();
+        forbidSystemCall(SYS_process_vm_readv, EPERM);
     {
         SCOPED_TRACE("rank " + std::to_string(rank));
         Rank me(rank, job.size, job.link, shared, directory);
         if (job.join)
             me.group = me.join();
+        if (job.join && job.link.proven)
+            me.provePaths();
         body(me);
     }
     bool failed = testing::Test::HasFailure();
@@ -361,7 +448,9 @@ void Job::run(const std::function<void(Rank &)> &body) const
             int status = 0;
             if (waitpid(entry.first, &status, WNOHANG) == 0)
                 return false;
-            EXPECT_EQ(status, killed.contains(entry.second) ? SIGKILL : 0)
+            EXPECT_EQ(status, killed.contains(entry.second)  ? SIGKILL
+                              : fatal.contains(entry.second) ? W_EXITCODE(kFatalExit, 0)
+                                                             : 0)
                 << "rank " << entry.second;
             return true;
         });

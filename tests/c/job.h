@@ -9,6 +9,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -36,6 +37,7 @@ struct Link {
     bool cuda = false;
     int devices = 1;             // the machine has at least two
     bool readsForbidden = false; // as under Yama
+    bool proven = false;         // no CUDA tensor of the test's is the first between two ranks
 
     // Settings under which about this much can be sent with no receive posted.
     Environment budget(int mebibytes) const;
@@ -49,6 +51,24 @@ std::string linkName(const testing::TestParamInfo<Link> &info);
 void stopProcess(pid_t pid);
 void sleepMs(int milliseconds);
 bool eventually(const std::function<bool()> &condition);
+
+// Standard error of this process and its children, from now until it is destroyed.
+class Log {
+public:
+    Log();
+    ~Log();
+    Log(const Log &) = delete;
+    Log &operator=(const Log &) = delete;
+
+    std::string text() const;
+    int count(const std::string &words) const;
+
+private:
+    const int file_, saved_;
+};
+
+// Makes a system call of this process fail, or only an ioctl() with that request.
+void forbidSystemCall(int number, int error, std::optional<unsigned> request = {});
 
 // A simulated kernel that runs until it is told to end.
 class Gate {
@@ -94,8 +114,13 @@ public:
     // A barrier that does not go through the library.
     void meet();
     pid_t pidOf(int other) const;
+    void outlive(int other) const;
     [[noreturn]] void die();
     double secondsSinceDeath() const;
+    // The fatal hook will end this rank, well if the report has all of these words.
+    void expectFatal(std::vector<std::string> words);
+    // Ends the rank without waiting for its stream.
+    [[noreturn]] void leaveStreamHeld();
 
     // It stays allocated until the rank has closed its group.
     Buffer &buffer(size_t bytes, int seed = kBlank);
@@ -108,6 +133,11 @@ public:
     void send(size_t bytes, int seed, int to, int64_t tag = 0, const Group &in = nullptr);
     void expect(size_t bytes, int seed, int from, int64_t tag = 0, const Group &in = nullptr);
 
+    uint64_t bytesBy(int source, sw_path_t path) const;
+    std::string cudaPathTo(int other) const;
+    // With all other ranks: has each pair choose the path for its CUDA tensors.
+    void provePaths();
+
     const int rank, size, peer;
     const Link link;
     const int device; // its GPU, among those that it sees
@@ -117,6 +147,7 @@ public:
 private:
     Shared &shared_;
     std::vector<BufferPtr> buffers_;
+    Group proving_; // keeps the engine, and so the paths
 
 public:
     Group group;
@@ -129,6 +160,7 @@ struct Job {
     std::set<int> killed{}; // must die of SIGKILL
     bool join = true;
     std::map<int, Environment> rankEnvironment{}; // set last, and before CUDA starts
+    std::set<int> fatal{};                        // must end as expectFatal() says
 
     void run(const std::function<void(Rank &)> &body) const;
 };

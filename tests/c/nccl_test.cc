@@ -7,6 +7,8 @@
 #include "job.h"
 #include "sim/sim.h"
 
+extern "C" int ncclGroupStart();
+
 namespace {
 
 constexpr size_t kUnbuffered = 200 * kKiB;
@@ -23,20 +25,6 @@ protected:
 };
 
 INSTANTIATE_TEST_SUITE_P(Queues, Nccl, testing::Values(1, 8));
-
-uint64_t bytesBy(Rank &me, int source, sw_path_t path)
-{
-    uint64_t bytes = 0;
-    EXPECT_OK(sw_group_bytes_received(me.group.get(), source, path, &bytes));
-    return bytes;
-}
-
-std::string pathTo(Rank &me, int rank)
-{
-    char text[500] = "";
-    EXPECT_OK(sw_group_describe_path(me.group.get(), rank, SW_MEMORY_CUDA, text, sizeof text));
-    return text;
-}
 
 std::vector<Request> postBatch(Rank &me, const std::vector<sw_operation_t> &operations)
 {
@@ -79,10 +67,10 @@ TEST_P(Nccl, CarriesTagZeroInOrderAndLeavesTheRestToHostMemory)
         }
         me.send(kLarge, 9, me.peer, 5);
         me.expect(kLarge, 9, me.peer, 5);
-        EXPECT_TRUE(eventually([&] { return bytesBy(me, me.peer, SW_PATH_NCCL) == total; }));
-        EXPECT_EQ(bytesBy(me, me.peer, SW_PATH_CUDA_TCP), kLarge);
+        EXPECT_TRUE(eventually([&] { return me.bytesBy(me.peer, SW_PATH_NCCL) == total; }));
+        EXPECT_EQ(me.bytesBy(me.peer, SW_PATH_CUDA_TCP), kLarge);
         EXPECT_EQ(simOpenCommunicators(), 2);
-        EXPECT_TRUE(pathTo(me, me.peer).starts_with("NCCL"));
+        EXPECT_TRUE(me.cudaPathTo(me.peer).starts_with("NCCL"));
         me.meet();
         EXPECT_OK(sw_group_close(me.group.get()));
         EXPECT_TRUE(eventually([] { return simOpenCommunicators() == 0; }));
@@ -182,22 +170,82 @@ TEST_P(Nccl, ADeathAbortsTheLaneAndFreesTheStream)
     }
 }
 
-TEST_P(Nccl, IfTheSenderDiesAfterAWaitHasReturnedTheGroupFailsBeforeTheStreamMoves)
+// Rank 1 batches two receives, and has a stream rely on the first before the second's envelope.
+std::vector<Request> relyOnHalfABatch(Rank &me, const Buffer &first, const Buffer &second)
+{
+    openLane(me);
+    std::vector<Request> requests =
+        me.rank == 0 ? std::vector{me.isend(first, 1)}
+                     : postBatch(me, {{0, 0, 0, first.tensor}, {0, 0, 0, second.tensor}});
+    if (me.rank == 1) {
+        EXPECT_OK(me.wait(requests[0]));
+    }
+    me.meet();
+    return requests;
+}
+
+TEST_P(Nccl, AMismatchLaterInABatchSparesTheReceiveThatAStreamReliesOn)
+{
+    job().run([](Rank &me) {
+        Buffer &first = me.buffer(kSmall, me.rank == 0 ? 1 : kBlank), &second = me.buffer(kSmall);
+        second.tensor.dtype = me.rank == 0 ? SW_UINT8 : SW_INT8;
+        std::vector<Request> requests = relyOnHalfABatch(me, first, second);
+        if (me.rank == 0)
+            me.isend(second, 1);
+        else
+            EXPECT_ERROR(sw_request_wait(requests[1].get(), kPatience), SW_ERR_MISMATCH,
+                         "rank 0 sent uint8[100]");
+        EXPECT_OK(sw_request_wait(requests[0].get(), kPatience));
+        EXPECT_TRUE(first.holds(1));
+        me.meet();
+    });
+}
+
+TEST_P(Nccl, ADeathHalfwayThroughABatchFailsEveryRequestOnce)
 {
     job(2, {}, {0}).run([](Rank &me) {
-        openLane(me);
-        Buffer &buffer = me.buffer(kUnbuffered, me.rank);
-        if (me.rank == 0) {
-            Gate neverProduced(me.stream);
-            me.isend(buffer, 1);
-            me.meet();
-            me.die();
-        }
-        ASSERT_OK(me.wait(me.irecv(buffer, 0)));
+        std::vector<Request> requests = relyOnHalfABatch(me, me.buffer(kSmall), me.buffer(kSmall));
+        Buffer onHost(kSmall, SW_MEMORY_CPU, 0, nullptr);
+        requests.push_back(me.irecv(onHost, me.peer));
         me.meet();
-        sim::synchronize(me.stream);
-        EXPECT_GT(sw_group_check(me.group.get()), SW_PENDING);
-        EXPECT_NE(std::string(sw_last_error()).find("holds garbage"), std::string::npos);
+        if (me.rank == 0)
+            me.die();
+        EXPECT_ERROR(sw_request_wait(requests[2].get(), kPatience), SW_ERR_PEER_DIED,
+                     "rank 0 died");
+        EXPECT_ERROR(me.wait(requests[1]), SW_ERR_PEER_DIED, "rank 0 died");
+        EXPECT_ERROR(sw_request_wait(requests[0].get(), kPatience), SW_ERR_PEER_DIED,
+                     "rank 0 died");
+        me.leaveStreamHeld();
+    });
+}
+
+TEST_P(Nccl, ADeadPeersStagingMemoryIsNotFreedBehindASpinningKernel)
+{
+    job(2, {{"SIM_NCCL_SILENT", "1"}}, {0}).run([](Rank &me) {
+        openLane(me);
+        me.send(kSmall, 1, me.peer, 1);
+        me.expect(kSmall, 1, me.peer, 1);
+        Request receive = me.rank == 1 ? me.irecv(me.buffer(kSmall), 0) : nullptr;
+        me.meet();
+        if (me.rank == 0)
+            me.die();
+        EXPECT_ERROR(sw_request_wait(receive.get(), kPatience), SW_ERR_PEER_DIED, "rank 0 died");
+        EXPECT_TRUE(eventually([] { return simCallCount("cuMemHostUnregister") == 2; }));
+    });
+}
+
+TEST_P(Nccl, APostInsideAnotherNcclGroupIsNotTakenForLaunched)
+{
+    Job nested = job();
+    nested.fatal = {1};
+    nested.run([](Rank &me) {
+        openLane(me);
+        if (me.rank == 1) {
+            me.expectFatal({"inside another NCCL group"});
+            ncclGroupStart();
+            tryPost(me, false, 0);
+        }
+        me.outlive(1);
     });
 }
 
@@ -285,11 +333,6 @@ sw_status_t tryReceive(Rank &me, int source)
                            : status;
 }
 
-void outlive(Rank &me, int other)
-{
-    EXPECT_TRUE(eventually([&] { return kill(me.pidOf(other), 0) != 0; }));
-}
-
 TEST_P(Nccl, ALaunchThatTimesOutSaysWhereTheWaitsEnd)
 {
     Job stuck = job(3);
@@ -315,7 +358,7 @@ TEST_P(Nccl, ALaunchGivesUpOnARankThatADeathHasFailedInItsFirstPost)
             me.die();
         } else if (me.rank == 1) {
             EXPECT_ERROR(tryRelay(me), SW_ERR_PEER_DIED, "rank 0 died");
-            outlive(me, 2);
+            me.outlive(2);
         } else {
             EXPECT_ERROR(tryReceive(me, 1), SW_ERR_PEER_DIED,
                          "rank 1 failed and has not carried on");
@@ -339,7 +382,7 @@ TEST_P(Nccl, ABatchThatADeathCutsShortNamesItOnEveryLane)
                          "rank 0 died");
         }
         if (me.rank != 2)
-            outlive(me, 2);
+            me.outlive(2);
     });
 }
 
@@ -361,11 +404,24 @@ TEST_P(Nccl, APairThatItCannotServeUsesHostMemoryAndSaysWhy)
             mixed.rankEnvironment[odd] = {{variable, value}};
             mixed.run([=](Rank &me) {
                 me.rank == 0 ? me.send(kUnbuffered, 1, 1) : me.expect(kUnbuffered, 1, 0);
-                EXPECT_EQ(bytesBy(me, me.peer, SW_PATH_CUDA_TCP), me.rank * kUnbuffered);
-                EXPECT_NE(pathTo(me, me.peer).find(why), std::string::npos) << pathTo(me, me.peer);
+                EXPECT_EQ(me.bytesBy(me.peer, SW_PATH_CUDA_TCP), me.rank * kUnbuffered);
+                EXPECT_NE(me.cudaPathTo(me.peer).find(why), std::string::npos)
+                    << me.cudaPathTo(me.peer);
                 EXPECT_TRUE(eventually([] { return simOpenCommunicators() == 0; }));
             });
         }
+    }
+}
+
+TEST_P(Nccl, OneThatCannotBeAbortedIsNotUsed)
+{
+    for (auto [variable, value, why] : {std::tuple{"SIM_NCCL_VERSION", "22605", "older than 2.27"},
+                                        {"NCCL_COMM_BLOCKING", "1", "NCCL_COMM_BLOCKING is 1"}}) {
+        job(2, {{variable, value}}).run([=](Rank &me) {
+            me.rank == 0 ? me.send(kSmall, 1, 1) : me.expect(kSmall, 1, 0);
+            EXPECT_EQ(me.bytesBy(me.peer, SW_PATH_CUDA_TCP), me.rank * kSmall);
+            EXPECT_TRUE(me.cudaPathTo(me.peer).ends_with(why)) << me.cudaPathTo(me.peer);
+        });
     }
 }
 

@@ -8,7 +8,7 @@ pytest.register_assert_rewrite("harness")
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 import torch  # noqa: E402
-from harness import Link  # noqa: E402
+from harness import Link, on_a_shared_gpu  # noqa: E402
 from stagewire import _shim  # noqa: E402
 
 CPU_LINKS = {
@@ -18,9 +18,11 @@ CPU_LINKS = {
 }
 CUDA_LINKS = {
     "cuda": Link("cuda"),
-    "cuda-one-queue": Link("cuda", {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}),
-    "cuda-expandable": Link("cuda", {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}),
-    "cuda-empty-cache": Link("cuda", empties_cache=True),
+    "cuda-one-queue": Link("cuda", {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}, proven=True),
+    "cuda-expandable": Link(
+        "cuda", {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}, proven=True
+    ),
+    "cuda-empty-cache": Link("cuda", empties_cache=True, proven=True),
     "cuda-host": Link("cuda", {"STAGEWIRE_CUDA_IPC": "0"}),
     "cuda-tcp": Link("cuda", {"STAGEWIRE_LINK": "tcp", "STAGEWIRE_NCCL": "0"}),
 }
@@ -52,6 +54,17 @@ def cuda_link(request):
 @pytest.fixture(params=_params({"cpu": Link(), "cuda": Link("cuda")}))
 def device(request):
     """Default settings on each device, for behaviour that does not depend on the path."""
+    return request.param
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(Link().ranks, id="cpu"),
+        pytest.param(on_a_shared_gpu, id="cuda", marks=pytest.mark.gpu),
+    ]
+)
+def ranks_on_gloo(request):
+    """For what needs a collective that blocks the host, as NCCL's do not."""
     return request.param
 
 

@@ -18,9 +18,11 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+from stagewire import _delegates, _gpu_checks
 
 ROOT = Path(__file__).parents[2]
 SCRIPTS = Path(__file__).parent / "scripts"
@@ -41,6 +43,11 @@ def eventually(condition, limit=20):
         time.sleep(0.002)
 
 
+def as_own_host(rank):
+    """Settings under which NCCL takes two ranks on one GPU, and talks over the loopback."""
+    return {"NCCL_HOSTID": f"stagewire-test-{rank}", "NCCL_IB_DISABLE": "1"}
+
+
 def process_state(pid):
     return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
 
@@ -56,6 +63,7 @@ class Rank:
     _barrier: object
     _pids: object
     _killed_at: object
+    uses_other_gpus: bool = False
 
     @property
     def peer(self):
@@ -77,6 +85,17 @@ class Rank:
     def meet(self):
         """A barrier that does not go through the backend."""
         self._barrier.wait(60)
+
+    def prove_paths(self):
+        """With all other ranks, and outside the world's counters: has each pair choose its path."""
+        group = dist.new_group()
+        for other in range(self.size):
+            dist.send(self.values(1), other, group, tag=1)
+        for other in range(self.size):
+            self.expect(1, src=other, group=group, tag=1)
+        for other in range(self.size):
+            assert _gpu_checks.UNPROVEN not in _gpu_checks.settled_path(other)
+        self.meet()
 
     def pid_of(self, rank):
         return self._pids[rank]
@@ -101,7 +120,8 @@ class Rank:
     def lag(self, milliseconds=2):
         """Keeps the current stream busy, so that a copy that does not wait sees stale data."""
         if self.device.type == "cuda":
-            torch.cuda._sleep(int(milliseconds * 2e6))
+            with torch.cuda.device(self.device):
+                _gpu_checks.keep_busy(milliseconds / 1000)
 
     def values(self, count, seed=0):
         tensor = torch.full((count,), -2.0, device=self.device)
@@ -159,6 +179,7 @@ class Link:
     device: str = "cpu"
     environment: dict = field(default_factory=dict)
     empties_cache: bool = False
+    proven: bool = False  # no CUDA tensor of the test's is the first between two ranks
 
     @property
     def cuda(self):
@@ -182,19 +203,22 @@ class Link:
             me.meet()
             if init:
                 me.init()
+            if init and self.proven:
+                me.prove_paths()
             body(me)
             if dist.is_initialized():
                 dist.destroy_process_group()
-            if self.cuda:
+            if self.cuda and not me.uses_other_gpus:
                 _check_contexts(me.device)
         except BaseException:
             errors.put(f"rank {me.rank}:\n{traceback.format_exc()}")
             os._exit(1)
         os._exit(0)
 
-    def ranks(self, size=2, *, init=True, killed=(), environment=None, limit=90):
+    def ranks(self, size=2, *, init=True, killed=(), ended=(), environment=None, limit=90):
         """A decorator that runs the body at once. The `killed` ranks must die of SIGKILL.
 
+        Stagewire must end the `ended` ones, for a stream that waits for what will never come.
         `environment` is a dict, or a function from a rank's number to one.
         """
 
@@ -214,9 +238,40 @@ class Link:
                 ]
                 codes = _supervise(processes, limit)
             assert errors.empty(), errors.get()
-            assert codes == [-signal.SIGKILL if rank in killed else 0 for rank in range(size)]
+            expected = dict.fromkeys(killed, -signal.SIGKILL) | dict.fromkeys(ended, os.EX_SOFTWARE)
+            assert codes == [expected.get(rank, 0) for rank in range(size)]
 
         return run
+
+
+def on_nccl_collectives(size=2, *, environment=None, **options):
+    """As Link.ranks(), with a group whose collectives go to NCCL even where its GPU is shared."""
+
+    def run(body):
+        def settings(rank):
+            return as_own_host(rank) | (environment or {})
+
+        @Link("cuda").ranks(size, environment=settings, **options)
+        def _(me):
+            with mock.patch.object(_delegates, "gpu_identity", return_value=str(me.rank)):
+                body(me)
+
+    return run
+
+
+def on_a_shared_gpu(size=2, **options):
+    """As Link.ranks(), with every rank on the last GPU, so that collectives go to Gloo."""
+
+    def run(body):
+        @Link().ranks(size, init=False, **options)
+        def _(me):
+            me.device = _start_cuda(-1)
+            me.init()
+            body(me)
+            dist.destroy_process_group()
+            _check_contexts(me.device)
+
+    return run
 
 
 def _supervise(processes, limit):

@@ -8,7 +8,7 @@ import stagewire
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
-from harness import LARGE, SMALL, Link, seconds
+from harness import LARGE, SMALL, Link, as_own_host, seconds
 from hosts import two_hosts
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
@@ -64,6 +64,32 @@ def test_with_device_id(backend):
         if me.rank in (0, 3):
             exchange(me, group)
         dist.barrier(device_ids=[me.device.index])
+
+
+@pytest.mark.gpu
+@pytest.mark.telling
+@pytest.mark.parametrize(("world", "other"), [("nccl", "stagewire"), ("stagewire", "nccl")])
+def test_with_device_id_beside_nccl(world, other):
+    @Link("cuda").ranks(4, init=False, environment=as_own_host)
+    def _(me):
+        def use(group):
+            if dist.get_backend(group) == "stagewire":
+                exchange(me, group)
+            total = me.values(1, me.rank)
+            dist.all_reduce(total, group=group)
+            assert total.item() == sum(dist.get_process_group_ranks(group))
+
+        me.init(world, device_id=me.device)
+        mesh = init_device_mesh(
+            "cuda", (2, 2), mesh_dim_names=("pp", "dp"), backend_override={"pp": other}
+        )
+        for group in mesh.get_all_groups():
+            use(group)
+        group = dist.new_group([0, 3], backend=other)
+        if me.rank in (0, 3):
+            use(group)
+        assert dist.group.WORLD.bound_device_id == me.device
+        use(dist.group.WORLD)
 
 
 def test_with_a_bound_device_groups_split_and_take_foreign_options(cpu):
@@ -192,6 +218,7 @@ def test_a_barrier_covers_earlier_collectives(cpu):
 def test_dtensor_and_distributed_checkpoints(device, tmp_path):
     @device.ranks(environment={"LOCAL_RANK": "0"})
     def _(me):
+        me.uses_other_gpus = True  # async_save's thread synchronises GPU 0
         mesh = init_device_mesh(device.device, (2,))
         whole = me.values(16).view(4, 4)
         rows = distribute_tensor(whole, mesh, [Shard(0)])

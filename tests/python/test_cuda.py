@@ -1,13 +1,18 @@
-"""What only a real GPU can show. The C tests cover the same logic against a simulated driver."""
+"""What is particular to CUDA tensors: streams, graphs and contexts."""
 
+import threading
 import time
 
 import pytest
+import simulated_gpu
+import stagewire
 import torch
 import torch.distributed as dist
 from harness import LARGE, MIB, SMALL, Link, eventually
 
 pytestmark = pytest.mark.gpu
+cuda = Link("cuda")
+proven = Link("cuda", proven=True)
 
 
 def warm_up(me):
@@ -28,10 +33,14 @@ def test_cpu_and_cuda_messages_do_not_match_each_other(cuda_link):
         dist.recv(tensor, me.peer)
         me.check(tensor, 1)
         paths = dist.group.WORLD._get_backend(me.device).bytes_received(me.peer)
-        in_host = "STAGEWIRE_CUDA_IPC" in cuda_link.environment
-        assert set(paths) == {"inline", "CUDA through host memory" if in_host else "CUDA IPC"}
+        if "STAGEWIRE_LINK" in cuda_link.environment:
+            assert set(paths) == {"TCP", "CUDA through host memory and TCP"}
+        else:
+            on_gpu = cuda_link.proven
+            assert set(paths) == {"inline", "CUDA IPC" if on_gpu else "CUDA through host memory"}
 
 
+@pytest.mark.telling
 def test_transfers_follow_the_posting_stream_and_precede_the_waiting_one(cuda_link):
     @cuda_link.ranks(environment=cuda_link.budget(8))
     def _(me):
@@ -54,8 +63,9 @@ def test_transfers_follow_the_posting_stream_and_precede_the_waiting_one(cuda_li
             waiting.synchronize()
 
 
+@pytest.mark.telling
 def test_wait_does_not_block_the_host_for_the_gpu():
-    @Link("cuda").ranks()
+    @proven.ranks()
     def _(me):
         tensor = me.values(LARGE) if me.rank == 0 else me.blank(LARGE)
         warm_up(me)
@@ -68,18 +78,26 @@ def test_wait_does_not_block_the_host_for_the_gpu():
         me.check(tensor)
 
 
+def kernels_run_by(action):
+    if simulated_gpu.is_active():  # which has no profiler
+        before = simulated_gpu.call_count("cuLaunchKernel")
+        action()
+        return simulated_gpu.call_count("cuLaunchKernel") - before
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        action()
+        torch.cuda.synchronize()
+    on_gpu = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+    assert on_gpu
+    return sum(not name.startswith("Memcpy") for name in on_gpu)
+
+
 def test_no_kernel_runs_for_a_transfer():
-    @Link("cuda").ranks()
+    @proven.ranks()
     def _(me):
         tensor = me.values(LARGE)
         warm_up(me)
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            dist.send(tensor, me.peer)
-            dist.recv(tensor, me.peer)
-            torch.cuda.synchronize()
-        on_gpu = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
-        assert on_gpu
-        assert all(name.startswith("Memcpy") for name in on_gpu), on_gpu
+        assert kernels_run_by(lambda: tensor.mul(2)) >= 1
+        assert kernels_run_by(lambda: (dist.send(tensor, me.peer), dist.recv(tensor, me.peer))) == 0
 
 
 def test_staging_memory_comes_with_the_first_cuda_send_and_is_bounded():
@@ -103,28 +121,7 @@ def test_staging_memory_comes_with_the_first_cuda_send_and_is_bounded():
         me.meet()
 
 
-@pytest.mark.parametrize("blocked_in", ["synchronize", "empty_cache"])
-def test_a_sender_that_dies_with_its_copy_queued_frees_the_receivers_stream(cuda_link, blocked_in):
-    @cuda_link.ranks(killed=[0])
-    def _(me):
-        tensor = me.values(LARGE)
-        warm_up(me)
-        if me.rank == 0:
-            me.lag(5000)
-            dist.send(tensor, 1)
-            me.meet()
-            time.sleep(0.2)
-            me.die()
-        torch.empty(64 * MIB, device=me.device)
-        dist.recv(tensor, 0)
-        me.meet()
-        getattr(torch.cuda, blocked_in)()
-        torch.cuda.synchronize()
-        with pytest.raises(RuntimeError, match="rank 0 died before its GPU had produced"):
-            dist.group.WORLD.send([torch.ones(1)], 1, 0)
-        assert me.seconds_since_death() < 2
-
-
+@pytest.mark.telling
 def test_a_call_during_graph_capture_raises_and_other_transfers_do_not_break_it():
     @Link("cuda").ranks()
     def _(me):
@@ -156,14 +153,101 @@ def test_a_call_during_graph_capture_raises_and_other_transfers_do_not_break_it(
         late.wait()
 
 
-def test_nccl_serves_a_group_whose_ranks_have_a_gpu_each():
-    size = min(2, torch.cuda.device_count())
-
-    @Link("cuda").ranks(size)
+@pytest.mark.parametrize("kind", ["value", "expanded", "first message", "polled"])
+def test_a_message_that_lands_during_a_capture_does_not_break_it(kind):
+    @cuda.ranks()
     def _(me):
-        tensor = torch.ones(4, device=f"cuda:{me.rank}")
-        torch.cuda.set_device(tensor.device)
-        # Only NCCL has this operation.
-        dist.all_reduce(tensor, dist._make_nccl_premul_sum(3.0))
-        dist.all_reduce(tensor, async_op=True).get_future().wait()
-        assert tensor.tolist() == [3 * size * size] * 4
+        counter, count = me.values(1), 8 * MIB if kind == "value" else 4
+        if kind != "first message":
+            warm_up(me)
+        if me.rank == 0:
+            tensor = torch.ones(count, device=me.device)
+            me.meet()
+            (stagewire.send if kind == "value" else dist.send)(tensor, 1)
+            me.meet()
+            return
+        targets = {"expanded": me.blank(1).expand(4), "polled": me.blank(8)[::2]}
+        target = targets.get(kind, me.blank(4))
+        handle = stagewire.irecv(0) if kind == "value" else dist.irecv(target, 0)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            counter += 1
+            me.meet()
+            eventually(handle.is_completed)
+        received = handle.wait()
+        assert (received if kind == "value" else target).sum().item() == count
+        graph.replay()
+        me.check(counter, 1)
+        me.meet()
+
+
+@pytest.mark.parametrize("sender", [0, 1])
+def test_a_barrier_synchronises_once_a_value_has_carried_a_cuda_tensor(sender):
+    @cuda.ranks()
+    def _(me):
+        stagewire.send(me.values(SMALL), me.peer) if me.rank == sender else stagewire.recv(me.peer)
+        me.lag(200)
+        dist.barrier()
+        assert torch.cuda.current_stream().query()
+
+
+# ---- Contexts. The harness fails a rank that has one on another rank's GPU. ----
+
+
+@pytest.mark.parametrize("kind", ["send", "receive", "strided", "dropped"])
+def test_a_futures_callback_runs_on_the_tensors_gpu(kind):
+    @cuda.ranks()
+    def _(me):
+        tensor = me.values(2 * SMALL)[:: 1 if kind in ("send", "receive") else 2]
+        if me.rank == 0:
+            me.meet()
+            (dist.recv if kind == "send" else dist.send)(tensor, 1)
+        elif kind == "dropped":
+            dist.irecv(tensor, 0)
+            me.meet()
+            eventually(lambda: stagewire.counters(0).pending_receives == 0)
+        else:
+            me.lag(100)
+            future = (dist.isend if kind == "send" else dist.irecv)(tensor, 0).get_future()
+            seen = future.then(lambda _: torch.cuda.current_device())
+            me.meet()
+            assert seen.wait() == me.device.index
+        me.meet()
+
+
+def test_a_blocking_barrier_on_a_new_thread():
+    @cuda.ranks()
+    def _(me):
+        warm_up(me)
+        me.lag(100)
+        thread = threading.Thread(target=dist.barrier)
+        thread.start()
+        thread.join()
+        assert torch.cuda.current_stream().query()
+
+
+def test_a_cuda_value_reaches_a_rank_that_has_not_started_cuda():
+    @Link().ranks()
+    def _(me):
+        if me.rank == 0:
+            stagewire.send(torch.arange(float(SMALL), device="cuda"), 1)
+        else:
+            me.check(stagewire.recv(0) + 1, 1)
+        me.meet()
+
+
+@pytest.mark.simulated
+def test_one_rank_may_use_two_gpus():
+    @Link("cuda", {"SIM_GPUS": "2"}, proven=True).ranks()
+    def _(me):
+        me.uses_other_gpus = True
+        sent = [torch.arange(float(LARGE), device=f"cuda:{gpu}") for gpu in (0, 1)]
+        stagewire.send(sent, me.peer)
+        for tensor in stagewire.recv(me.peer):
+            assert tensor.device == me.device
+            me.check(tensor)
+        out = [torch.zeros(2 * LARGE, device=f"cuda:{gpu}")[::2] for gpu in (1, 0)]
+        stagewire.send(sent, me.peer)
+        for tensor in stagewire.recv(me.peer, out=out):
+            me.check(tensor)
+        me.meet()

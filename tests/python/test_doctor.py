@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from harness import seconds, stagewire, torchrun
+from harness import run, seconds, stagewire, torchrun
 from hosts import two_hosts
 from stagewire import _cli, _doctor
 
@@ -142,7 +142,19 @@ def test_a_job_of_one_rank_has_only_versions(cpu, capfd):
 
 
 @pytest.mark.gpu
-def test_cuda_tensors_are_checked_where_there_is_a_gpu():
-    checks = checks_in(stagewire("doctor").stdout, "CUDA")
-    assert [verdict for verdict, _ in checks.values()] == ["ok", "ok"]
-    assert all("CUDA IPC" in path for _, path in checks.values())
+@pytest.mark.telling
+def test_cuda_tensors_and_the_machines_gpus_are_checked_where_there_is_one():
+    output = stagewire("doctor").stdout
+    assert list(checks_in(output, "CUDA").values()) == [("ok", "CUDA IPC")] * 2
+    assert re.search("Late tensor, one host +ok +by CUDA IPC; the stream waited", output), output
+    assert re.search("Late tensor, NCCL +ok +by NCCL; the stream waited", output), output
+    assert "10 of 10 checks of this machine's GPUs passed" in output
+
+
+@pytest.mark.gpu
+@pytest.mark.simulated
+def test_a_gpu_whose_streams_do_not_wait_fails_the_doctor():
+    program = "from stagewire._gpu_doctor import *; print(*attempt(TRIALS[0]))"
+    output = run(sys.executable, "-c", program, environment={"SIM_DROP": "value"}).stdout
+    assert output.startswith("False")
+    assert "wrong contents" in output

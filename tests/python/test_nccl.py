@@ -1,4 +1,4 @@
-"""The lanes on real NCCL, with two ranks on one GPU. tests/c/nccl_test.cc has the simulated one.
+"""The lanes through PyTorch. tests/c/nccl_test.cc has more, on the simulated NCCL alone.
 
 NCCL refuses two ranks on one GPU of one host, so each rank claims a host of its own.
 """
@@ -13,7 +13,7 @@ import pytest
 import stagewire
 import torch
 import torch.distributed as dist
-from harness import LARGE, SCRIPTS, SMALL, Link, eventually, run, torchrun
+from harness import LARGE, SCRIPTS, SMALL, Link, as_own_host, eventually, run, torchrun
 from stagewire import _groups
 from stagewire._schedules import ALL
 
@@ -29,7 +29,7 @@ def on_nccl(environment=None, **options):
     def run_there(body):
         @Link("cuda", SETTINGS).ranks(init=False, environment=environment, **options)
         def _(me):
-            os.environ["NCCL_HOSTID"] = f"stagewire-test-{me.rank}"
+            os.environ.update(as_own_host(me.rank))
             load_kernels(me)
             me.init()
             body(me)
@@ -74,6 +74,7 @@ def run_batch(*operations):
 
 
 @pytest.mark.gpu
+@pytest.mark.telling
 def test_nccl_carries_tag_zero_and_host_memory_the_rest():
     @on_nccl()
     def _(me):
@@ -90,6 +91,7 @@ def test_nccl_carries_tag_zero_and_host_memory_the_rest():
 
 
 @pytest.mark.gpu
+@pytest.mark.telling
 @pytest.mark.parametrize("queues", ["1", "8"])
 def test_a_batch_may_send_first_on_both_ranks(queues):
     @on_nccl({"CUDA_DEVICE_MAX_CONNECTIONS": queues})

@@ -60,5 +60,6 @@ def test_the_demos_training_gives_gloos_losses_on_every_link(link, gloo_losses, 
 
 
 @pytest.mark.gpu
+@pytest.mark.telling
 def test_the_demo_takes_a_gpu_if_there_is_one():
     assert "rank 0 -> rank 1: CUDA" in demo("--steps", 3)[1]

@@ -18,6 +18,8 @@ function(add_simulated name folder version)
 endfunction()
 add_simulated(cuda driver 1)
 add_simulated(nccl nccl 2)
-# Nothing need call it, but the library must find it loaded.
-target_link_libraries(sim_nccl PUBLIC sim_cuda)
+add_simulated(nvidia-ml nvml 1)
+target_link_libraries(sim_nvidia-ml PRIVATE sim_cuda)
+# Nothing need call these, but the library must find them loaded.
+target_link_libraries(sim_nccl PUBLIC sim_cuda sim_nvidia-ml)
 target_link_options(sim_nccl INTERFACE LINKER:--no-as-needed)

@@ -1,4 +1,4 @@
-"""Takes CUDA's and NCCL's headers from NVIDIA's packages on PyPI, and prints their folder."""
+"""Takes the headers of CUDA, NCCL and NVML from NVIDIA's wheels, and prints their folder."""
 
 import fcntl
 import hashlib
@@ -9,7 +9,12 @@ import zipfile
 from pathlib import Path
 
 CACHE = Path(__file__).resolve().parents[2] / "build" / "sim"
-PACKAGES = ["nvidia-cuda-runtime==13.2.86", "nvidia-cuda-crt==13.2.86", "nvidia-nccl-cu13==2.32.3"]
+PACKAGES = [
+    "nvidia-cuda-runtime==13.2.86",
+    "nvidia-cuda-crt==13.2.86",
+    "nvidia-nccl-cu13==2.32.3",
+    "nvidia-nvml-dev==13.2.86",
+]
 
 
 def cached(name, key, make):

@@ -1,6 +1,8 @@
 """Builds the Gloo and NCCL backends that run a group's collectives. The shim calls this."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -30,6 +32,23 @@ def choose_nccl_interface(address: str, group_size: int, job_size: int) -> None:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
 
 
+@contextlib.contextmanager
+def _variable_set(name: str, value: str) -> Iterator[None]:
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
+
+
+def gpu_identity(device: int) -> str:
+    return str(torch.cuda.get_device_properties(device).uuid)
+
+
 def make_nccl(
     store: dist.Store,
     rank: int,
@@ -41,7 +60,7 @@ def make_nccl(
 ) -> Any:
     """Return None where NCCL cannot serve: it refuses two ranks on one GPU."""
     size = len(job_ranks)
-    store.set(f"gpu/{rank}", str(torch.cuda.get_device_properties(device).uuid))
+    store.set(f"gpu/{rank}", gpu_identity(device))
     gpus = {store.get(f"gpu/{member}") for member in range(size)}
     if len(gpus) < size or not dist.is_nccl_available():
         return None
@@ -50,4 +69,7 @@ def make_nccl(
     options._timeout = timeout
     options.global_ranks_in_group = job_ranks
     options.group_name = f"stagewire-{group_id:x}"
-    return _c10d.ProcessGroupNCCL(store, rank, size, options)
+    # Under torchrun's setting, PyTorch's watchdog aborts NCCL after an error, which lets streams
+    # run on with garbage. The shim watches in its place.
+    with _variable_set("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"):
+        return _c10d.ProcessGroupNCCL(store, rank, size, options)

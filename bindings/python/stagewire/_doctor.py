@@ -19,7 +19,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from stagewire import _groups, _launch, _register
+from stagewire import _gpu_checks, _gpu_doctor, _groups, _launch, _register
 from stagewire._errors import BuildError, CommandError
 from stagewire._words import ranks_text
 
@@ -80,14 +80,19 @@ def swap(peer: int, device: str) -> str:
     """Return what went wrong, if anything. Wrong data ends nothing, since the peer goes on."""
     error = ""
     for size in SIZES:
-        sent = pattern(dist.get_rank(), size).to(device)
-        received = torch.full_like(sent, -1)
+        values = pattern(dist.get_rank(), size).to(device)
+        sent, received = torch.full_like(values, -2), torch.full_like(values, -1)
+        if device == "cuda":  # a copy that does not wait for the GPU finds other values
+            _gpu_checks.keep_busy(0.02)
+        sent.copy_(values)
         # As a batch, since the first transfer on an NCCL lane blocks until the other end posts.
         batch = [dist.P2POp(dist.isend, sent, peer), dist.P2POp(dist.irecv, received, peer)]
         for work in dist.batch_isend_irecv(batch):
             work.wait(PATIENCE)
         if not torch.equal(received.cpu(), pattern(peer, size)):
             error = f"{size} bytes from rank {peer} arrived with the wrong contents"
+        if device == "cuda":  # so that the next takes the path that a job would
+            _gpu_checks.settled_path(peer)
     return error
 
 
@@ -218,7 +223,8 @@ def examine_into(healthy: Any) -> None:
 def examine_two_local_ranks() -> bool:
     healthy = multiprocessing.RawArray("b", 2)
     _launch.run_ranks(len(healthy), _register.NAME, examine_into, healthy)
-    return all(healthy)
+    gpus_are_well = not torch.cuda.is_available() or _gpu_doctor.examine()
+    return all(healthy) and gpus_are_well
 
 
 def examine_this_job() -> bool:

@@ -31,7 +31,7 @@ def rank_device(kind: str) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def _run_rank(
+def run_rank(
     rank: int, size: int, backend: str, store_path: str, job: Callable[..., None], *arguments: Any
 ) -> None:
     torch.set_num_threads(1)
@@ -58,7 +58,7 @@ def run_ranks(size: int, backend: str, job: Callable[..., None], *arguments: Any
     multiprocessing.set_forkserver_preload([job.__module__])
     with tempfile.TemporaryDirectory(prefix="stagewire-") as directory:
         ranks: Any = torch.multiprocessing.start_processes(
-            _run_rank,
+            run_rank,
             (size, backend, os.path.join(directory, "store"), job, *arguments),
             nprocs=size,
             join=False,

@@ -6,6 +6,7 @@ nothing else until a group is made.
 
 import atexit
 import functools
+import importlib
 import os
 import sys
 from typing import Any
@@ -22,12 +23,23 @@ def register() -> None:
         dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
         # This early so that it runs after the program's own handlers, which may still communicate.
         atexit.register(_close_groups)
+        if _splits_across_backends():
+            _intercept_new_groups("_splitting")
     if dist.is_available() and os.environ.get(REPLACE_VARIABLE, "").strip():
-        _intercept_new_groups()
+        _intercept_new_groups("_replace")
+
+
+def _splits_across_backends() -> bool:
+    """Newer versions of torch tell this function which backend the new group asks for."""
+    from torch.distributed import distributed_c10d
+
+    find_parent: Any = getattr(distributed_c10d, "_get_split_source", None)
+    return find_parent is not None and find_parent.__code__.co_argcount == 1
 
 
 @functools.cache
-def _intercept_new_groups() -> None:
+def _intercept_new_groups(module: str) -> None:
+    """Have the module's make_group() stand in for the function that makes a group."""
     from torch.distributed import distributed_c10d
 
     # Registering under their names would not do: torch 2.11 builds NCCL and Gloo without a look
@@ -38,12 +50,11 @@ def _intercept_new_groups() -> None:
         return
 
     @functools.wraps(make)
-    def make_replaced(*arguments: Any, **keywords: Any) -> Any:
-        from stagewire import _replace
+    def make_instead(*arguments: Any, **keywords: Any) -> Any:
+        stand_in = importlib.import_module(f"stagewire.{module}")
+        return stand_in.make_group(make, *arguments, **keywords)
 
-        return _replace.make_group(make, *arguments, **keywords)
-
-    distributed_c10d._new_process_group_helper = make_replaced
+    distributed_c10d._new_process_group_helper = make_instead
 
 
 def _close_groups() -> None:

@@ -1,0 +1,173 @@
+#include "engine/inbox.h"
+
+#include "device/topology.h"
+#include "engine/cuda.h"
+#include "engine/peer.h"
+#include "engine/progress.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* A peer has two arenas for each of its GPUs. */
+enum { MOST_INBOXES = 256 };
+
+static sw_inbox_t *inbox_of(sw_list_t *node)
+{
+    return SW_CONTAINER(node, sw_inbox_t, in_peer);
+}
+
+static sw_inbox_t *find(sw_peer_t *peer, int32_t index)
+{
+    SW_LIST_EACH (node, &peer->inboxes) {
+        if (inbox_of(node)->index == index)
+            return inbox_of(node);
+    }
+    return NULL;
+}
+
+sw_inbox_t *sw_inbox_of_piece(sw_peer_t *peer, const sw_control_t *frame)
+{
+    sw_inbox_t *inbox = find(peer, frame->index);
+    return inbox && inbox->trusted && sw_arena_holds(&inbox->arena, &frame->slot) ? inbox : NULL;
+}
+
+/* ---- Lifetime ---- */
+
+static void release_if_idle(sw_inbox_t *inbox)
+{
+    if (inbox->users > 0 || !(inbox->peer->gone || inbox->refused))
+        return;
+    sw_list_remove(&inbox->in_peer);
+    sw_chore_close_arena(&inbox->arena);
+    free(inbox);
+}
+
+sw_inbox_t *sw_inbox_hold(sw_inbox_t *inbox)
+{
+    inbox->users++;
+    return inbox;
+}
+
+void sw_inbox_put(sw_inbox_t *inbox)
+{
+    inbox->users--;
+    release_if_idle(inbox);
+}
+
+void sw_inbox_release_idle(sw_peer_t *peer)
+{
+    SW_LIST_EACH (node, &peer->inboxes)
+        release_if_idle(inbox_of(node));
+}
+
+/* ---- Attaching and proving ---- */
+
+static sw_status_t check_route(const sw_inbox_t *inbox)
+{
+    const sw_settings_t *settings = &sw_engine.settings;
+    if (settings->p2p_level == SW_P2P_NEVER)
+        return SW_FAIL(SW_ERR_UNSUPPORTED, "%s on the receiver", settings->why_no_p2p);
+    sw_gpu_identity_t owner = inbox->arena.words->owner;
+    owner.bus_id[sizeof owner.bus_id - 1] = 0;
+    uint32_t level = SW_MIN(inbox->arena.words->p2p_level, (uint32_t)settings->p2p_level);
+    return sw_topology_check(inbox->attaching, &owner, (sw_p2p_level_t)level);
+}
+
+static sw_status_t attach(sw_chore_t *chore)
+{
+    sw_inbox_t *inbox = SW_CONTAINER(chore, sw_inbox_t, chore);
+    if (!inbox->trusted)
+        SW_TRY(check_route(inbox));
+    sw_status_t status = sw_arena_attach(&inbox->arena, inbox->attaching);
+    if (status != SW_OK)
+        return SW_FAIL(status, "the receiver cannot %s: %s",
+                       inbox->arena.in_host_memory ? "pin the staging memory"
+                                                   : "read the sender's GPU memory",
+                       sw_last_error());
+    return SW_OK;
+}
+
+static void on_attached(sw_chore_t *chore, sw_status_t status)
+{
+    sw_inbox_t *inbox = SW_CONTAINER(chore, sw_inbox_t, chore);
+    inbox->failed_gpu = status == SW_OK ? NULL : inbox->attaching;
+    inbox->attaching = NULL;
+    snprintf(inbox->failure, sizeof inbox->failure, "%.399s",
+             status == SW_OK ? "" : sw_last_error());
+    if (!inbox->arena.in_host_memory)
+        sw_peer_tell_more(inbox->peer,
+                          (sw_control_t){.type = SW_FRAME_PROVEN, .index = inbox->index},
+                          inbox->failure, strlen(inbox->failure));
+    inbox->trusted |= status == SW_OK;
+    inbox->refused = !inbox->trusted;
+    sw_engine.news = true;
+    sw_cuda_poll_soon();
+    sw_inbox_put(inbox);
+}
+
+static void start_attaching(sw_inbox_t *inbox, sw_gpu_t *gpu)
+{
+    inbox->attaching = gpu;
+    inbox->chore = (sw_chore_t){attach, on_attached};
+    sw_chore_start(&sw_inbox_hold(inbox)->chore);
+}
+
+/* Only a receive shows which GPU is ours to use. Trying another would make a context there. */
+static void prove_offers(sw_peer_t *peer)
+{
+    SW_LIST_EACH (node, &peer->inboxes) {
+        sw_inbox_t *inbox = inbox_of(node);
+        if (peer->receiving_gpu && !inbox->trusted && !inbox->refused && !inbox->attaching)
+            start_attaching(inbox, peer->receiving_gpu);
+    }
+}
+
+sw_status_t sw_inbox_attach(sw_inbox_t *inbox, sw_gpu_t *gpu)
+{
+    if (sw_arena_is_attached(&inbox->arena, gpu))
+        return SW_OK;
+    if (inbox->failed_gpu == gpu) {
+        inbox->failed_gpu = NULL;
+        return SW_FAIL(SW_ERR_CUDA, "%s", inbox->failure);
+    }
+    if (!inbox->attaching)
+        start_attaching(inbox, gpu);
+    inbox->peer->receiving_gpu = gpu;
+    prove_offers(inbox->peer);
+    return SW_PENDING;
+}
+
+/* ---- Opening ---- */
+
+static sw_status_t open_arena(sw_inbox_t *inbox, const sw_control_t *frame)
+{
+    sw_link_t *link = &inbox->peer->link;
+    if (sw_link_is_tcp(link))
+        return sw_arena_create(&inbox->arena, frame->count, true);
+    int fds[SW_PACKET_FDS];
+    sw_shm_take_fds(link, fds);
+    sw_progress_kick();
+    return sw_arena_adopt(&inbox->arena, fds, frame->count, frame->flags & SW_FLAG_HOST_MEMORY);
+}
+
+bool sw_inbox_on_arena(sw_peer_t *peer, const sw_control_t *frame)
+{
+    if (frame->count > SW_MAX_STAGING || frame->index < 0 || frame->index >= MOST_INBOXES ||
+        find(peer, frame->index))
+        return false;
+    sw_inbox_t *inbox = malloc(sizeof *inbox);
+    if (inbox) {
+        *inbox = (sw_inbox_t){.peer = peer, .index = frame->index};
+        if (open_arena(inbox, frame) == SW_OK) {
+            inbox->trusted = inbox->arena.in_host_memory;
+            sw_list_append(&peer->inboxes, &inbox->in_peer);
+            prove_offers(peer);
+            return true;
+        }
+        sw_chore_close_arena(&inbox->arena);
+        free(inbox);
+    }
+    sw_link_cut_off(&peer->link);
+    return false;
+}

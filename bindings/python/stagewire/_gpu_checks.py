@@ -1,0 +1,189 @@
+"""What only a real GPU can show, for `stagewire doctor`.
+
+Each check runs in both ranks of a job of its own. It raises if something is wrong, and otherwise
+returns a remark. Rank 1's is the one that is shown.
+"""
+
+import ctypes
+import mmap
+import os
+import signal
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from stagewire import _counters, _groups
+
+ELEMENTS = 1 << 19
+UNPROVEN = "yet to be proven"
+_CYCLES_PER_SECOND = 2e9  # roughly
+
+
+def keep_busy(seconds: float) -> None:
+    torch.cuda._sleep(int(seconds * _CYCLES_PER_SECOND))
+
+
+def settled_path(peer: int, limit: float = 20) -> str:
+    """Once the peer has received a CUDA tensor from us: how the next will go."""
+    deadline = time.monotonic() + limit
+    while UNPROVEN in (path := str(_groups.find(None).backend.describe_path(peer, True))):
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.005)
+    return path
+
+
+def _pattern(seed: int) -> torch.Tensor:
+    return torch.arange(seed, seed + ELEMENTS, device="cuda")
+
+
+def _require(received: torch.Tensor, seed: int) -> None:
+    if not torch.equal(received.cpu(), torch.arange(seed, seed + ELEMENTS)):
+        raise RuntimeError("a tensor arrived with the wrong contents")
+
+
+def _send_late(seed: int, destination: int, delay: float) -> None:
+    """A copy that does not wait for the GPU finds other values."""
+    values, tensor = _pattern(seed), _pattern(-1)
+    keep_busy(delay)
+    dist.send(tensor.copy_(values), destination)
+
+
+def _receive(seed: int, source: int) -> bool:
+    """Whether the host went on before the tensor was there."""
+    tensor = _pattern(-2)
+    dist.recv(tensor, source)
+    ran_ahead = not torch.cuda.current_stream().query()
+    started = time.monotonic()
+    _require(tensor, seed)
+    return ran_ahead and time.monotonic() - started > 0.03
+
+
+def _pass(sender: int, seed: int, delay: float = 0) -> bool:
+    if dist.get_rank() != sender:
+        return _receive(seed, sender)
+    _send_late(seed, 1 - sender, delay)
+    return False
+
+
+def _warm_up() -> str:
+    """Loads the kernels, which can wait for the GPU, and has the path chosen."""
+    keep_busy(0)
+    for sender in (0, 1):
+        _pass(sender, sender)
+    path = settled_path(1 - dist.get_rank())
+    dist.barrier()
+    return path
+
+
+def delayed_producer() -> str:
+    path, peer = _warm_up(), 1 - dist.get_rank()
+    before = _counters.counters(peer).bytes_received_by_path
+    dist.barrier()
+    ran_ahead = [_pass(turn % 2, 10 + turn, 0.15) for turn in range(4)]
+    dist.barrier()
+    after = _counters.counters(peer).bytes_received_by_path
+    used = ", ".join(name for name in after if after[name] != before.get(name))
+    fell_back = "not CUDA IPC" in path and "STAGEWIRE_CUDA_IPC" not in path
+    return f"by {path if fell_back else used}; the {'stream' if any(ran_ahead) else 'host'} waited"
+
+
+def send_to_self() -> str:
+    rank = dist.get_rank()
+    for seed, delay in enumerate((0, 0.1)):
+        _send_late(seed, rank, delay)
+        _receive(seed, rank)
+        path = settled_path(rank)
+    return f"by {path}"
+
+
+def _die() -> None:
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def message_outlives_sender() -> str:
+    path = _warm_up()
+    if dist.get_rank() == 0:
+        _send_late(7, 1, 0)
+        torch.cuda.synchronize()
+        _die()
+    try:
+        dist.recv(torch.empty(1), 0)
+    except dist.DistBackendError:
+        time.sleep(0.5)  # the driver frees what the dead process held
+    _receive(7, 0)
+    return f"by {path}"
+
+
+def death_after_wait() -> str:
+    """Rank 1 must not get to the end."""
+    _warm_up()
+    tensor = _pattern(-2)
+    if dist.get_rank() == 0:
+        _send_late(7, 1, 10)
+        dist.recv(torch.empty(1), 1)
+        _die()
+    dist.recv(tensor, 0)
+    dist.send(torch.empty(1), 0)
+    raise RuntimeError(f"the receiver read {tensor[0].item()} from a message that never came")
+
+
+def overlap() -> str:
+    _warm_up()
+    if dist.get_rank() == 0:
+        _send_late(7, 1, 0)
+        dist.barrier()
+        return ""
+    tensor = _pattern(-2)
+    dist.barrier()
+    work: Any = dist.irecv(tensor, 0)
+    keep_busy(0.5)
+    while not work.is_completed():
+        time.sleep(0.001)
+    beside = not torch.cuda.current_stream().query()
+    _require(tensor, 7)
+    return f"an early receive is copied {'beside' if beside else 'only after'} later work"
+
+
+# ---- Driver calls that may wait for the GPU ----
+
+
+def _waits_for_gpu(call: Callable[[], object]) -> bool:
+    torch.cuda.synchronize()
+    keep_busy(0.3)
+    call()
+    return bool(torch.cuda.current_stream().query())
+
+
+def waiting_calls() -> str:
+    if dist.get_rank() == 0:
+        return ""
+    driver, size = ctypes.CDLL("libcuda.so.1"), ctypes.c_size_t(2 << 20)
+
+    def call(name: str, *arguments: object) -> None:
+        if error := getattr(driver, name)(*arguments):
+            raise RuntimeError(f"{name} gave CUDA error {error}")
+
+    keep_busy(0)
+    gpu, zero = torch.cuda.current_device(), ctypes.c_uint64(0)
+    host = (ctypes.c_char * size.value).from_buffer(mmap.mmap(-1, size.value))
+    memory, address = ctypes.c_uint64(), ctypes.c_uint64()
+    calls: list[tuple[Any, ...]] = [
+        ("cuMemHostRegister_v2", host, size, 0),
+        ("cuMemHostUnregister", host),
+    ]
+    allocation = (ctypes.c_int * 8)(1, 0, 1, gpu)  # CUmemAllocationProp: pinned, on that GPU
+    access = (ctypes.c_int * 3)(1, gpu, 3)  # CUmemAccessDesc: that GPU reads and writes
+    if driver.cuMemCreate(ctypes.byref(memory), size, allocation, zero) == 0:
+        call("cuMemAddressReserve", ctypes.byref(address), size, zero, zero, zero)
+        call("cuMemMap", address, size, zero, memory, zero)
+        calls += [
+            ("cuMemSetAccess", address, size, access, ctypes.c_size_t(1)),
+            ("cuMemUnmap", address, size),
+        ]
+    waiting = [each[0] for each in calls if _waits_for_gpu(partial(call, *each))]
+    return ", ".join(waiting) or f"none of the {len(calls)} that were tried"

@@ -1,0 +1,87 @@
+#include "nccl_work.hpp"
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include <thread>
+
+#include "errors.hpp"
+
+namespace stagewire {
+
+NcclProgress::NcclProgress(c10::intrusive_ptr<c10d::Work> inner, c10::Device gpu, Collective noted)
+    : gpu_(gpu), noted_(std::move(noted)), inner_(std::move(inner))
+{
+    if (!inner_)
+        end_.emplace(gpu_);
+}
+
+bool NcclProgress::hasFinished()
+{
+    c10::intrusive_ptr<c10d::Work> released; // freeing its tensors can take the GIL
+    std::lock_guard lock(mutex_);
+    try {
+        c10::DeviceGuard onItsGpu(gpu_);
+        RelaxedCapture relaxed(gpu_);
+        // NCCL calls a collective that has failed complete, while its kernel still spins.
+        if (inner_ ? !inner_->isCompleted() || inner_->exception() : end_ && !end_->hasPassed())
+            return false;
+    } catch (const c10::Error &error) {
+        warn(error.what_without_backtrace()); // the GPU has faulted, and runs nothing more
+    }
+    released = std::move(inner_);
+    end_.reset();
+    noted_.end();
+    return true;
+}
+
+void NcclProgress::followCurrentStream()
+{
+    std::lock_guard lock(mutex_);
+    if (inner_ && !isCapturing(currentStream(gpu_))) {
+        end_.emplace(gpu_);
+        inner_.reset();
+    }
+}
+
+NcclWork::NcclWork(c10::intrusive_ptr<Work> inner, std::shared_ptr<NcclProgress> progress)
+    : Work(-1, inner->retrieveOpType()), inner_(std::move(inner)), progress_(std::move(progress))
+{
+}
+
+c10::intrusive_ptr<c10::ivalue::Future> NcclWork::getFutureResult()
+{
+    return inner_->getFutureResult();
+}
+
+void NcclWork::waitOnHost(std::chrono::milliseconds timeout)
+{
+    using namespace std::chrono;
+    auto start = steady_clock::now();
+    while (!progress_->hasFinished()) {
+        if (duration_cast<milliseconds>(steady_clock::now() - start) >= timeout) {
+            char report[4096] = "";
+            check(sw_request_explain(progress_->request(), report, sizeof report));
+            if (progress_->hasFinished())
+                return;
+            fail(c10::str("a collective timed out after ", duration<double>(timeout).count(),
+                          " s\n", report));
+        }
+        std::this_thread::sleep_for(milliseconds(1));
+        throwIfInterrupted();
+    }
+}
+
+bool NcclWork::wait(std::chrono::milliseconds timeout)
+{
+    if (timeout != kNoTimeout)
+        waitOnHost(timeout);
+    inner_->synchronize();
+    if (c10d::allow_inflight_collective_as_graph_input())
+        c10d::unregister_work(c10::intrusive_ptr<Work>::unsafe_reclaim_from_nonowning(this));
+    if (auto error = exception()) // then NCCL may not have ordered the stream
+        std::rethrow_exception(error);
+    progress_->followCurrentStream();
+    return true;
+}
+
+} // namespace stagewire

@@ -1,0 +1,61 @@
+// An NCCL collective that is queued on a GPU.
+//
+// Aborting NCCL lets its streams run on with whatever is in the tensors, and NCCL's own Work does
+// that when a wait fails. So callers get this one, and the library keeps the deadline.
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include <memory>
+#include <mutex>
+
+#include "collective.hpp"
+#include "gpu.hpp"
+
+namespace stagewire {
+
+// Outlives the caller's Work, until the collective has finished on the GPU.
+class NcclProgress {
+public:
+    // Without `inner`, the collective is on the current stream.
+    NcclProgress(c10::intrusive_ptr<c10d::Work> inner, c10::Device gpu, Collective noted);
+
+    // Tells the library once it is true.
+    bool hasFinished();
+    // The current stream now follows the collective. An event there can stand in for NCCL's Work,
+    // which would keep the tensors allocated.
+    void followCurrentStream();
+    sw_request_t *request() const { return noted_.request(); }
+
+private:
+    const c10::Device gpu_;
+    const Collective noted_;
+    std::mutex mutex_; // at most one of the next two is set, and none once it has finished
+    c10::intrusive_ptr<c10d::Work> inner_;
+    std::optional<GpuEvent> end_;
+};
+
+class NcclWork final : public c10d::Work {
+public:
+    NcclWork(c10::intrusive_ptr<Work> inner, std::shared_ptr<NcclProgress> progress);
+
+    bool wait(std::chrono::milliseconds timeout) override;
+    void synchronize() override { wait(kNoTimeout); }
+    void blockCurrentStream() override { synchronize(); }
+    bool isCompleted() override { return inner_->isCompleted(); }
+    bool isSuccess() const override { return !exception(); }
+    std::exception_ptr exception() const override { return inner_->exception(); }
+    std::vector<at::Tensor> result() override { return inner_->result(); }
+    c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return inner_->getFuture(); }
+    c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override;
+    float getDuration() const override { return inner_->getDuration(); }
+    uint64_t getSequencenumber() const override { return inner_->getSequencenumber(); }
+
+private:
+    void waitOnHost(std::chrono::milliseconds timeout);
+
+    const c10::intrusive_ptr<Work> inner_;
+    const std::shared_ptr<NcclProgress> progress_;
+};
+
+} // namespace stagewire

@@ -1,0 +1,115 @@
+"""Collectives on CUDA tensors: by Gloo where ranks share a GPU, and otherwise by NCCL."""
+
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from harness import SMALL, eventually, on_a_shared_gpu, on_nccl_collectives, seconds
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.telling
+def test_coalesced_and_functional_collectives_on_a_shared_gpu():
+    @on_a_shared_gpu()
+    def _(me):
+        me.check(functional.all_gather_tensor(me.values(2, 2 * me.rank), 0, dist.group.WORLD) + 0)
+        tensors = [torch.ones(2, device=me.device), torch.ones(3, device=me.device)]
+        with dist._coalescing_manager(device=me.device):
+            for tensor in tensors:
+                dist.all_reduce(tensor)
+        assert torch.cat(tensors).tolist() == [2] * 5
+
+
+def test_a_parameter_can_be_broadcast_and_reduced_on_a_shared_gpu():
+    @on_a_shared_gpu()
+    def _(me):
+        weight = torch.nn.Parameter(me.values(SMALL, me.rank))
+        dist.broadcast(weight, 0)
+        me.check(weight.detach())
+        dist.all_reduce(weight)
+        me.check(weight.detach() / 2)
+
+
+def test_a_futures_callback_runs_on_the_shared_gpu():
+    @on_a_shared_gpu()
+    def _(me):
+        future = dist.all_reduce(me.values(SMALL), async_op=True).get_future()
+        seen = future.then(lambda done: (torch.cuda.current_device(), done.value()[0].tolist()))
+        assert seen.wait() == (me.device.index, list(range(0, 2 * SMALL, 2)))
+
+
+@pytest.mark.telling
+def test_an_asynchronous_reduce_scatter_on_a_shared_gpu_keeps_its_buffer():
+    @on_a_shared_gpu()
+    def _(me):
+        whole, part = torch.ones(2 * SMALL, device=me.device), me.blank(SMALL)
+        dist.reduce_scatter_tensor(part, whole)
+        part.fill_(-1)
+        for _ in range(32):  # every stream of torch's pool
+            with torch.cuda.stream(torch.cuda.Stream()):
+                me.lag(300)
+        work = dist.reduce_scatter_tensor(part, whole, async_op=True)
+        eventually(work.is_completed)
+        others = [torch.full_like(whole, 7) for _ in range(4)]
+        work.wait()
+        assert part.tolist() == [2] * SMALL
+        assert all((other == 7).all() for other in others)
+
+
+@pytest.mark.telling
+def test_nccl_serves_a_group_whose_ranks_have_a_gpu_each():
+    @on_nccl_collectives()
+    def _(me):
+        tensor = torch.ones(4, device=me.device)
+        # Only NCCL has this operation.
+        dist.all_reduce(tensor, dist._make_nccl_premul_sum(3.0))
+        dist.all_reduce(tensor, async_op=True).get_future().wait()
+        me.lag(100 * me.rank)
+        dist.all_reduce(tensor, async_op=True).wait()
+        assert tensor.tolist() == [24] * 4
+
+
+def test_a_waited_collective_does_not_keep_its_tensors():
+    @on_nccl_collectives()
+    def _(me):
+        dist.all_reduce(me.values(SMALL))
+        torch.cuda.synchronize()
+        time.sleep(0.3)
+        before = torch.cuda.memory_allocated()
+        me.lag(1000)
+        dist.all_reduce(me.values(SMALL), async_op=True).wait()
+        assert torch.cuda.memory_allocated() <= before
+
+
+def test_a_timed_wait_for_nccl_explains_and_can_be_repeated():
+    @on_nccl_collectives()
+    def _(me):
+        tensor = torch.ones(4, device=me.device)
+        dist.all_reduce(tensor)
+        torch.cuda.synchronize()
+        if me.rank == 1:
+            me.meet()
+        work = dist.all_reduce(tensor, async_op=True)
+        if me.rank == 0:
+            with pytest.raises(RuntimeError, match="Not in the collective: rank 1"):
+                work.wait(seconds(0.2))
+            me.meet()
+        work.wait(seconds(30))
+        assert tensor.tolist() == [4] * 4
+
+
+def test_an_nccl_collective_can_be_captured():
+    @on_nccl_collectives()
+    def _(me):
+        tensor, graph = torch.ones(4, device=me.device), torch.cuda.CUDAGraph()
+        dist.all_reduce(tensor)
+        with torch.cuda.graph(graph):
+            dist.all_reduce(tensor)
+            time.sleep(0.3)  # the first is looked at meanwhile
+        graph.replay()
+        assert tensor.tolist() == [4] * 4
+        del graph
+        me.meet()
