@@ -89,10 +89,10 @@ class Rank:
     def prove_paths(self):
         """With all other ranks, and outside the world's counters: has each pair choose its path."""
         group = dist.new_group()
+        for other in range(self.size):  # dist.send() refuses one's own rank
+            group.send([self.values(1)], other, 1).wait()
         for other in range(self.size):
-            dist.send(self.values(1), other, group, tag=1)
-        for other in range(self.size):
-            self.expect(1, src=other, group=group, tag=1)
+            group.recv([self.blank(1)], other, 1).wait()
         for other in range(self.size):
             assert _gpu_checks.UNPROVEN not in _gpu_checks.settled_path(other)
         self.meet()

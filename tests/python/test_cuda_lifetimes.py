@@ -20,8 +20,8 @@ def warm_ranks(body):
     @Link("cuda", {"CUDA_DEVICE_MAX_CONNECTIONS": "32"}, proven=True).ranks()
     def _(me):
         strided = me.blank(2 * SMALL)[::2]
-        dist.send(strided.copy_(me.values(SMALL)), me.rank)
-        dist.recv(strided, me.rank)
+        dist.send(strided.copy_(me.values(SMALL)), me.peer)
+        dist.recv(strided, me.peer)
         me.check(strided + 0)
         assert are_untouched(reuse_freed_memory(me, SMALL))
         me.meet()

@@ -37,6 +37,11 @@ def settled_path(peer: int, limit: float = 20) -> str:
     return path
 
 
+def _world() -> Any:
+    """Unlike dist.send() and dist.recv(), its methods take one's own rank."""
+    return dist.group.WORLD
+
+
 def _pattern(seed: int) -> torch.Tensor:
     return torch.arange(seed, seed + ELEMENTS, device="cuda")
 
@@ -50,13 +55,13 @@ def _send_late(seed: int, destination: int, delay: float) -> None:
     """A copy that does not wait for the GPU finds other values."""
     values, tensor = _pattern(seed), _pattern(-1)
     keep_busy(delay)
-    dist.send(tensor.copy_(values), destination)
+    _world().send([tensor.copy_(values)], destination, 0).wait()
 
 
 def _receive(seed: int, source: int) -> bool:
     """Whether the host went on before the tensor was there."""
     tensor = _pattern(-2)
-    dist.recv(tensor, source)
+    _world().recv([tensor], source, 0).wait()
     ran_ahead = not torch.cuda.current_stream().query()
     started = time.monotonic()
     _require(tensor, seed)
