@@ -202,7 +202,8 @@ static sw_status_t wait_for(sw_request_t *request, void *const *stream, int64_t 
         sw_engine_lock();
         status = sw_request_await_and_leave(request, stream, timeout_ms);
     }
-    sw_engine_stop_if_unused();
+    if (status == SW_OK) /* stopping could overwrite an error's text */
+        sw_engine_stop_if_unused();
     return told(status);
 }
 

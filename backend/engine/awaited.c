@@ -15,7 +15,7 @@
 /* Shorter timeouts are how programs poll, so they are not held up by an inquiry. */
 enum { SHORTEST_EXPLAINED_MS = 100 };
 
-static bool is_active_on_host(const sw_request_t *request, int64_t now)
+bool sw_wait_is_active_on_host(const sw_request_t *request, int64_t now)
 {
     /* A program that posts between its polls is only keeping an eye on the request. */
     return request->waiters > 0 ||
@@ -24,7 +24,7 @@ static bool is_active_on_host(const sw_request_t *request, int64_t now)
 
 bool sw_wait_is_active(const sw_request_t *request, int64_t now)
 {
-    return request->gpu_wait || is_active_on_host(request, now);
+    return sw_request_waits_on_gpu(request) || sw_wait_is_active_on_host(request, now);
 }
 
 void sw_wait_forget(sw_request_t *request)
@@ -78,7 +78,7 @@ sw_request_t *sw_wait_current(int64_t now)
         sw_request_t *request = SW_CONTAINER(node, sw_request_t, in_waits);
         bool listening = request->kind == SW_RECEIVE && request->rank == SW_ANY_SOURCE;
         int weight = 1 + (request->waiters > 0) + 2 * !listening;
-        if (is_active_on_host(request, now) && weight >= best) {
+        if (sw_wait_is_active_on_host(request, now) && weight >= best) {
             best = weight;
             current = request;
         }

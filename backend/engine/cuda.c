@@ -347,7 +347,10 @@ bool sw_cuda_queue_on(sw_request_t *request, void *stream, int64_t timeout_ms)
 
 sw_status_t sw_cuda_order_after(sw_request_t *request, void *stream, int64_t timeout_ms)
 {
-    if (request->lane && request->failure == SW_OK && !request->gpu_wait)
-        SW_TRY(sw_gpu_wait_begin(request, timeout_ms));
+    if (request->lane && request->gpu_wait && request->failure == SW_OK &&
+        !request->cuda->nccl.followed) {
+        request->cuda->nccl.followed = true;
+        sw_gpu_wait_restart(request, timeout_ms);
+    }
     return on_gpu_of(request, sw_cuda_follow, stream);
 }

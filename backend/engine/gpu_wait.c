@@ -31,10 +31,12 @@ static gpu_wait_t *wait_of(sw_list_t *node)
     return SW_CONTAINER(node, gpu_wait_t, in_engine);
 }
 
-/* NULL unless it is a receive. */
+/* NULL unless a stream relies on a receive. */
 static const sw_peer_t *sender_of(const sw_request_t *request)
 {
-    return request->kind == SW_RECEIVE ? request->group->members[request->rank].peer : NULL;
+    return request->kind == SW_RECEIVE && sw_request_is_relied_on(request)
+               ? request->group->members[request->rank].peer
+               : NULL;
 }
 
 static bool is_on_a_slot(const sw_request_t *request)
@@ -44,7 +46,7 @@ static bool is_on_a_slot(const sw_request_t *request)
 
 static bool is_over(const sw_request_t *request)
 {
-    if (request->kind == SW_SEND)
+    if (!sw_request_is_relied_on(request))
         return request->failure != SW_OK; /* its lane is about to be aborted */
     return is_on_a_slot(request) && !sw_cuda_awaits_sender(request);
 }
@@ -74,37 +76,64 @@ static sw_watch_t describe(const sw_request_t *request, int64_t deadline)
     return watch;
 }
 
+/* Release with stop_clock(). */
+static sw_status_t start_clock(gpu_wait_t *wait, int64_t timeout_ms)
+{
+    int64_t group_timeout_ms = wait->request->group->timeout_ms;
+    wait->timeout_ms =
+        timeout_ms < 0 || group_timeout_ms < 0 ? SW_FOREVER : SW_MAX(timeout_ms, group_timeout_ms);
+    wait->failed_at = 0;
+    wait->watch = describe(wait->request, sw_deadline(wait->timeout_ms));
+    return sw_sentry_watch(&wait->watch);
+}
+
+static void stop_clock(gpu_wait_t *wait)
+{
+    if (wait->inquiry)
+        sw_inquiry_end(wait->inquiry, NULL);
+    wait->inquiry = NULL;
+    sw_sentry_unwatch(&wait->watch);
+}
+
 sw_status_t sw_gpu_wait_begin(sw_request_t *request, int64_t timeout_ms)
 {
-    gpu_wait_t *wait = malloc(sizeof *wait);
+    gpu_wait_t *wait = request->gpu_wait = malloc(sizeof *wait);
     if (!wait)
         return SW_FAIL_MEMORY();
-    int64_t now = sw_now(), group_timeout_ms = request->group->timeout_ms;
-    timeout_ms =
-        timeout_ms < 0 || group_timeout_ms < 0 ? SW_FOREVER : SW_MAX(timeout_ms, group_timeout_ms);
-    *wait = (gpu_wait_t){.request = request,
-                         .began_at = now,
-                         .timeout_ms = timeout_ms,
-                         .watch = describe(request, sw_deadline(timeout_ms))};
-    sw_status_t status = sw_sentry_watch(&wait->watch);
+    *wait = (gpu_wait_t){.request = request, .began_at = sw_now()};
+    sw_status_t status = start_clock(wait, timeout_ms);
     if (status != SW_OK) {
+        request->gpu_wait = NULL;
         free(wait);
         return status;
     }
-    sw_wait_note(request, now);
-    request->gpu_wait = wait;
+    if (sw_request_waits_on_gpu(request))
+        sw_wait_note(request, wait->began_at);
     sw_list_append(&sw_engine.gpu_waits, &wait->in_engine);
-    sw_engine_wake_by(SW_TIMER_GPU_WAIT, now + TICK);
+    sw_engine_wake_by(SW_TIMER_GPU_WAIT, wait->began_at + TICK);
     return SW_OK;
+}
+
+static void restart_clock(gpu_wait_t *wait, int64_t timeout_ms)
+{
+    stop_clock(wait);
+    start_clock(wait, timeout_ms); /* cannot fail, since the sentry is running */
+}
+
+void sw_gpu_wait_restart(sw_request_t *request, int64_t timeout_ms)
+{
+    gpu_wait_t *wait = request->gpu_wait;
+    restart_clock(wait, timeout_ms);
+    wait->began_at = sw_now();
+    sw_wait_note(request, wait->began_at);
+    sw_list_move_to_end(&sw_engine.gpu_waits, &wait->in_engine);
 }
 
 void sw_gpu_wait_end(sw_request_t *request)
 {
     gpu_wait_t *wait = request->gpu_wait;
     request->gpu_wait = NULL;
-    if (wait->inquiry)
-        sw_inquiry_end(wait->inquiry, NULL);
-    sw_sentry_unwatch(&wait->watch);
+    stop_clock(wait);
     sw_list_remove(&wait->in_engine);
     free(wait);
 }
@@ -113,7 +142,7 @@ sw_request_t *sw_gpu_wait_current(void)
 {
     SW_LIST_EACH (node, &sw_engine.gpu_waits) {
         const gpu_wait_t *wait = wait_of(node);
-        if (!is_over(wait->request))
+        if (sw_request_waits_on_gpu(wait->request) && !is_over(wait->request))
             return sw_cuda_has_copy_from_before(wait->began_at) ? NULL : wait->request;
     }
     return NULL;
@@ -143,7 +172,7 @@ void sw_gpu_wait_hold(sw_request_t *request, sw_status_t status)
 
 static void give_up(sw_request_t *request, sw_status_t status)
 {
-    if (request->kind != SW_SEND) {
+    if (sw_request_is_relied_on(request)) {
         sw_gpu_wait_hold(request, status);
         sw_request_complete(request);
         return;
@@ -154,7 +183,7 @@ static void give_up(sw_request_t *request, sw_status_t status)
     sw_engine_log("%s", request->group->failure_text.chars);
 }
 
-/* A lane fails its own sends. */
+/* A lane itself fails the transfers that nothing relies on. */
 static sw_status_t check_peers(const sw_request_t *request)
 {
     if (request->kind == SW_COLLECTIVE) {
@@ -162,7 +191,7 @@ static sw_status_t check_peers(const sw_request_t *request)
         return sw_liveness_check_leavers(request->group, request->number);
     }
     if (request->lane)
-        return request->kind == SW_RECEIVE && request->lane->hopeless
+        return sw_request_is_relied_on(request) && request->lane->hopeless
                    ? sw_nccl_failure(request->lane)
                    : SW_OK;
     return sw_cuda_check_sender(request);
@@ -189,12 +218,21 @@ static sw_status_t judge(gpu_wait_t *wait, int64_t now)
         return status;
     if (!wait->failed_at) {
         wait->failed_at = now;
+        if (!request->waited_since)
+            sw_wait_note(request, wait->began_at);
         wait->inquiry = status == SW_OK ? sw_inquiry_begin(request) : NULL;
     }
     if (now - wait->failed_at < GRACE || (wait->inquiry && !sw_inquiry_is_over(wait->inquiry, now)))
         return SW_OK;
     /* Other ranks time out at about the same moment, so the deadline stands if it came first. */
     return wait->inquiry || status == SW_OK ? explain_timeout(wait) : status;
+}
+
+/* A caller that blocks or polls has a timeout of its own, and may try again after it. */
+static bool is_left_to_the_host(const sw_request_t *request, int64_t now)
+{
+    return request->lane && !request->cuda->nccl.followed &&
+           sw_wait_is_active_on_host(request->whole ? request->whole : request, now);
 }
 
 void sw_gpu_wait_on_timer(int64_t now)
@@ -204,6 +242,8 @@ void sw_gpu_wait_on_timer(int64_t now)
         sw_status_t status = SW_OK;
         if (is_over(request))
             sw_gpu_wait_end(request);
+        else if (is_left_to_the_host(request, now))
+            restart_clock(wait_of(node), 0);
         else if ((status = judge(wait_of(node), now)) != SW_OK)
             give_up(request, status);
     }

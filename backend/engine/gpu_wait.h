@@ -1,8 +1,8 @@
 /* A stream that waits for another rank, after the host has moved on.
  *
  * The host may be anywhere, even blocked on that stream, so the engine's timer reports the wait and
- * keeps its deadline. A stream that waits for a send is let go when that fails. One that waits for
- * data is never let go: work that reads the tensor is queued behind it. */
+ * keeps its deadline. If work that reads the tensor is queued behind it, the stream is never let
+ * go. Otherwise the transfer just fails, with its group. */
 #pragma once
 
 #include "engine/request.h"
@@ -11,6 +11,8 @@
  * or for `timeout_ms` if that is longer. Ends with the request, or with sw_gpu_wait_end(). */
 sw_status_t sw_gpu_wait_begin(sw_request_t *request, int64_t timeout_ms);
 void sw_gpu_wait_end(sw_request_t *request);
+/* A caller has just had a stream follow the transfer. */
+void sw_gpu_wait_restart(sw_request_t *request, int64_t timeout_ms);
 /* Its data will never come, with this thread's error as the cause. Fails the request and its group,
  * and runs the fatal hook. The caller completes the request. */
 void sw_gpu_wait_hold(sw_request_t *request, sw_status_t status);

@@ -30,16 +30,11 @@ static bool is_taken(const sw_request_t *send)
 
 /* ---- Failing ---- */
 
-/* A stream has been told that it may use the tensor, so only gpu_wait.c may give up on it. */
-static bool is_relied_on(const sw_request_t *request)
-{
-    return request->kind == SW_RECEIVE && request->gpu_wait;
-}
-
-/* A request on a lane counts as copying until it completes, so this frees nothing. */
+/* A request on a lane counts as copying until it completes, so this frees nothing. Only gpu_wait.c
+ * may give up on one that is relied on. */
 static void fail_with_lane(sw_request_t *request)
 {
-    if (request->failure == SW_OK && !is_taken(request) && !is_relied_on(request))
+    if (request->failure == SW_OK && !is_taken(request) && !sw_request_is_relied_on(request))
         sw_request_fail(request, sw_nccl_failure(request->lane));
 }
 
@@ -218,6 +213,8 @@ static void end_launch(sw_request_t *request)
         int entered = sw_gpu_enter(transfer->gpu);
         sw_status_t status = sw_cuda_record_copy(request, lane->comm.stream, request->layout.size);
         sw_gpu_leave(entered);
+        if (status == SW_OK) /* its kernel spins, whether or not anyone waits for it */
+            status = sw_gpu_wait_begin(request, 0);
         if (status != SW_OK)
             sw_nccl_give_up(lane, status);
     }
@@ -270,10 +267,10 @@ bool sw_nccl_may_complete(sw_request_t *request)
     sw_status_t status = lane->comm.handle ? sw_comm_test(&lane->comm) : SW_OK;
     if (status > SW_PENDING) {
         /* A better cause is worth waiting for only while no stream is using the tensor. */
-        if (examine(lane) && !is_relied_on(request))
+        if (examine(lane) && !sw_request_is_relied_on(request))
             return false;
         sw_nccl_give_up(lane, status);
-        if (is_relied_on(request))
+        if (sw_request_is_relied_on(request))
             sw_gpu_wait_hold(request, sw_nccl_failure(lane));
         fail_with_lane(request);
         return true;
@@ -303,7 +300,7 @@ static bool may_abort(sw_nccl_lane_t *lane)
         sw_request_t *request = in_lane(node);
         if (!lane->hopeless && request->failure == SW_OK && !is_taken(request))
             return false;
-        relied_on |= is_relied_on(request);
+        relied_on |= sw_request_is_relied_on(request);
         if (lane->hopeless && !has_arrived(request))
             fail_with_lane(request);
     }

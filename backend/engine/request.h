@@ -48,6 +48,7 @@ typedef struct sw_cuda_transfer {
         enum { SW_UNLAUNCHED, SW_LAUNCHING, SW_LAUNCHED, SW_LAUNCH_CUT_SHORT } launch;
         uint64_t batch;      /* NCCL runs a batch's transfers on one lane as one kernel */
         uint64_t message_id; /* of a receive, once its envelope has been checked */
+        bool followed;       /* a caller's stream has been made to wait for it */
     } nccl;
 } sw_cuda_transfer_t;
 
@@ -176,7 +177,20 @@ bool sw_request_is_up_to_gpu(const sw_request_t *request);
 /* Its end is a GPU's to bring, and no failure of a peer or a group takes it back. */
 static inline bool sw_request_is_queued(const sw_request_t *request)
 {
-    return request->gpu_wait || (request->cuda && request->cuda->queued);
+    return request->cuda ? request->cuda->queued : request->gpu_wait != NULL;
+}
+
+/* Whether its GPU wait has work behind it that reads the tensor. */
+static inline bool sw_request_is_relied_on(const sw_request_t *request)
+{
+    return request->gpu_wait && request->kind != SW_SEND &&
+           (!request->lane || request->cuda->nccl.followed);
+}
+
+/* The same, or a send. A receive that is only posted early does not make its rank a waiting one. */
+static inline bool sw_request_waits_on_gpu(const sw_request_t *request)
+{
+    return sw_request_is_relied_on(request) || (request->gpu_wait && request->kind == SW_SEND);
 }
 
 static inline bool sw_request_is_awaited(const sw_request_t *request)

@@ -98,8 +98,9 @@ static int find_blocker(const sw_request_t *wait, sw_testimony_t *testimony, sw_
         return suspect;
     }
     if (sw_request_is_moving(wait))
-        testimony->moving = wait->gpu_wait || sw_cuda_awaits_sender(wait) ? SW_MOTION_AWAITS_GPU
-                                                                          : SW_MOTION_UNDER_WAY;
+        testimony->moving = sw_request_is_relied_on(wait) || sw_cuda_awaits_sender(wait)
+                                ? SW_MOTION_AWAITS_GPU
+                                : SW_MOTION_UNDER_WAY;
     if (wait->opening_lane)
         sw_text_append(remark, "is making its first NCCL transfer there, which blocks until the "
                                "other rank has posted its side.");
@@ -123,7 +124,7 @@ static void testify_waiting(const sw_request_t *wait, sw_testimony_t *testimony)
     int blocker = find_blocker(wait, testimony, &remark);
     const sw_member_t *member = &group->members[blocker];
     testimony->job_rank = group->members[group->rank].job_rank;
-    if (wait->gpu_wait)
+    if (sw_request_waits_on_gpu(wait))
         sw_text_append(&state, ", on its GPU");
     if (wait->kind == SW_BARRIER || wait->kind == SW_COLLECTIVE) {
         sw_text_t missing = sw_roll_call_text(wait);

@@ -34,7 +34,9 @@ void sw_wait_forget(sw_request_t *request);
  * meanwhile. Gives SW_ERR_TIMEOUT, or SW_ERR_INTERRUPTED. */
 sw_status_t sw_wait_explain_timeout(sw_request_t *request, int64_t timeout_ms);
 
-/* Blocked on by a thread or a stream, or polled a moment ago. */
+/* Blocked on, or polled a moment ago. */
+bool sw_wait_is_active_on_host(const sw_request_t *request, int64_t now);
+/* The same, or waited for on a GPU. */
 bool sw_wait_is_active(const sw_request_t *request, int64_t now);
 /* The wait that best stands for this process, or NULL if nothing waits. */
 sw_request_t *sw_wait_current(int64_t now);

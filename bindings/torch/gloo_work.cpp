@@ -104,8 +104,6 @@ void GlooWork::end(const std::exception_ptr &error)
 {
     if (ended_.exchange(true))
         return;
-    c10::OptionalDeviceGuard forCallbacks(device_.is_cuda() ? std::optional(device_)
-                                                            : std::nullopt);
     if (error)
         future_->setError(error);
     else

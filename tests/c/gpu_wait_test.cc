@@ -226,6 +226,37 @@ TEST(GpuWaitOnALane, ASendWithNoReceiveTimesOutAndLetsItsStreamGo)
     EXPECT_EQ(log.count("its GPU timed out after 1 s"), 1);
 }
 
+TEST(GpuWaitOnALane, ATransferThatNobodyWaitsForTimesOutToo)
+{
+    Log log;
+    for (int poster : {0, 1}) {
+        Job{2, kLane}.run([poster](Rank &me) {
+            Buffer &buffer = warmUp(me);
+            me.expectFatal({});
+            if (me.rank == poster) {
+                EXPECT_OK(sw_group_set_timeout(me.group.get(), 200));
+                poster == 0 ? me.isend(buffer, 1) : me.irecv(buffer, 0);
+                EXPECT_TRUE(eventually([] { return simOpenCommunicators() == 0; }));
+                EXPECT_ERROR(sw_group_check(me.group.get()), SW_ERR_TIMEOUT,
+                             "its GPU timed out after 0.2 s\nrank ");
+            }
+            me.meet();
+        });
+    }
+}
+
+TEST(GpuWaitOnALane, AReceiveThatTheHostWaitsForOutlastsTheGroupsTimeout)
+{
+    Job{2, kLane}.run([](Rank &me) {
+        Buffer &buffer = warmUp(me);
+        EXPECT_OK(sw_group_set_timeout(me.group.get(), me.rank == 0 ? kPatience : 200));
+        sleepMs(me.rank == 0 ? 2000 : 0);
+        Request request = me.rank == 0 ? me.isend(buffer, 1) : me.irecv(buffer, 0);
+        EXPECT_OK(sw_request_wait(request.get(), kPatience));
+        EXPECT_TRUE(buffer.holds(2));
+    });
+}
+
 // ---- Collectives that are run by other means ----
 
 Request watchCollective(Rank &me)

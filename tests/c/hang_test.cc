@@ -552,10 +552,11 @@ TEST_P(Hang, ACleanExitIsNamedBehindARankThatLingers)
 TEST_P(Hang, ACleanExitIsNamedByACollective)
 {
     string found = report({}, [](Rank &me) -> Request {
-        if (me.rank < 2)
-            return collective(me.group, "allreduce");
-        me.group.reset();
-        return nullptr;
+        Request request = me.rank < 2 ? collective(me.group, "allreduce") : nullptr;
+        me.meet(); // one that begins after the close is refused
+        if (me.rank == 2)
+            me.group.reset();
+        return request;
     });
     EXPECT_EQ(found, "rank 0 has waited T s. The waits end at rank 2, which is gone:\n"
                      "  rank 0  collective 1 (allreduce). Not in the collective: rank 2\n"

@@ -269,7 +269,8 @@ def on_a_shared_gpu(size=2, **options):
             me.init()
             body(me)
             dist.destroy_process_group()
-            _check_contexts(me.device)
+            if torch.__version__ >= "2.16":  # in 2.11, Gloo itself makes one on GPU 0
+                _check_contexts(me.device)
 
     return run
 

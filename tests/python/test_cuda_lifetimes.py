@@ -26,6 +26,7 @@ def warm_ranks(body):
         assert are_untouched(reuse_freed_memory(me, SMALL))
         me.meet()
         body(me)
+        me.meet()  # freeing a departed rank's staging memory waits for the GPU too
 
 
 def receiver(api, make=lambda me: me.values(SMALL)):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from harness import LARGE, MIB, SMALL
+from harness import LARGE, MIB, SMALL, seconds
 
 QUANTIZED = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4}
 DTYPES = sorted(
@@ -258,10 +258,14 @@ def test_tensors_that_require_grad_or_come_from_inference_mode(device):
 def test_a_tensor_over_two_gibibytes(link):
     count = (1 << 28) + 3
 
-    @link.ranks()
+    @link.ranks(limit=240)
     def _(me):
+        dist.group.WORLD.set_timeout(seconds(200))  # a simulated GPU takes most of a minute
         if me.rank == 0:
-            dist.send(torch.arange(count, device=me.device), 1)
+            rows = torch.empty(count // MIB + 1, MIB, dtype=torch.int64, device=me.device)
+            rows.copy_(torch.arange(MIB, device=me.device))  # in place, which simulates faster
+            rows += torch.arange(0, rows.numel(), MIB, device=me.device)[:, None]
+            dist.send(rows.view(-1)[:count], 1)
             return
         tensor = torch.empty(count, dtype=torch.int64, device=me.device)
         dist.recv(tensor, 0)

@@ -23,26 +23,34 @@ def make_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta, addre
     return _c10d.ProcessGroupGloo(store, rank, size, options)
 
 
+def _world_is_on_one_host() -> bool:
+    """Known only where Stagewire carries the world's CUDA tensors."""
+    world: Any = dist.group.WORLD
+    cuda = torch.device("cuda")
+    if world is None or cuda not in world._device_types:
+        return False
+    return getattr(world._get_backend(cuda), "address", None) == ""
+
+
 def choose_nccl_interface(address: str, group_size: int, job_size: int) -> None:
     """NCCL reads the variable once for the whole process, whose other groups may cross hosts."""
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 0))
-    if not address and job_size in (group_size, local_size):
+    if not address and (job_size in (group_size, local_size) or _world_is_on_one_host()):
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "=lo")
     elif interface := os.environ.get("STAGEWIRE_SOCKET_IFNAME", "").strip():
         os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
 
 
 @contextlib.contextmanager
-def _variable_set(name: str, value: str) -> Iterator[None]:
-    before = os.environ.get(name)
-    os.environ[name] = value
+def _variables_set(**values: str) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
     try:
         yield
     finally:
-        if before is None:
+        for name in values.keys() - before.keys():
             del os.environ[name]
-        else:
-            os.environ[name] = before
+        os.environ.update(before)
 
 
 def gpu_identity(device: int) -> str:
@@ -69,7 +77,8 @@ def make_nccl(
     options._timeout = timeout
     options.global_ranks_in_group = job_ranks
     options.group_name = f"stagewire-{group_id:x}"
-    # Under torchrun's setting, PyTorch's watchdog aborts NCCL after an error, which lets streams
-    # run on with garbage. The shim watches in its place.
-    with _variable_set("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"):
+    # The shim watches in PyTorch's place. Under torchrun's setting, PyTorch aborts NCCL after an
+    # error, which lets streams run on with garbage. And its dump ends the ranks that could go on.
+    dump = os.environ.get("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
+    with _variables_set(TORCH_NCCL_ASYNC_ERROR_HANDLING="0", TORCH_NCCL_DUMP_ON_TIMEOUT=dump):
         return _c10d.ProcessGroupNCCL(store, rank, size, options)
