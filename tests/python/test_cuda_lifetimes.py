@@ -11,6 +11,7 @@ import torch.distributed as dist
 from harness import LARGE, SMALL, Link, eventually
 
 pytestmark = pytest.mark.gpu
+HUGE = 16 * LARGE  # unpacking it takes longer than reading its last element
 either_api = pytest.mark.parametrize("api", ["torch", "value"])
 
 
@@ -45,6 +46,10 @@ def receiver(api, make=lambda me: me.values(SMALL)):
     return run
 
 
+def slow_to_unpack(me):
+    return torch.ones(HUGE, device=me.device)
+
+
 def reuse_freed_memory(me, count):
     return [torch.full((count,), 7.0, device=me.device) for _ in range(16)]
 
@@ -75,18 +80,30 @@ def test_a_tensor_sent_on_another_stream_may_be_dropped(api, step):
 
 @either_api
 def test_a_second_wait_follows_the_unpacking_on_the_first_ones_stream(api):
-    @receiver(api)
+    @receiver(api, slow_to_unpack)
     def _(me):
-        target = me.blank(2 * SMALL)[::2]
+        target = me.blank(2 * HUGE)[::2]
+        torch.cuda.synchronize()
         handle = dist.irecv(target, 0) if api == "torch" else stagewire.irecv(0, out=target)
         with torch.cuda.stream(torch.cuda.Stream()):
-            me.meet()
-            if api == "value":
-                eventually(handle.is_completed)
             me.lag(400)
+            me.meet()
             handle.wait()
         handle.wait()
-        me.check(target + 0)
+        assert target[-1].item() == 1
+
+
+def test_a_value_may_be_waited_for_on_another_stream_than_it_was_posted_on():
+    @warm_ranks
+    def _(me):
+        if me.rank == 0:
+            tensor = me.values(SMALL)
+            me.lag(300)
+            stagewire.send(tensor, 1)
+            return
+        handle = stagewire.irecv(0, out=me.blank(SMALL))
+        with torch.cuda.stream(torch.cuda.Stream()):
+            me.check(handle.wait())
 
 
 @pytest.mark.parametrize("target_is", ["kept", "dropped"])
@@ -110,10 +127,9 @@ def test_memory_that_a_queued_unpacking_uses_is_not_handed_on(target_is):
 
 
 def test_a_strided_receives_future_follows_its_unpacking():
-    @receiver("torch", lambda me: torch.ones(16 * LARGE, device=me.device))
+    @receiver("torch", slow_to_unpack)
     def _(me):
-        # Large, so that unpacking takes longer than it takes to read the result.
-        target = me.blank(2 * 16 * LARGE)[::2]
+        target = me.blank(2 * HUGE)[::2]
         torch.cuda.synchronize()
         future = dist.irecv(target, 0).get_future().then(lambda _: target[-1:] + 0)
         me.meet()
