@@ -18,11 +18,14 @@ enum { SW_ARENA_FIRST_FREE_CELL = 1, SW_ARENA_PATTERN_SIZE = 256 };
 typedef struct sw_arena_words {
     _Atomic uint32_t filled[SW_ARENA_CELLS];
     _Atomic uint32_t drained[SW_ARENA_CELLS];
-    /* For an arena on a GPU. The alignment keeps what follows on whole pages of any size. */
-    _Alignas(64 << 10) char pattern[SW_ARENA_PATTERN_SIZE];
-    char read_back[SW_ARENA_PATTERN_SIZE];
-    sw_gpu_identity_t owner;
-    uint32_t p2p_level; /* the sender's setting */
+    union {
+        struct { /* for an arena on a GPU */
+            char pattern[SW_ARENA_PATTERN_SIZE], read_back[SW_ARENA_PATTERN_SIZE];
+            sw_gpu_identity_t owner;
+            uint32_t p2p_level; /* the sender's setting */
+        };
+        char whole_pages[64 << 10]; /* so that what follows starts a page, of any size */
+    };
 } sw_arena_words_t;
 
 /* One use of a run of cells. The sequence rises with each use of its first cell. */

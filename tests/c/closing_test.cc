@@ -102,6 +102,7 @@ TEST(Logging, AFullPipeHoldsUpNoOtherThread)
         ASSERT_GT(read(ends[0], full.data(), full.size()), 0);
         EXPECT_TRUE(full.starts_with("stagewire: rank 0 has waited"));
         me.meet();
+        waiting.get();
     });
 }
 

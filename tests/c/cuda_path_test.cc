@@ -98,7 +98,7 @@ TEST_P(CudaPath, EveryTensorArrivesAndAFallBackSaysWhyOnce)
             EXPECT_EQ(me.bytesBy(0, SW_PATH_CUDA_HOST), kSmall + fallsBack * kLarge);
             EXPECT_EQ(me.bytesBy(0, SW_PATH_CUDA_IPC), !fallsBack * kLarge);
         }
-        EXPECT_TRUE(eventually([&] { return simMappedBytes() == !fallsBack * 256 * kMiB; }));
+        EXPECT_TRUE(eventually([&] { return simMappedBytes() == (fallsBack ? 0 : 256 * kMiB); }));
         me.meet();
     });
     EXPECT_EQ(log.count("\n"), fallsBack);
@@ -148,7 +148,7 @@ TEST(CudaProof, MessagesKeepTheirOrderAcrossTheChange)
         awaitVerdict(me);
         for (int seed = me.rank == 0 ? 3 : 1; seed < 6; seed++)
             pass(me, kLarge, seed);
-        EXPECT_EQ(me.bytesBy(me.peer, SW_PATH_CUDA_IPC), me.rank * 3 * kLarge);
+        EXPECT_EQ(me.bytesBy(me.peer, SW_PATH_CUDA_IPC), me.rank == 1 ? 3 * kLarge : 0);
     });
 }
 
@@ -182,6 +182,7 @@ TEST(CudaProof, SlowDriverCallsHoldUpNoOtherTransfer)
             EXPECT_OK(me.wait(me.rank == 0 ? me.isend(onHost, 1) : me.irecv(onHost, 0)));
             EXPECT_OK(me.wait(me.ibarrier()));
             simReleaseCall(call);
+            onGpu.get();
         });
     }
 }

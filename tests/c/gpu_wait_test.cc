@@ -235,10 +235,11 @@ TEST(GpuWaitOnALane, ATransferThatNobodyWaitsForTimesOutToo)
             me.expectFatal({});
             if (me.rank == poster) {
                 EXPECT_OK(sw_group_set_timeout(me.group.get(), 200));
-                poster == 0 ? me.isend(buffer, 1) : me.irecv(buffer, 0);
+                Request request = poster == 0 ? me.isend(buffer, 1) : me.irecv(buffer, 0);
                 EXPECT_TRUE(eventually([] { return simOpenCommunicators() == 0; }));
                 EXPECT_ERROR(sw_group_check(me.group.get()), SW_ERR_TIMEOUT,
                              "its GPU timed out after 0.2 s\nrank ");
+                EXPECT_ERROR(me.wait(request), SW_ERR_TIMEOUT, "its GPU timed out");
             }
             me.meet();
         });

@@ -161,8 +161,11 @@ static void seed_sends(void)
             tell(answer, FIRST_MESSAGE_ID, 0);
             act(READ_ALL);
             tell(SW_FRAME_CREDIT, 0, LARGE);
-            if (on_gpu)
+            tell(SW_FRAME_ECHO, 0, 1);
+            if (on_gpu) {
                 control((sw_control_t){.type = SW_FRAME_FREED, .slot = {0, 2, SMALL}}, NULL, 0);
+                control((sw_control_t){.type = SW_FRAME_PROVEN}, "why", 3);
+            }
             end_seed();
         }
     }
