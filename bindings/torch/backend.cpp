@@ -208,11 +208,6 @@ Backend::WorkPtr Backend::barrier(const c10d::BarrierOptions &options)
     });
 }
 
-void Backend::monitoredBarrier(const c10d::BarrierOptions &options, bool)
-{
-    barrier(options)->wait();
-}
-
 // ---- Collectives ----
 
 bool Backend::needsUncoalescing(const Tensors &tensors)

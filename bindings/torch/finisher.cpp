@@ -142,6 +142,11 @@ void run(std::function<void()> task)
     pool().run(std::move(task));
 }
 
+void runCallbacks(uint64_t, std::function<void()> task)
+{
+    pool().run(std::move(task));
+}
+
 void repeat(std::function<bool()> task)
 {
     pool().repeat(std::move(task));

@@ -2,12 +2,16 @@
 // tensor, and run users' callbacks, which may block. They are never joined.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 
 namespace stagewire::finisher {
 
 // Tasks start in order. One that blocks holds up the others only briefly.
 void run(std::function<void()> task);
+
+// For a task that runs users' callbacks. `group` is the id of the group that they belong to.
+void runCallbacks(uint64_t group, std::function<void()> task);
 
 // Calls `task` about ten times a second until it returns false.
 void repeat(std::function<bool()> task);

@@ -1,6 +1,5 @@
 #include "transfer.hpp"
 
-#include <ATen/record_function.h>
 #include <c10/core/StreamGuard.h>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
@@ -27,11 +26,6 @@ void keepUntilCompletion(sw_request_t *request, c10::Storage storage) noexcept
 
 // ---- Posting ----
 
-Transfer::Transfer(c10d::OpType type, const char *title, Timeout timeout)
-    : Work(-1, type, at::hasCallbacks() ? title : nullptr), timeout_(timeout)
-{
-}
-
 Transfer::~Transfer()
 {
     if (holdings_.borrowed && request_ && sw_request_status(request_) == SW_PENDING)
@@ -49,7 +43,8 @@ void Transfer::remember(const at::Tensor &tensor)
 
 Transfer::Draft Transfer::send(const at::Tensor &tensor, int destination, int tag, Timeout timeout)
 {
-    auto self = c10::make_intrusive<Transfer>(c10d::OpType::SEND, "stagewire:send", timeout);
+    auto self =
+        c10::make_intrusive<Transfer>(c10d::OpType::SEND, "stagewire:send", tensor, timeout);
     self->remember(tensor);
     at::Tensor dense = isDense(tensor) ? tensor : pack(tensor);
     sw_operation_t operation{1, destination, tag, describe(dense, false)};
@@ -61,7 +56,7 @@ Transfer::Draft Transfer::receive(const at::Tensor &tensor, int source, int tag,
 {
     auto self = c10::make_intrusive<Transfer>(source == SW_ANY_SOURCE ? c10d::OpType::RECVANYSOURCE
                                                                       : c10d::OpType::RECV,
-                                              "stagewire:recv", timeout);
+                                              "stagewire:recv", tensor, timeout);
     self->remember(tensor);
     self->unclaimedResult_ = tensor;
     Holdings &holdings = self->holdings_;
@@ -99,7 +94,8 @@ void Transfer::post(sw_group_t *group, const std::vector<Draft> &batch)
 
 c10::intrusive_ptr<c10d::Work> Transfer::barrier(sw_group_t *group, Timeout timeout)
 {
-    auto self = c10::make_intrusive<Transfer>(c10d::OpType::BARRIER, "stagewire:barrier", timeout);
+    auto self = c10::make_intrusive<Transfer>(c10d::OpType::BARRIER, "stagewire:barrier",
+                                              at::Tensor(), timeout);
     check(sw_ibarrier(group, &self->request_));
     self->afterPosting();
     return self;
@@ -109,8 +105,7 @@ c10::intrusive_ptr<c10d::Work> Transfer::barrier(sw_group_t *group, Timeout time
 // tensor until the caller asks, and the caller's wait or poll then settles it.
 void Transfer::afterPosting()
 {
-    bool plain = unclaimedResult_.defined() && !isStrided_ && device_.is_cpu() &&
-                 !recordFunctionEndCallback_;
+    bool plain = unclaimedResult_.defined() && !isStrided_ && device_.is_cpu() && !isObserved();
     if (sw_request_status(request_) != SW_PENDING)
         settle();
     else if (!plain)
@@ -183,8 +178,7 @@ void Transfer::settle()
             return;
         released = std::move(holdings_);
     }
-    if (recordFunctionEndCallback_)
-        finish();
+    announceEnd();
 }
 
 // Runs users' callbacks.
@@ -225,7 +219,7 @@ bool Transfer::wait(Timeout timeout)
 {
     // As with NCCL, a CUDA wait orders the current stream, and blocks for the GPU only if timed.
     bool timed = timeout != kNoTimeout;
-    int64_t milliseconds = (timed ? timeout : timeout_).count();
+    int64_t milliseconds = (timed ? timeout : this->timeout()).count();
     sw_status_t status;
     {
         Waiting waiting(this);
@@ -244,7 +238,7 @@ bool Transfer::wait(Timeout timeout)
     if (status != SW_ERR_TIMEOUT && status != SW_ERR_INTERRUPTED)
         forgetResult();
     if (c10d::allow_inflight_collective_as_graph_input())
-        c10d::unregister_work(c10::intrusive_ptr<Work>::unsafe_reclaim_from_nonowning(this));
+        c10d::unregister_work(c10::intrusive_ptr<c10d::Work>::unsafe_reclaim_from_nonowning(this));
     check(status, cause);
     if (unpackError_)
         std::rethrow_exception(unpackError_);

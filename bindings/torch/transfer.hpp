@@ -2,19 +2,16 @@
 // borrows it, and no longer.
 #pragma once
 
-#include <torch/csrc/distributed/c10d/Work.hpp>
-
 #include <optional>
 
 #include "gpu.hpp"
 #include "stagewire.h"
+#include "work.hpp"
 
 namespace stagewire {
 
-class Transfer final : public c10d::Work {
+class Transfer final : public Work {
 public:
-    using Timeout = std::chrono::milliseconds;
-
     // A transfer that is ready to be posted.
     struct Draft {
         c10::intrusive_ptr<Transfer> work;
@@ -27,13 +24,12 @@ public:
     static Draft receive(const at::Tensor &tensor, int source, int tag, Timeout timeout);
     static void post(sw_group_t *group, const Draft &draft);
     static void post(sw_group_t *group, const std::vector<Draft> &batch);
-    static c10::intrusive_ptr<Work> barrier(sw_group_t *group, Timeout timeout);
+    static c10::intrusive_ptr<c10d::Work> barrier(sw_group_t *group, Timeout timeout);
 
-    Transfer(c10d::OpType type, const char *title, Timeout timeout);
+    using Work::Work;
     ~Transfer() override;
 
     sw_request_t *request() const { return request_; }
-    Timeout timeout() const { return timeout_; }
 
     bool wait(Timeout timeout) override;
     void synchronize() override;
@@ -63,7 +59,6 @@ private:
 
     sw_request_t *request_ = nullptr;
     std::atomic<bool> followed_ = false;
-    const Timeout timeout_;
     c10::Device device_{c10::kCPU};
     bool isStrided_ = false; // a receive that lands in a dense copy first
 
