@@ -5,9 +5,11 @@
 #include "engine/compound.h"
 #include "engine/join.h"
 #include "engine/liveness.h"
+#include "engine/outside_wait.h"
 #include "engine/queue.h"
 #include "engine/send.h"
 #include "engine/wait.h"
+#include "engine/withdraw.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -215,6 +217,43 @@ sw_status_t sw_request_wait(sw_request_t *request, int64_t timeout_ms)
 sw_status_t sw_request_wait_stream(sw_request_t *request, void *stream, int64_t timeout_ms)
 {
     return wait_for(request, &stream, timeout_ms);
+}
+
+sw_status_t sw_request_cancel(sw_request_t *request, int *withdrawn_out)
+{
+    REQUIRE_HANDLE(request);
+    SW_REQUIRE(withdrawn_out);
+    SW_TRY(check_may_block());
+    sw_engine_lock();
+    *withdrawn_out = sw_withdraw_pending(request);
+    return sw_engine_leave(SW_OK);
+}
+
+sw_status_t sw_request_abandon(sw_request_t *request)
+{
+    REQUIRE_HANDLE(request);
+    SW_TRY(check_may_block());
+    sw_engine_lock();
+    sw_withdraw_for_good(request);
+    return sw_engine_leave(SW_OK);
+}
+
+sw_status_t sw_request_begin_wait(sw_request_t *request)
+{
+    REQUIRE_HANDLE(request);
+    sw_engine_lock();
+    sw_outside_wait_begin(request, sw_now());
+    return sw_engine_leave(SW_OK);
+}
+
+sw_status_t sw_request_end_wait(sw_request_t *request)
+{
+    REQUIRE_HANDLE(request);
+    sw_engine_lock();
+    if (request->outside_waiters == 0)
+        return sw_engine_leave(SW_FAIL(SW_ERR_INVALID, "no wait for the request has begun"));
+    sw_outside_wait_end(request);
+    return sw_engine_leave(SW_OK);
 }
 
 int sw_request_source(const sw_request_t *request)

@@ -2,8 +2,11 @@
 #include "stagewire.h"
 
 #include "checks.h"
+#include "engine/accord.h"
 #include "pipeline/stage.h"
 #include "pipeline/value_transfer.h"
+
+#include <string.h>
 
 sw_status_t sw_isend_value(sw_group_t *group, const sw_value_t *value, int destination, int64_t tag,
                            sw_request_t **request_out)
@@ -27,21 +30,40 @@ sw_status_t sw_irecv_value(sw_group_t *group, const sw_placer_t *placer, int sou
     return sw_draft_post(&draft, sw_value_draft_receive(&draft, placer, route), request_out);
 }
 
-sw_status_t sw_exchange(const sw_stage_t *stage, const sw_transfers_t *transfers,
-                        sw_request_t **request_out)
+sw_status_t sw_pipeline_open(sw_group_t *group, const char *name, const sw_placement_t *placement,
+                             uint64_t *pipeline_out)
 {
+    REQUIRE_HANDLE(group);
+    SW_REQUIRE(pipeline_out);
+    SW_TRY(sw_stage_check_placement(group, placement));
+    if (name && strlen(name) > SW_MAX_NAME)
+        return SW_FAIL(SW_ERR_INVALID, "a pipeline's name has at most %d bytes", SW_MAX_NAME);
+    return LOCKED(sw_accord_declare(group, name, placement, pipeline_out));
+}
+
+sw_status_t sw_pipeline_exchange(uint64_t pipeline, const sw_stage_t *stage,
+                                 const sw_transfers_t *transfers, sw_request_t **request_out)
+{
+    if (pipeline >> SW_PIPELINE_BITS)
+        return SW_FAIL(SW_ERR_INVALID, "the pipeline's number is not from sw_pipeline_open()");
     SW_REQUIRE(stage);
     SW_REQUIRE(transfers);
     const sw_group_t *group = stage->group;
     REQUIRE_HANDLE(group);
     if (request_out)
-        return sw_stage_post(stage, transfers, request_out);
+        return sw_stage_post(pipeline, stage, transfers, request_out);
     SW_TRY(check_may_block());
     sw_request_t *request;
-    SW_TRY(sw_stage_post(stage, transfers, &request));
+    SW_TRY(sw_stage_post(pipeline, stage, transfers, &request));
     sw_status_t status = told(LOCKED(sw_stage_finish(stage, request)));
     sw_request_release(request);
     return status;
+}
+
+sw_status_t sw_exchange(const sw_stage_t *stage, const sw_transfers_t *transfers,
+                        sw_request_t **request_out)
+{
+    return sw_pipeline_exchange(0, stage, transfers, request_out);
 }
 
 sw_status_t sw_send_forward(const sw_stage_t *stage, const sw_tensor_t *to_next,

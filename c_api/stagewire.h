@@ -20,7 +20,7 @@ extern "C" {
 #define SW_FOREVER (-1)    /* as a timeout */
 #define SW_MAX_DIMS 64
 #define SW_MAX_RANKS 65536
-#define SW_MAX_NAME 64 /* bytes in a group's name */
+#define SW_MAX_NAME 64 /* bytes in the name of a group or a pipeline */
 
 /* ---- Status ---- */
 
@@ -41,7 +41,8 @@ extern "C" {
     X(SW_ERR_NO_MEMORY, 12, "out of memory")                                                       \
     X(SW_ERR_SYSTEM, 13, "system call failed")                                                     \
     X(SW_ERR_STORE, 14, "store failed")                                                            \
-    X(SW_ERR_CUDA, 15, "CUDA call failed")
+    X(SW_ERR_CUDA, 15, "CUDA call failed")                                                         \
+    X(SW_ERR_CANCELLED, 16, "withdrawn")
 
 #define SW_STATUS_ENUMERATOR(constant, value, text) constant = (value),
 typedef enum sw_status { SW_STATUS_LIST(SW_STATUS_ENUMERATOR) } sw_status_t;
@@ -54,6 +55,10 @@ SW_API const char *sw_status_text(sw_status_t status);
 /* Why this thread's last call failed. The library owns the string; it stays valid until this
  * thread's next call. */
 SW_API const char *sw_last_error(void);
+
+/* After SW_ERR_PEER_DIED or SW_ERR_PEER_LEFT from this thread's last call: the job rank that was
+ * lost first, which need not be the one that the call needed. -1 if that is not known. */
+SW_API int sw_last_lost_rank(void);
 
 /* Every blocking call runs the hook about ten times a second, on its own thread and with no lock
  * held. A nonzero result ends the call with SW_ERR_INTERRUPTED; requests stay posted. There is one
@@ -135,6 +140,10 @@ typedef struct sw_tensor {
     int device;   /* CUDA only: the ordinal of the device, whose primary context is used */
     void *stream; /* CUDA only: the transfer follows the work already queued on this CUstream */
 } sw_tensor_t;
+
+/* Whether one can be received into the other: they have the same dtype and kind of memory, and,
+ * leaving out dimensions of 1, one shape is the other with adjacent dimensions merged. */
+SW_API int sw_tensor_fits(const sw_tensor_t *a, const sw_tensor_t *b);
 
 /* ---- Stores ---- */
 
@@ -262,7 +271,10 @@ typedef struct sw_request sw_request_t;
  * 0: the first in each direction blocks until the peer has posted its side.
  *
  * tensor->data is borrowed until the request completes: keep it allocated, and do not write it
- * (send) or use it (receive). You own *request_out; release it with sw_request_free(). */
+ * (send) or use it (receive). A send and a receive that share memory take effect in the order of
+ * their posts. Two pending receives cannot share any: the second is SW_ERR_INVALID.
+ *
+ * You own *request_out; release it with sw_request_free(). */
 SW_API sw_status_t sw_isend(sw_group_t *group, const sw_tensor_t *tensor, int destination,
                             int64_t tag, sw_request_t **request_out);
 SW_API sw_status_t sw_irecv(sw_group_t *group, const sw_tensor_t *tensor, int source, int64_t tag,
@@ -318,6 +330,28 @@ SW_API sw_status_t sw_request_wait(sw_request_t *request, int64_t timeout_ms);
  * as sw_request_wait(). */
 SW_API sw_status_t sw_request_wait_stream(sw_request_t *request, void *stream, int64_t timeout_ms);
 
+/* Withdraw a pending receive, the receives of a value or a verb, or the group's latest barrier.
+ * A message that had begun to arrive goes whole to the next matching receive. The tensor may have
+ * been written in part. A verb's sends go on, and a barrier counts as never entered.
+ *
+ * *withdrawn_out is 1 if so, and the request then ends with SW_ERR_CANCELLED as soon as its sends
+ * have ended. It is 0, and nothing changes, for a send, for a request that has completed, and for a
+ * receive that NCCL carries, that a CUDA stream is bound to, or that a send waits for.
+ *
+ * Can block for a second. */
+SW_API sw_status_t sw_request_cancel(sw_request_t *request, int *withdrawn_out);
+
+/* For a request whose outcome you will never look at, so that its retry can take its place. As
+ * sw_request_cancel(), but it also undoes one that has completed, whose tensors and value must
+ * still be as they arrived. If a message cannot be put back, the next matching receive fails with
+ * SW_ERR_UNDELIVERED. Tensors stay borrowed until the request completes, as ever. */
+SW_API sw_status_t sw_request_abandon(sw_request_t *request);
+
+/* Between these two, the request counts as waited for in hang reports, status and traces. They are
+ * for a wait by other means, such as a callback that wakes an event loop, and may be nested. */
+SW_API sw_status_t sw_request_begin_wait(sw_request_t *request);
+SW_API sw_status_t sw_request_end_wait(sw_request_t *request);
+
 /* Follow the waits from this request through the job, and write the report that a timeout would
  * carry: terminated, cut to `capacity`, and empty if the request has completed. Blocks for a few
  * milliseconds, or for about a second if a rank does not answer. */
@@ -362,7 +396,8 @@ SW_API sw_status_t sw_queue_wait_any(sw_queue_t *queue, int64_t timeout_ms,
 SW_API sw_status_t sw_queue_wait_all(sw_queue_t *queue, int64_t timeout_ms);
 
 /* A descriptor for poll() or epoll, readable exactly while the queue holds a completed request.
- * The queue owns it until sw_queue_destroy(); do not read or close it. */
+ * The queue owns it until sw_queue_destroy(); do not read or close it. While the thread that last
+ * used the queue sleeps in select(), poll() or epoll, its oldest request counts as waited for. */
 SW_API sw_status_t sw_queue_fd(sw_queue_t *queue, int *fd_out);
 
 /* ---- Values ---- */
@@ -482,7 +517,11 @@ typedef struct sw_stage {
  * for sw_isend(). If a peer that it needs is gone while others are pending, the group is aborted.
  *
  * With NULL there, it blocks: for a CUDA tensor, until that tensor's stream is ordered after the
- * copy. It must return the tensors, so a timeout or an interrupt aborts the group. */
+ * copy. A timeout or an interrupt abandons its receives, as sw_request_abandon() does. It must
+ * return the tensors, so if one is still borrowed then, the group is aborted.
+ *
+ * Once a verb that also sent has been withdrawn, its receives must be made by themselves. A verb
+ * that would send with them again is SW_ERR_INVALID. */
 SW_API sw_status_t sw_send_forward(const sw_stage_t *stage, const sw_tensor_t *to_next,
                                    sw_request_t **request_out);
 SW_API sw_status_t sw_recv_forward(const sw_stage_t *stage, const sw_tensor_t *from_previous,
@@ -526,6 +565,18 @@ typedef struct sw_transfers {
 /* Any of the four transfers at once, each of a tensor or a value. */
 SW_API sw_status_t sw_exchange(const sw_stage_t *stage, const sw_transfers_t *transfers,
                                sw_request_t **request_out);
+
+/* Give a pipeline queues of its own. Members' pipelines belong together if they have the same name,
+ * or with NULL, the same place among those without. The first of those has the queues that the
+ * verbs above use. Never waits for a peer. If members disagree on the placement, the pipeline's
+ * verbs fail with SW_ERR_MISMATCH on all of them. *pipeline_out is a number and needs no release.
+ */
+SW_API sw_status_t sw_pipeline_open(sw_group_t *group, const char *name,
+                                    const sw_placement_t *placement, uint64_t *pipeline_out);
+/* sw_exchange() on those queues. */
+SW_API sw_status_t sw_pipeline_exchange(uint64_t pipeline, const sw_stage_t *stage,
+                                        const sw_transfers_t *transfers,
+                                        sw_request_t **request_out);
 
 #ifdef __cplusplus
 }

@@ -65,6 +65,57 @@ sw_layout_t sw_layout_copy(const sw_layout_t *layout, int64_t *storage)
     return (sw_layout_t){storage, layout->ndim, layout->dtype, layout->size};
 }
 
+static int squeeze(const sw_layout_t *layout, uint64_t extents[SW_MAX_DIMS])
+{
+    int count = 0;
+    for (int i = 0; i < layout->ndim; i++) {
+        if (layout->shape[i] != 1)
+            extents[count++] = (uint64_t)layout->shape[i];
+    }
+    return count;
+}
+
+/* A product of 0 can end at several places, so every place that a run may start at is kept. */
+static bool merges_into(const uint64_t *fine, int fine_count, const uint64_t *coarse,
+                        int coarse_count)
+{
+    bool starts[SW_MAX_DIMS + 1] = {true};
+    for (int run = 0; run < coarse_count; run++) {
+        bool ends[SW_MAX_DIMS + 1] = {false};
+        for (int start = 0; start < fine_count; start++) {
+            uint64_t product = 1;
+            for (int i = start; starts[start] && i < fine_count; i++) {
+                if (__builtin_mul_overflow(product, fine[i], &product))
+                    product = UINT64_MAX;
+                ends[i + 1] |= product == coarse[run];
+            }
+        }
+        memcpy(starts, ends, sizeof ends);
+    }
+    return starts[fine_count];
+}
+
+bool sw_layout_fits(const sw_layout_t *a, const sw_layout_t *b)
+{
+    if (a->dtype != b->dtype || a->size != b->size)
+        return false;
+    uint64_t first[SW_MAX_DIMS], second[SW_MAX_DIMS];
+    int first_count = squeeze(a, first), second_count = squeeze(b, second);
+    if (first_count == second_count)
+        return memcmp(first, second, (size_t)first_count * sizeof *first) == 0;
+    return first_count > second_count ? merges_into(first, first_count, second, second_count)
+                                      : merges_into(second, second_count, first, first_count);
+}
+
+int sw_tensor_fits(const sw_tensor_t *a, const sw_tensor_t *b)
+{
+    sw_layout_t first, second;
+    return a && b && a->memory == b->memory &&
+           sw_layout_init(&first, (int)a->dtype, a->ndim, a->shape) == SW_OK &&
+           sw_layout_init(&second, (int)b->dtype, b->ndim, b->shape) == SW_OK &&
+           sw_layout_fits(&first, &second);
+}
+
 sw_text_t sw_layout_text(const sw_layout_t *layout)
 {
     sw_text_t text = {""};

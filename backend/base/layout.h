@@ -21,11 +21,8 @@ sw_status_t sw_layout_of(const sw_tensor_t *tensor, sw_layout_t *layout);
 /* A copy whose shape lives in `storage`, which has room for layout->ndim extents. */
 sw_layout_t sw_layout_copy(const sw_layout_t *layout, int64_t *storage);
 
-/* The same dtype and element count. Shapes may differ: PyTorch relies on that. */
-static inline bool sw_layout_fits(const sw_layout_t *a, const sw_layout_t *b)
-{
-    return a->dtype == b->dtype && a->size == b->size;
-}
+/* As sw_tensor_fits(). Shapes may differ, since frameworks receive into flat buffers. */
+bool sw_layout_fits(const sw_layout_t *a, const sw_layout_t *b);
 
 /* For example "float32[4, 8]". */
 sw_text_t sw_layout_text(const sw_layout_t *layout);

@@ -61,11 +61,11 @@ const sw_request_t *sw_wait_first_part(const sw_request_t *request)
     if (request->kind != SW_COMPOUND || sw_list_empty(&request->compound.parts))
         return request;
     SW_LIST_EACH (node, &request->compound.parts) {
-        const sw_request_t *part = SW_CONTAINER(node, sw_request_t, in_whole);
+        const sw_request_t *part = sw_request_part(node);
         if (!sw_request_is_moving(part) && !sw_request_is_queued(part))
             return part;
     }
-    return SW_CONTAINER(request->compound.parts.next, sw_request_t, in_whole);
+    return sw_request_part(request->compound.parts.next);
 }
 
 /* Of several threads, one that listens for any rank is likely to be a helper, and so is the one
@@ -92,7 +92,10 @@ sw_request_t *sw_wait_current(int64_t now)
 
 static void append_own_view(const sw_request_t *request, sw_text_t *text)
 {
-    if (request->opening_lane)
+    if (request->claim.blocker)
+        sw_text_append(text, ": it shares memory with an earlier transfer, and waits for that (%s)",
+                       sw_request_summary(request->claim.blocker).chars);
+    else if (request->opening_lane)
         sw_text_append(text,
                        ": the first NCCL transfer blocks until that rank has posted its side");
     else if (sw_request_is_up_to_gpu(request))

@@ -1,20 +1,19 @@
 #include "engine/compound.h"
 
+#include "engine/accord.h"
 #include "engine/cuda.h"
 #include "engine/group.h"
+#include "engine/half_verb.h"
 #include "engine/loss.h"
 #include "engine/nccl_lane.h"
+#include "engine/overlap.h"
 #include "engine/progress.h"
+#include "engine/wait.h"
 
 #include <stdlib.h>
 
 /* The time that a compound's other parts get after one has lost its peer. */
 #define STRANDED_GRACE (250 * SW_MS)
-
-static sw_request_t *part_of(sw_list_t *node)
-{
-    return SW_CONTAINER(node, sw_request_t, in_whole);
-}
 
 /* ---- Drafts ---- */
 
@@ -35,7 +34,7 @@ static void discard_part(sw_request_t *part)
 void sw_draft_clear(sw_draft_t *draft)
 {
     for (sw_list_t *node; (node = sw_list_pop(&draft->parts));)
-        discard_part(part_of(node));
+        discard_part(sw_request_part(node));
 }
 
 sw_status_t sw_draft_add(sw_draft_t *draft, sw_request_kind_t kind, const sw_tensor_t *tensor,
@@ -57,7 +56,7 @@ static sw_status_t open_ways(sw_draft_t *draft)
     if (draft->group->leaves_host)
         SW_TRY(sw_nccl_open(draft->group, &draft->parts));
     SW_LIST_EACH (node, &draft->parts)
-        SW_TRY(sw_cuda_open_outbox(part_of(node)));
+        SW_TRY(sw_cuda_open_outbox(sw_request_part(node)));
     return SW_OK;
 }
 
@@ -65,13 +64,13 @@ static sw_status_t prepare_all(sw_draft_t *draft)
 {
     SW_TRY(sw_group_usable(draft->group));
     SW_LIST_EACH (node, &draft->parts)
-        SW_TRY(sw_cuda_open_gpu(part_of(node)));
+        SW_TRY(sw_cuda_open_gpu(sw_request_part(node)));
     sw_status_t status;
     while ((status = open_ways(draft)) == SW_PENDING)
         continue;
     SW_TRY(status);
     SW_LIST_EACH (node, &draft->parts)
-        SW_TRY(sw_request_prepare(part_of(node)));
+        SW_TRY(sw_request_prepare(sw_request_part(node)));
     return SW_OK;
 }
 
@@ -79,6 +78,7 @@ static sw_status_t start_part(sw_request_t *compound, sw_request_t *part)
 {
     bool holds = part->callback != NULL;
     compound->compound.holds += holds;
+    compound->compound.sends |= part->kind == SW_SEND;
     part->whole = compound;
     sw_list_append(&compound->compound.parts, &part->in_whole);
     sw_status_t status = sw_request_start(part);
@@ -97,7 +97,7 @@ static void start_all(sw_request_t *compound, sw_draft_t *draft)
 {
     sw_status_t status = SW_OK;
     for (sw_list_t *node; status == SW_OK && (node = sw_list_pop(&draft->parts));)
-        status = start_part(compound, part_of(node));
+        status = start_part(compound, sw_request_part(node));
     if (status == SW_OK)
         return;
     /* The peer has been promised the rest, and would wait for it. */
@@ -117,8 +117,11 @@ sw_status_t sw_compound_extend(sw_request_t *compound, sw_draft_t *draft)
 static sw_status_t post_locked(sw_request_t *compound, sw_draft_t *draft)
 {
     sw_status_t status = prepare_all(draft);
+    if (status == SW_OK)
+        status = sw_accord_check(draft->group, &draft->parts);
+    if (status == SW_OK)
+        status = sw_half_verb_check(draft->group, &draft->parts);
     if (status == SW_OK) {
-        sw_list_init(&compound->compound.parts);
         compound->compound.holds = 1;
         sw_request_begin(compound);
         start_all(compound, draft);
@@ -134,11 +137,14 @@ sw_status_t sw_draft_post(sw_draft_t *draft, sw_status_t drafting, sw_request_t 
     sw_request_t *compound;
     sw_status_t status = drafting;
     if (status == SW_OK)
-        status = sw_request_new(SW_COMPOUND, draft->group, NULL, (sw_route_t){0}, &compound);
+        status = sw_request_new(SW_COMPOUND, draft->group, NULL,
+                                (sw_route_t){.rank = SW_ANY_SOURCE}, &compound);
     if (status != SW_OK) {
         sw_draft_clear(draft);
         return status;
     }
+    sw_list_init(&compound->compound.parts);
+    sw_list_init(&compound->compound.received);
     sw_engine_lock();
     status = sw_engine_leave(post_locked(compound, draft));
     if (status == SW_OK)
@@ -148,13 +154,38 @@ sw_status_t sw_draft_post(sw_draft_t *draft, sw_status_t drafting, sw_request_t 
     return status;
 }
 
+static bool is_unlaunched_send(const sw_request_t *request)
+{
+    return request->kind == SW_SEND && request->lane && request->cuda->nccl.launch == SW_UNLAUNCHED;
+}
+
+/* NCCL runs a batch's transfers all at once, so one that shares memory with an earlier transfer
+ * goes in a launch of its own, after that has ended. A swap in place would then deadlock, so it is
+ * left to be refused. */
+static sw_status_t await_earlier(sw_request_t *request, int64_t timeout_ms)
+{
+    sw_status_t status = SW_OK;
+    for (sw_request_t *earlier; status == SW_OK && (earlier = sw_overlap_find_earlier(request)) &&
+                                !is_unlaunched_send(earlier);) {
+        atomic_fetch_add(&earlier->references, 1);
+        sw_nccl_launch(timeout_ms);
+        status = sw_request_await(earlier, NULL, timeout_ms);
+        if (earlier->kind == SW_RECEIVE && earlier->failure != SW_OK)
+            status = sw_overlap_fail_relay(request, earlier);
+        sw_request_release(earlier);
+    }
+    return status;
+}
+
 static sw_status_t post_each_locked(sw_draft_t *draft, sw_request_t **requests_out)
 {
     SW_TRY(prepare_all(draft));
     int64_t timeout_ms = draft->group->timeout_ms;
     for (sw_list_t *node; (node = sw_list_pop(&draft->parts));) {
-        sw_request_t *request = *requests_out++ = part_of(node);
-        sw_status_t status = sw_group_usable(draft->group); /* a part can fail the group */
+        sw_request_t *request = *requests_out++ = sw_request_part(node);
+        sw_status_t status = request->lane ? await_earlier(request, timeout_ms) : SW_OK;
+        if (status == SW_OK)
+            status = sw_group_usable(draft->group); /* a part can fail the group */
         if (status == SW_OK)
             status = sw_request_start(request);
         if (status != SW_OK) { /* others are in flight, so this becomes its outcome */
@@ -194,15 +225,28 @@ void sw_compound_on_part_complete(sw_request_t *part)
 {
     sw_request_t *compound = part->whole;
     sw_list_remove(&part->in_whole);
-    if (part->kind == SW_RECEIVE && atomic_load(&compound->source) == SW_ANY_SOURCE)
-        atomic_store(&compound->source, atomic_load(&part->source));
+    if (part->kind == SW_RECEIVE) {
+        atomic_fetch_add(&part->references, 1);
+        sw_list_append(&compound->compound.received, &part->in_whole);
+        if (atomic_load(&compound->source) == SW_ANY_SOURCE)
+            atomic_store(&compound->source, atomic_load(&part->source));
+    }
     complete_if_done(compound);
+}
+
+void sw_compound_forget_received(sw_request_t *compound)
+{
+    for (sw_list_t *node; (node = sw_list_pop(&compound->compound.received));)
+        sw_request_release(sw_request_part(node));
 }
 
 void sw_compound_on_part_failure(const sw_request_t *part)
 {
     sw_request_t *compound = part->whole;
+    bool first = compound->failure == SW_OK;
     sw_request_record_failure(compound, part->failure);
+    if (first)
+        compound->lost_rank = part->lost_rank;
     if (sw_loss_is_of_a_peer(part->failure) && !compound->compound.stranded_at) {
         compound->compound.stranded_at = sw_now() + STRANDED_GRACE;
         sw_engine_wake_by(SW_TIMER_PATROL, compound->compound.stranded_at);
@@ -212,7 +256,7 @@ void sw_compound_on_part_failure(const sw_request_t *part)
 static bool waits_for_a_peer(sw_request_t *compound)
 {
     SW_LIST_EACH (node, &compound->compound.parts) {
-        if (!sw_request_is_queued(part_of(node)))
+        if (!sw_request_is_queued(sw_request_part(node)))
             return true;
     }
     return false;

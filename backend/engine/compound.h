@@ -31,6 +31,9 @@ sw_status_t sw_compound_extend(sw_request_t *compound, sw_draft_t *draft);
 /* End the hold of one part's callback. The compound may be freed. */
 void sw_compound_resume(sw_request_t *compound);
 
+/* Needs no lock. For a compound that is being freed. */
+void sw_compound_forget_received(sw_request_t *compound);
+
 void sw_compound_on_part_failure(const sw_request_t *part);
 void sw_compound_on_part_complete(sw_request_t *part);
 /* A compound cannot end while it borrows memory, and a wait for a dead peer must end. So if one

@@ -6,6 +6,7 @@
 #include "engine/liveness.h"
 #include "engine/nccl_lane.h"
 #include "engine/outbox.h"
+#include "engine/overlap.h"
 #include "engine/peer.h"
 #include "engine/progress.h"
 
@@ -126,6 +127,8 @@ bool sw_cuda_is_ready(sw_request_t *request)
 {
     /* An error counts too: the copy that follows reports it. */
     sw_cuda_transfer_t *transfer = request->cuda;
+    if (request->claim.blocker || transfer->paused)
+        return false;
     transfer->ready = transfer->ready || sw_event_test(transfer->event) != SW_PENDING;
     return transfer->ready;
 }
@@ -285,6 +288,7 @@ void sw_cuda_poll(int64_t now)
     poll_t poll = {.copies_to_queue = sw_cuda_poll_outboxes()};
     poll_requests(&poll);
     poll.copies_to_queue |= sw_cuda_return_drained_pieces();
+    poll.copies_to_queue |= sw_cuda_poll_salvage();
     bool again = sw_nccl_poll();
     again |= sw_stream_waits_poll();
     again |= sw_chore_poll();
@@ -335,6 +339,8 @@ bool sw_cuda_queue_on(sw_request_t *request, void *stream, int64_t timeout_ms)
 {
     if (request->lane || (request->kind == SW_SEND && request->done > 0))
         return false; /* it waits for its envelope, or is going in pieces on the side stream */
+    if (request->claim.blocker || request->cuda->paused)
+        return false;
     atomic_fetch_add(&request->references, 1);
     if (request->kind == SW_SEND)
         sw_cuda_send_on(request, stream);
@@ -352,5 +358,7 @@ sw_status_t sw_cuda_order_after(sw_request_t *request, void *stream, int64_t tim
         request->cuda->nccl.followed = true;
         sw_gpu_wait_restart(request, timeout_ms);
     }
-    return on_gpu_of(request, sw_cuda_follow, stream);
+    SW_TRY(on_gpu_of(request, sw_cuda_follow, stream));
+    sw_overlap_on_stream_ordered(request);
+    return SW_OK;
 }

@@ -59,6 +59,7 @@ void sw_cuda_fail_group(sw_request_t *request, sw_status_t status);
 
 /* Begins the request, or detaches it on failure. */
 sw_status_t sw_cuda_start_send(sw_request_t *request);
+void sw_cuda_unblock_send(sw_request_t *request);
 void sw_cuda_on_clear(sw_request_t *request);
 void sw_cuda_send_pieces(sw_request_t *request);
 void sw_cuda_send_on(sw_request_t *request, void *stream);
@@ -76,6 +77,8 @@ bool sw_cuda_on_piece(sw_peer_t *peer, const sw_control_t *frame);
 char *sw_cuda_piece_place(sw_peer_t *peer, const sw_control_t *frame);
 /* Tell remote senders of the slots that have been drained. True if some have yet to be. */
 bool sw_cuda_return_drained_pieces(void);
+/* Copy the pieces that are filled to the message's buffer. False if one is not. */
+bool sw_cuda_hold_pieces(sw_message_t *message);
 void sw_cuda_discard_pieces(sw_message_t *message);
 void sw_cuda_receive_pieces(sw_request_t *request);
 void sw_cuda_receive_on(sw_request_t *request, void *stream, int64_t timeout_ms);
@@ -83,6 +86,25 @@ void sw_cuda_receive_on(sw_request_t *request, void *stream, int64_t timeout_ms)
 bool sw_cuda_awaits_sender(const sw_request_t *request);
 /* For a receive whose slot is not filled: an error if its sender has gone or failed. */
 sw_status_t sw_cuda_check_sender(const sw_request_t *request);
+
+/* ---- Messages that a receive gives back: cuda_salvage.c ----
+ *
+ * What had reached the tensor waits in host memory. These copy under the lock. */
+
+/* Both return once the side stream has run dry. The second is called inside sw_gpu_enter(). */
+sw_status_t sw_cuda_copy_now(sw_gpu_t *gpu, void *to, const void *from, size_t size);
+sw_status_t sw_cuda_finish_side_stream(sw_gpu_t *gpu);
+/* Whether no copy into the request's tensor is still to run. */
+bool sw_cuda_is_at_rest(sw_request_t *request);
+/* For a receive at rest that is about to let go of its message. */
+sw_status_t sw_cuda_salvage(sw_request_t *request);
+/* Keep the later pieces of such messages moving. True if some are still to come. */
+bool sw_cuda_poll_salvage(void);
+/* For the receive that gets one: copy what is held, if its GPU is ready. True if the request has
+ * pieces to drain next. Otherwise it may have been freed. Inside sw_gpu_enter(). */
+bool sw_cuda_deliver_held(sw_request_t *request);
+/* The same as it is matched, giving the GPU a moment. The request may complete. */
+void sw_cuda_take_given_back(sw_request_t *request);
 
 /* ---- Tracing: stream_trace.c ---- */
 

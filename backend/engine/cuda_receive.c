@@ -82,6 +82,8 @@ bool sw_cuda_on_piece(sw_peer_t *peer, const sw_control_t *frame)
     sw_message_add_arrived(message, frame->slot.size);
     if (message->request)
         sw_cuda_activate(message->request);
+    else if (message->given_back)
+        sw_cuda_poll_soon();
     return true;
 }
 
@@ -108,6 +110,29 @@ void sw_cuda_discard_pieces(sw_message_t *message)
 {
     for (const piece_t *piece; (piece = first_piece(message)); free_first_piece(message))
         sw_arena_discard(&piece->inbox->arena, &piece->slot);
+}
+
+bool sw_cuda_hold_pieces(sw_message_t *message)
+{
+    for (const piece_t *piece; (piece = first_piece(message)); free_first_piece(message)) {
+        sw_arena_t *arena = &piece->inbox->arena;
+        if (!sw_arena_is_filled(arena, &piece->slot) ||
+            sw_inbox_attach(piece->inbox, message->gpu) != SW_OK)
+            return false;
+        int entered = sw_gpu_enter(message->gpu);
+        sw_status_t status =
+            sw_arena_drain(arena, message->gpu, &piece->slot, message->held + message->held_end,
+                           message->gpu->side_stream);
+        if (status == SW_OK)
+            status = sw_cuda_finish_side_stream(message->gpu);
+        sw_gpu_leave(entered);
+        if (status != SW_OK) {
+            sw_group_halt(message->heading.group, status);
+            return false;
+        }
+        message->held_end += piece->slot.size;
+    }
+    return true;
 }
 
 /* ---- Copying out ---- */
@@ -156,6 +181,8 @@ static bool drain_first_piece(sw_request_t *request, void *stream)
 void sw_cuda_receive_pieces(sw_request_t *request)
 {
     sw_message_t *message = request->receive.message;
+    if (!sw_cuda_deliver_held(request))
+        return;
     for (const piece_t *piece; (piece = first_piece(message));) {
         if (!can_drain(request, piece) || !sw_arena_is_filled(&piece->inbox->arena, &piece->slot) ||
             !sw_cuda_is_ready(request) ||
@@ -181,7 +208,9 @@ static void drain_landed_pieces(sw_request_t *request, void *stream)
 void sw_cuda_receive_on(sw_request_t *request, void *stream, int64_t timeout_ms)
 {
     sw_cuda_transfer_t *transfer = request->cuda;
-    const piece_t *piece = request->receive.message ? first_piece(request->receive.message) : NULL;
+    const sw_message_t *message = request->receive.message;
+    const piece_t *piece =
+        message && request->done >= message->held_end ? first_piece(message) : NULL;
     if (!piece || !can_drain(request, piece))
         return;
     if (sw_peer_is_remote(piece->inbox->peer)) {

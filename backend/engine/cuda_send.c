@@ -114,13 +114,22 @@ static bool stage(sw_request_t *request, sw_pool_t *pool, size_t size, bool thor
     return status == SW_OK;
 }
 
+static void await_room(sw_request_t *request)
+{
+    sw_outbox_t *outbox = request->cuda->outbox;
+    if (request->layout.size <= sw_pool_capacity(&outbox->general))
+        sw_list_append(&outbox->waiting, &request->in_line);
+    sw_cuda_poll_soon();
+}
+
 static sw_status_t start(sw_request_t *request)
 {
     sw_cuda_transfer_t *transfer = request->cuda;
     sw_outbox_t *outbox = transfer->outbox;
     size_t size = request->layout.size;
     sw_slot_t slot;
-    if (take_slot(outbox, &outbox->general, size, sw_list_empty(&outbox->waiting), &slot)) {
+    if (!request->claim.blocker &&
+        take_slot(outbox, &outbox->general, size, sw_list_empty(&outbox->waiting), &slot)) {
         SW_TRY(fill_slot(request, &outbox->general, &slot, transfer->stream));
         sw_request_begin(request);
         sw_send_announce(request, 0);
@@ -130,10 +139,8 @@ static sw_status_t start(sw_request_t *request)
     SW_TRY(SW_CU(cuEventRecord, transfer->event->handle, transfer->stream));
     sw_request_begin(request);
     sw_send_announce(request, SW_FLAG_URGED);
-    if (size <= sw_pool_capacity(&outbox->general)) {
-        sw_list_append(&outbox->waiting, &request->in_line);
-        sw_cuda_poll_soon();
-    }
+    if (!request->claim.blocker)
+        await_room(request);
     return SW_OK;
 }
 
@@ -142,9 +149,18 @@ sw_status_t sw_cuda_start_send(sw_request_t *request)
     int entered = sw_gpu_enter(request->cuda->gpu);
     sw_status_t status = start(request);
     if (status != SW_OK)
-        sw_cuda_detach(request);
+        sw_request_unprepare(request);
     sw_gpu_leave(entered);
     return status;
+}
+
+void sw_cuda_unblock_send(sw_request_t *request)
+{
+    bool cleared = sw_list_linked(&request->cuda->in_engine);
+    if (cleared)
+        sw_cuda_poll_soon();
+    else
+        await_room(request);
 }
 
 void sw_cuda_on_clear(sw_request_t *request)

@@ -1,5 +1,6 @@
 #include "engine/describe.h"
 
+#include "engine/accord.h"
 #include "engine/group.h"
 
 #include <inttypes.h>
@@ -42,7 +43,10 @@ static void append_route(sw_text_t *text, const sw_heading_t *heading, const cha
         sw_text_append(text, " as part of a value");
     else
         sw_text_append(text, "%s %" PRId64, channels[heading->channel % SW_CHANNEL_VALUE],
-                       heading->tag);
+                       sw_tag_shown(heading->channel, heading->tag));
+    if (sw_is_stage_channel(heading->channel) && sw_tag_pipeline(heading->tag) != 0)
+        sw_text_append(text, " of %s",
+                       sw_accord_text(heading->group, sw_tag_pipeline(heading->tag)).chars);
 }
 
 sw_text_t sw_heading_text(const sw_heading_t *heading)

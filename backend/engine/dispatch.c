@@ -1,5 +1,6 @@
 #include "engine/dispatch.h"
 
+#include "engine/accord.h"
 #include "engine/barrier.h"
 #include "engine/cuda.h"
 #include "engine/inbox.h"
@@ -28,11 +29,11 @@ static bool dispatch_offer(const sw_heading_t *heading, uint8_t flags, const cha
                            size_t size)
 {
     sw_offer_t offer;
-    if (size != sizeof offer || heading->layout.size == 0)
+    if (size != sizeof offer)
         return false;
     memcpy(&offer, body, sizeof offer);
     if (offer.id == 0 || sw_message_find(heading->peer, offer.id) ||
-        (flags & SW_FLAG_NCCL && heading->memory != SW_MEMORY_CUDA))
+        (flags & SW_FLAG_NCCL && !sw_heading_has_gpu_bytes(heading)))
         return false;
     sw_receive_on_announce(heading, &offer, flags);
     return true;
@@ -88,6 +89,8 @@ static bool dispatch_to_group(sw_peer_t *peer, const sw_control_t *frame, const 
         return sw_nccl_on_frame(group, frame, body, size);
     else if (frame->type == SW_FRAME_HEARSAY)
         return sw_liveness_on_hearsay(group, frame);
+    else if (frame->type == SW_FRAME_DECLARE || frame->type == SW_FRAME_DISPUTE)
+        return sw_accord_on_frame(group, frame, body, size);
     else if (frame->type == SW_FRAME_LEAVE)
         sw_liveness_on_leave(group, frame);
     else if (frame->type == SW_FRAME_PRESENT)

@@ -45,6 +45,10 @@ typedef enum sw_frame_type {
     SW_FRAME_HEARSAY,   /* member `detail` has gone, as `flags` says, after `count` barriers */
     SW_FRAME_ARRIVE,    /* my subtree has entered `count` barriers */
     SW_FRAME_RELEASE,   /* everyone has entered `count` barriers */
+    SW_FRAME_RETRACT,   /* my subtree would leave barrier `count`, unless that has been passed */
+    SW_FRAME_RETRACTED, /* it has left that barrier */
+    SW_FRAME_DECLARE,   /* my pipeline `count` has the arguments `detail` */
+    SW_FRAME_DISPUTE,   /* members disagree on pipeline `count`, as the text that follows says */
     SW_FRAME_ROLL_CALL, /* member `detail`, answer to my group id `count` */
     SW_FRAME_PRESENT, /* I have entered `count` barriers and `detail` collectives; `flags` marks the
                          last */
@@ -63,13 +67,39 @@ enum {
 /* Messages match only within a channel. */
 typedef enum sw_channel {
     SW_CHANNEL_TAGGED = 0,
-    SW_CHANNEL_FORWARD = 1, /* the tag is the stage that owns the link */
+    SW_CHANNEL_FORWARD = 1, /* the tag is from sw_stage_tag() */
     SW_CHANNEL_BACKWARD = 2,
     SW_CHANNEL_PART = 3, /* a tensor of a value; the tag is a number that the sender never reuses */
     /* Added to one of the first three, for the message that holds a value's structure. */
     SW_CHANNEL_VALUE = 4,
     SW_CHANNEL_COUNT = 7,
 } sw_channel_t;
+
+enum { SW_STAGE_BITS = 28, SW_PIPELINE_BITS = 35 };
+_Static_assert((int64_t)SW_MAX_RANKS *SW_MAX_STAGES_PER_RANK <= 1 << SW_STAGE_BITS, "stages fit");
+
+/* `owner` is the stage that owns the link. */
+static inline int64_t sw_stage_tag(uint64_t pipeline, int owner)
+{
+    return (int64_t)(pipeline << SW_STAGE_BITS) | owner;
+}
+
+static inline bool sw_is_stage_channel(sw_channel_t channel)
+{
+    unsigned direction = channel % SW_CHANNEL_VALUE;
+    return direction == SW_CHANNEL_FORWARD || direction == SW_CHANNEL_BACKWARD;
+}
+
+static inline uint64_t sw_tag_pipeline(int64_t stage_tag)
+{
+    return (uint64_t)stage_tag >> SW_STAGE_BITS;
+}
+
+/* The tag as users know it: their own, or the stage that owns the link. */
+static inline int64_t sw_tag_shown(sw_channel_t channel, int64_t tag)
+{
+    return sw_is_stage_channel(channel) ? tag & ((1 << SW_STAGE_BITS) - 1) : tag;
+}
 
 /* With one dimension and up to 24 bytes of payload, a frame fills one cache line. */
 typedef struct sw_envelope {

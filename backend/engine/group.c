@@ -1,6 +1,9 @@
 #include "engine/group.h"
 
+#include "engine/accord.h"
 #include "engine/describe.h"
+#include "engine/half_verb.h"
+#include "engine/loss.h"
 #include "engine/match.h"
 #include "engine/nccl_lane.h"
 #include "engine/peer.h"
@@ -20,8 +23,10 @@ sw_group_t *sw_group_find(uint64_t id)
 
 sw_status_t sw_group_usable(sw_group_t *group)
 {
-    if (group->failure != SW_OK)
+    if (group->failure != SW_OK) {
+        sw_loss_blame(group->lost_rank);
         return SW_FAIL(group->failure, "the group has failed: %s", group->failure_text.chars);
+    }
     if (group->state != SW_GROUP_OPEN)
         return SW_FAIL(SW_ERR_CLOSED, "%s has closed the group", sw_group_self_text(group).chars);
     return SW_OK;
@@ -143,6 +148,8 @@ static void stop_sending(sw_group_t *group, sw_status_t status, const char *caus
     sw_table_remove(&sw_engine.groups_by_id, &group->by_id);
     sw_list_remove(&group->in_groups);
     sw_match_close(group);
+    sw_accord_close(group);
+    sw_half_verb_close(group);
     sw_nccl_close_group(group);
     sw_engine.news = true;
 }
@@ -160,6 +167,7 @@ void sw_group_halt(sw_group_t *group, sw_status_t status)
     if (group->failure != SW_OK)
         return;
     group->failure = status;
+    group->lost_rank = sw_last_lost_rank();
     group->failure_text = sw_error_save();
     if (group->state == SW_GROUP_CLOSED)
         return;

@@ -30,8 +30,9 @@ typedef struct sw_member {
     uint64_t barriers_entered, collectives_entered; /* as of that roll call */
     uint8_t collective_mark;                        /* of the last that it entered */
     uint64_t subtree_arrived;                       /* for our children in the barrier's tree */
-    uint64_t abandoned_by_it, abandoned_by_us;      /* sends that failed */
-    uint64_t frames_at_close;                       /* posted to its process */
+    uint64_t retracting; /* for them and for us: the barrier that it asks to leave, or 0 */
+    uint64_t abandoned_by_it, abandoned_by_us; /* sends that failed */
+    uint64_t frames_at_close;                  /* posted to its process */
     uint64_t messages_sent, bytes_sent, messages_received;
     uint64_t bytes_received[SW_PATH_COUNT];
 } sw_member_t;
@@ -69,6 +70,7 @@ struct sw_group {
     int64_t timeout_ms;
     bool holds_engine, destroyed;
     sw_status_t failure; /* why it closed itself */
+    int lost_rank;       /* for sw_last_lost_rank(), if a peer was the reason */
     sw_text_t failure_text, first_failed_send;
 
     sw_list_t transfers, barriers, collectives, compounds, messages;
@@ -78,6 +80,10 @@ struct sw_group {
     bool receives_from_any;     /* there has been one */
     _Atomic int64_t parts_sent; /* needs no lock */
     uint64_t barriers_entered, barriers_reported, barriers_passed;
+    uint64_t barriers_tried; /* counting one that was withdrawn */
+    bool barrier_unclaimed;  /* the last one entered has no caller, so the next call rejoins it */
+    struct sw_half_verb *half_verbs;
+    struct sw_accords *accords; /* NULL until a pipeline is declared */
     uint64_t collectives_entered;
     bool collective_on_gpu; /* the last one, whose end we do not see */
     char collective_name[SW_COLLECTIVE_NAME];

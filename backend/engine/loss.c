@@ -3,6 +3,7 @@
 #include "engine/peer.h"
 #include "engine/wait.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 /* A group may be aborted on purpose, so an abort explains only the failures that follow it soon. */
@@ -48,12 +49,57 @@ bool sw_loss_on_rumour(const void *body, size_t size)
     return true;
 }
 
-void sw_loss_add_context(const sw_member_t *member)
+/* ---- Naming the first ---- */
+
+static _Thread_local int last_lost_rank = -1;
+
+int sw_last_lost_rank(void)
+{
+    return last_lost_rank;
+}
+
+void sw_loss_blame(int job_rank)
+{
+    last_lost_rank = job_rank;
+}
+
+static int first_rank(void)
+{
+    return (int)strtol(sw_engine.first_loss.cause + strlen("rank "), NULL, 10);
+}
+
+static bool went_after_the_first(const sw_member_t *member)
 {
     int64_t time = member->presence == SW_MEMBER_PRESENT ? sw_now() : member->departed_at;
-    if (member->peer && is_relevant_at(time) &&
-        sw_engine.first_loss.process != sw_peer_id(member->peer))
+    return member->peer && is_relevant_at(time) &&
+           sw_engine.first_loss.process != sw_peer_id(member->peer);
+}
+
+static int rank_behind(const sw_member_t *member)
+{
+    return went_after_the_first(member) ? first_rank() : member->job_rank;
+}
+
+void sw_loss_add_context(const sw_member_t *member)
+{
+    sw_loss_blame(rank_behind(member));
+    if (went_after_the_first(member))
         sw_error_set("%s; after that, %s", sw_engine.first_loss.cause, sw_last_error());
+}
+
+int sw_loss_first_rank(const sw_group_t *group, int rank)
+{
+    if (group->failure != SW_OK)
+        return group->lost_rank;
+    if (rank != SW_ANY_SOURCE && group->members[rank].presence != SW_MEMBER_PRESENT)
+        return rank_behind(&group->members[rank]);
+    if (group->first_lost.how != SW_MEMBER_PRESENT)
+        return rank_behind(&group->members[group->first_lost.rank]);
+    if (rank != SW_ANY_SOURCE) /* it has refused a message, and is about to say that it leaves */
+        return rank_behind(&group->members[rank]);
+    if (group->first_leaver.how != SW_MEMBER_PRESENT)
+        return rank_behind(&group->members[group->first_leaver.rank]);
+    return is_relevant_at(sw_now()) ? first_rank() : -1;
 }
 
 /* ---- Stranded ranks ---- */
@@ -140,6 +186,7 @@ bool sw_loss_give_up_on_stranded(const sw_request_t *wait)
     if (!member)
         return false;
     /* Failing one transfer alone would pair that rank's next message with the wrong receive. */
+    sw_loss_blame(first_rank());
     sw_group_halt(wait->group,
                   SW_FAIL(SW_ERR_PEER_DIED, "%s; after that, rank %d failed and has not carried on",
                           sw_engine.first_loss.cause, member->job_rank));

@@ -11,6 +11,11 @@
 void sw_loss_note(const sw_peer_t *peer, bool died, const char *cause);
 /* Puts the first loss before this thread's error, if this member went after it. */
 void sw_loss_add_context(const sw_member_t *member);
+/* The job rank that a peer's failure in this group goes back to, or -1. `rank` is the member that
+ * was needed, or SW_ANY_SOURCE. */
+int sw_loss_first_rank(const sw_group_t *group, int rank);
+/* Needs no lock. Sets what sw_last_lost_rank() gives on this thread. */
+void sw_loss_blame(int job_rank);
 /* False if the frame is malformed. */
 bool sw_loss_on_rumour(const void *body, size_t size);
 /* Tell a peer that has just dialled us what the others have been told. */

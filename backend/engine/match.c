@@ -116,6 +116,26 @@ bool sw_match_add_message(sw_message_t *message)
            add_message_under(message, SW_ANY_SOURCE, &message->in_any_lane);
 }
 
+bool sw_match_restore_message(sw_message_t *message)
+{
+    if (!sw_match_add_message(message))
+        return false;
+    sw_list_remove(&message->in_lane.node);
+    sw_list_remove(&message->in_any_lane.node);
+    sw_list_t *place = &message->in_lane.lane->messages;
+    sw_list_t *any_place = &message->in_any_lane.lane->messages;
+    SW_LIST_EACH (node, &message->in_lane.lane->messages) {
+        sw_message_t *other = SW_CONTAINER(node, sw_message_t, in_lane.node);
+        if (other->heading.number > message->heading.number)
+            break;
+        place = node;
+        any_place = &other->in_any_lane.node;
+    }
+    sw_list_insert_after(place, &message->in_lane.node);
+    sw_list_insert_after(any_place, &message->in_any_lane.node);
+    return true;
+}
+
 void sw_match_remove_message(sw_message_t *message)
 {
     leave_lane(message->heading.group, &message->in_lane);

@@ -18,6 +18,8 @@ bool sw_match_is_next(const sw_request_t *receive);
 bool sw_match_add_receive(sw_request_t *request);
 void sw_match_remove_receive(sw_request_t *request);
 bool sw_match_add_message(sw_message_t *message);
+/* The same for one that had been taken. It goes before the later ones from its source. */
+bool sw_match_restore_message(sw_message_t *message);
 void sw_match_remove_message(sw_message_t *message);
 
 /* Once nothing is left to match. */

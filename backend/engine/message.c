@@ -32,8 +32,9 @@ sw_message_t *sw_message_new_inline(const sw_heading_t *heading, const void *pay
         return NULL;
     message->held = (char *)(message->shape + heading->layout.ndim);
     message->arrived = size;
-    heading->peer->held += size;
-    sw_copy(message->held, payload, size);
+    heading->peer->held += sw_budget_cost(&heading->layout);
+    if (payload)
+        sw_copy(message->held, payload, size);
     return message;
 }
 
@@ -93,7 +94,12 @@ bool sw_message_should_pull(const sw_message_t *message)
 void sw_message_fetch(sw_message_t *message)
 {
     sw_list_remove(&message->in_line);
-    if (sw_message_should_pull(message)) {
+    if (message->heading.layout.size == 0) {
+        message->flow = SW_FLOW_STREAMING;
+        sw_message_add_arrived(message, 0);
+        sw_peer_tell(message->heading.peer,
+                     (sw_control_t){.type = SW_FRAME_TAKEN, .subject = message->offer.id});
+    } else if (sw_message_should_pull(message)) {
         message->flow = SW_FLOW_PULLING;
         sw_list_append(&sw_engine.copying_messages, &message->in_line);
     } else {
@@ -103,29 +109,36 @@ void sw_message_fetch(sw_message_t *message)
 
 /* ---- The budget ---- */
 
+bool sw_message_make_room(sw_message_t *message)
+{
+    const sw_layout_t *layout = &message->heading.layout;
+    if (!message->held && (message->held = sw_buffer_new(SW_MAX(layout->size, 1))))
+        message->heading.peer->held += sw_budget_cost(layout);
+    return message->held;
+}
+
 /* Without memory the send just goes on waiting, as it would past the budget. */
 static bool try_to_hold(sw_message_t *message)
 {
-    sw_peer_t *peer = message->heading.peer;
-    size_t size = message->heading.layout.size;
-    if (peer->held + size > sw_engine.settings.send_budget ||
-        !(message->held = sw_buffer_new(size)))
+    const sw_heading_t *heading = &message->heading;
+    if (heading->peer->held + sw_budget_cost(&heading->layout) > sw_engine.settings.send_budget ||
+        !sw_message_make_room(message))
         return false;
-    peer->held += size;
     sw_message_fetch(message);
     return true;
 }
 
 void sw_message_hold(sw_message_t *message)
 {
-    if (message->heading.layout.size <= sw_engine.settings.send_budget && !try_to_hold(message))
+    if (sw_budget_cost(&message->heading.layout) <= sw_engine.settings.send_budget &&
+        !try_to_hold(message))
         sw_list_move_to_end(&message->heading.peer->urged, &message->in_line);
 }
 
-void sw_budget_refund(sw_peer_t *peer, size_t size)
+void sw_budget_refund(sw_peer_t *peer, size_t cost)
 {
     /* A sender that has not heard yet only announces what it could have sent inline. */
-    peer->owed += size;
+    peer->owed += cost;
     if (peer->owed > sw_engine.settings.send_budget / 4) {
         sw_control_t credit = {.type = SW_FRAME_CREDIT, .count = peer->owed};
         peer->owed = 0;
@@ -135,8 +148,8 @@ void sw_budget_refund(sw_peer_t *peer, size_t size)
 
 void sw_budget_refund_for(const sw_heading_t *heading)
 {
-    if (heading->memory == SW_MEMORY_CPU)
-        sw_budget_refund(heading->peer, heading->layout.size);
+    if (!sw_heading_has_gpu_bytes(heading))
+        sw_budget_refund(heading->peer, sw_budget_cost(&heading->layout));
 }
 
 static void drop_payload(sw_message_t *message)
@@ -152,7 +165,7 @@ static void drop_payload(sw_message_t *message)
     if (message->offer.id)
         sw_buffer_free(message->held, message->heading.layout.size);
     message->held = NULL;
-    peer->held -= message->heading.layout.size;
+    peer->held -= sw_budget_cost(&message->heading.layout);
     while (!sw_list_empty(&peer->urged) &&
            try_to_hold(SW_CONTAINER(peer->urged.next, sw_message_t, in_line)))
         continue;
@@ -166,7 +179,9 @@ void sw_message_mark_lost(sw_message_t *message)
 
 void sw_message_free(sw_message_t *message, sw_frame_type_t answer)
 {
-    if (!message->lost && message->arrived < message->heading.layout.size)
+    size_t size = message->heading.layout.size;
+    bool unanswered = size == 0 && message->offer.id && message->flow == SW_FLOW_NONE;
+    if (!message->lost && (message->arrived < size || unanswered))
         sw_peer_tell(message->heading.peer,
                      (sw_control_t){.type = (uint8_t)answer, .subject = message->offer.id});
     if (message->request)
@@ -174,6 +189,7 @@ void sw_message_free(sw_message_t *message, sw_frame_type_t answer)
     sw_match_remove_message(message);
     sw_list_remove(&message->in_group);
     drop_payload(message);
-    sw_budget_refund_for(&message->heading);
+    if (!message->refunded)
+        sw_budget_refund_for(&message->heading);
     free(message);
 }

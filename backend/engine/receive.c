@@ -125,6 +125,7 @@ static sw_status_t check_fit(sw_request_t *request, const sw_heading_t *heading)
         if (heading->layout.size > SW_MAX_STRUCTURE)
             return SW_FAIL(SW_ERR_MISMATCH, "its structure is larger than any value's");
         request->layout.size = heading->layout.size;
+        request->owns_data = true;
         return (request->data = malloc(heading->layout.size + 1)) ? SW_OK : SW_FAIL_MEMORY();
     }
     if (sw_layout_fits(&request->layout, &heading->layout))
@@ -137,6 +138,10 @@ static sw_status_t check_fit(sw_request_t *request, const sw_heading_t *heading)
 static void pair(sw_request_t *request, sw_message_t *message)
 {
     sw_status_t status = check_fit(request, &message->heading);
+    if (message->spent &&
+        (status = sw_liveness_check_member(request->group, request->rank)) == SW_OK)
+        status = SW_FAIL(SW_ERR_UNDELIVERED, "its message went to an earlier receive, which was "
+                                             "given up too late to give it back");
     if (status == SW_OK && message->lost)
         status = sw_liveness_check_member(request->group, request->rank);
     if (status == SW_OK && message->on_nccl != (request->lane != NULL))
@@ -157,10 +162,14 @@ static void pair(sw_request_t *request, sw_message_t *message)
     message->request = request;
     if (request->cuda) {
         sw_cuda_activate(request);
+        if (message->given_back)
+            sw_cuda_take_given_back(request);
         return;
     }
     message->held_end = message->arrived;
-    if (message->held_end > 0 && message->held_end <= SLICE)
+    /* One that was given back comes at once, or retries with a short timeout would never get it. */
+    while (message->held_delivered < message->held_end &&
+           (message->held_end <= SLICE || message->given_back))
         deliver_held_slice(message);
     if (message->flow == SW_FLOW_NONE && !is_delivered(message) && message->offer.id)
         sw_message_fetch(message);
@@ -199,6 +208,36 @@ void sw_receive_withdraw(sw_request_t *request)
 static void halt_for_memory(sw_group_t *group)
 {
     sw_group_halt(group, SW_FAIL(SW_ERR_NO_MEMORY, "there was no memory for an incoming message"));
+}
+
+bool sw_receive_let_go(sw_request_t *request)
+{
+    sw_message_t *message = request->receive.message;
+    if (request->cuda) {
+        if (sw_cuda_salvage(request) != SW_OK)
+            return false;
+    } else {
+        if (!sw_message_make_room(message))
+            return false;
+        memcpy(message->held + message->held_end, request->data + message->held_end,
+               message->arrived - message->held_end);
+        message->held_end = message->held_delivered = 0;
+    }
+    request->receive.message = NULL;
+    message->request = NULL;
+    if (!request->cuda)
+        settle(message);
+    return true;
+}
+
+void sw_receive_offer_again(sw_message_t *message)
+{
+    message->given_back = true;
+    sw_request_t *request = sw_match_take_receive(&message->heading);
+    if (request)
+        pair(request, message);
+    else if (!sw_match_restore_message(message))
+        halt_for_memory(message->heading.group);
 }
 
 void sw_receive_on_inline(const sw_heading_t *heading, const void *payload)
@@ -251,7 +290,7 @@ bool sw_receive_if_expected(sw_request_t *request, const void *frame, size_t siz
     }
     atomic_store_explicit(&request->source, request->rank, memory_order_relaxed);
     sw_match_remove_receive(request);
-    sw_budget_refund(member->peer, layout->size);
+    sw_budget_refund(member->peer, sw_budget_cost(layout));
     sw_request_complete(request);
     return true;
 }
@@ -276,7 +315,7 @@ void sw_receive_on_announce(const sw_heading_t *heading, const sw_offer_t *offer
 void sw_receive_on_urge(sw_peer_t *peer, uint64_t id)
 {
     sw_message_t *message = sw_message_find(peer, id);
-    if (message && message->flow == SW_FLOW_NONE && message->heading.memory == SW_MEMORY_CPU)
+    if (message && message->flow == SW_FLOW_NONE && !sw_heading_has_gpu_bytes(&message->heading))
         sw_message_hold(message);
 }
 

@@ -8,6 +8,11 @@ void sw_receive_start(sw_request_t *request);
 void sw_receive_withdraw(sw_request_t *request);
 void sw_receive_explain(const sw_request_t *request, sw_text_t *text);
 
+/* Part a pending receive from its message, which keeps what has come. False without memory. */
+bool sw_receive_let_go(sw_request_t *request);
+/* Offer a message that was taken before to the next matching receive. */
+void sw_receive_offer_again(sw_message_t *message);
+
 /* Arguments are borrowed only for the call. */
 void sw_receive_on_inline(const sw_heading_t *heading, const void *payload);
 /* A short cut for a wait: if the frame is the very message that this CPU receive expects, shape and

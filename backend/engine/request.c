@@ -9,6 +9,8 @@
 #include "engine/liveness.h"
 #include "engine/loss.h"
 #include "engine/nccl_lane.h"
+#include "engine/outside_wait.h"
+#include "engine/overlap.h"
 #include "engine/peer.h"
 #include "engine/queue.h"
 #include "engine/receive.h"
@@ -37,6 +39,7 @@ void sw_request_init(sw_request_t *request, sw_request_kind_t kind, sw_group_t *
     request->generation = sw_engine.generation;
     request->kind = kind;
     request->group = group;
+    request->group_key = group->by_id.key[0];
     request->rank = route.rank;
     request->channel = route.channel;
     request->tag = route.tag;
@@ -69,7 +72,9 @@ void sw_request_release(sw_request_t *request)
     /* The last holder sees every other holder's writes before it frees. */
     if (atomic_load_explicit(&request->references, memory_order_acquire) == 1 ||
         atomic_fetch_sub_explicit(&request->references, 1, memory_order_acq_rel) == 1) {
-        if (request->channel & SW_CHANNEL_VALUE)
+        if (request->kind == SW_COMPOUND)
+            sw_compound_forget_received(request);
+        if (request->owns_data)
             free(request->data);
         if (request->error)
             free(request->error);
@@ -93,11 +98,14 @@ sw_status_t sw_request_prepare(sw_request_t *request)
         return sw_liveness_check_leavers(request->group, request->group->collectives_entered + 1);
     if (request->rank != SW_ANY_SOURCE)
         SW_TRY(sw_request_reach_peer(request));
+    SW_TRY(sw_overlap_claim(request));
     return request->memory == SW_MEMORY_CUDA ? sw_cuda_attach(request) : SW_OK;
 }
 
 void sw_request_unprepare(sw_request_t *request)
 {
+    if (request->claim.order)
+        sw_overlap_release(request);
     if (request->cuda)
         sw_cuda_detach(request);
 }
@@ -114,7 +122,11 @@ static void start_collective(sw_request_t *request)
 
 sw_status_t sw_request_start(sw_request_t *request)
 {
-    sw_status_t status = SW_OK;
+    sw_status_t status = sw_overlap_order(request);
+    if (status != SW_OK) {
+        sw_request_unprepare(request);
+        return status;
+    }
     if (request->lane)
         sw_nccl_enlist(request);
     if (request->kind == SW_COLLECTIVE) {
@@ -151,6 +163,8 @@ void sw_request_complete(sw_request_t *request)
         sw_trace_request(request);
     if (request->gpu_wait)
         sw_gpu_wait_end(request);
+    if (request->outside_waiters)
+        sw_outside_wait_on_completion(request);
     sw_wait_forget(request);
     sw_list_remove(&request->in_line);
     sw_request_unprepare(request);
@@ -180,6 +194,7 @@ void sw_request_record_failure(sw_request_t *request, sw_status_t status)
     if (request->failure == SW_OK) {
         request->failure = status;
         request->error = strdup(sw_last_error());
+        request->lost_rank = sw_loss_first_rank(request->group, request->rank);
     }
 }
 
@@ -219,6 +234,8 @@ void sw_request_make_eager(sw_request_t *request)
 
 bool sw_request_is_moving(const sw_request_t *request)
 {
+    if (request->claim.blocker)
+        return false;
     if (request->kind == SW_RECEIVE)
         return request->receive.message || sw_request_is_queued(request);
     return request->kind == SW_SEND && !request->lane && !request->opening_lane &&
@@ -233,6 +250,7 @@ bool sw_request_is_up_to_gpu(const sw_request_t *request)
 
 sw_status_t sw_request_failure(const sw_request_t *request)
 {
+    sw_loss_blame(request->lost_rank);
     return SW_FAIL(request->failure, "%s",
                    request->error ? request->error : sw_status_text(request->failure));
 }

@@ -1,6 +1,7 @@
 /* One send, receive, barrier, collective or compound of transfers, from its post to its outcome. */
 #pragma once
 
+#include "base/intervals.h"
 #include "base/layout.h"
 #include "device/arena.h"
 #include "engine/engine.h"
@@ -38,6 +39,7 @@ typedef struct sw_cuda_transfer {
     bool ready;          /* the work before the post has finished */
     bool copying;        /* a queued copy may still touch the tensor */
     bool queued;         /* the last copy is queued */
+    bool paused;         /* it is being withdrawn, so no further copy may be */
     struct sw_outbox *outbox;
     sw_list_t shipments;    /* over TCP: staged pieces that are yet to be posted */
     uint64_t frames_needed; /* a send's frames must have left before it completes */
@@ -52,6 +54,15 @@ typedef struct sw_cuda_transfer {
     } nccl;
 } sw_cuda_transfer_t;
 
+/* A pending transfer's hold on its tensor's memory; see overlap.h. */
+typedef struct sw_claim {
+    sw_interval_t range;
+    uint64_t order;        /* 0 unless it is held */
+    sw_request_t *blocker; /* an earlier transfer on that memory, which must complete first */
+    sw_list_t in_followers;
+    sw_list_t followers; /* those that this blocks; zeroed until there is one */
+} sw_claim_t;
+
 struct sw_request {
     _Atomic int references;
     _Atomic sw_status_t status; /* SW_PENDING until the data is the caller's again */
@@ -60,9 +71,11 @@ struct sw_request {
     sw_request_kind_t kind;
     /* Set before `status`, and much earlier if a GPU is still copying. */
     sw_status_t failure;
+    int lost_rank; /* for sw_last_lost_rank() */
     char *error;
 
-    sw_group_t *group; /* NULL once complete */
+    sw_group_t *group;  /* NULL once complete */
+    uint64_t group_key; /* finds the group after that, if it is still open */
     sw_list_t in_group;
     int rank; /* the other end, or SW_ANY_SOURCE */
     sw_channel_t channel;
@@ -72,7 +85,10 @@ struct sw_request {
     uint64_t number;
     sw_trace_note_t trace;
     sw_layout_t layout;
-    char *data; /* ours, if it is a value's structure */
+    char *data;
+    bool owns_data; /* a value's structure, or the copy of a sent tensor */
+    bool abandoned;
+    sw_claim_t claim;
     sw_memory_t memory;
     int device;
     void *stream;
@@ -100,7 +116,9 @@ struct sw_request {
             bool eager; /* its message is worth a wake-up as soon as it comes */
         } receive;
         struct {
-            sw_list_t parts;     /* those in flight */
+            sw_list_t parts;    /* those in flight */
+            sw_list_t received; /* receives that have ended, in case they must be undone */
+            bool sends;
             int holds;           /* value receives whose tensors are yet to be posted */
             int64_t stranded_at; /* when to stop waiting for the other parts; 0 for never */
         } compound;
@@ -113,7 +131,9 @@ struct sw_request {
     struct sw_gpu_wait *gpu_wait; /* while a stream waits for the other end */
     bool opening_lane;            /* its post is blocked on the other end */
 
-    int waiters; /* callers blocked on it */
+    int waiters;         /* callers blocked on it */
+    int outside_waiters; /* those of them that wait by other means; see outside_wait.h */
+    int64_t outside_since;
     bool polled;
     sw_list_t in_waits;
     int64_t waited_since, polled_at, inquire_after; /* 0 until it has been waited for */
@@ -139,7 +159,7 @@ void sw_request_release(sw_request_t *request);
 
 /* Posting takes two steps, so that a compound sends all of its parts or none. The first gets what
  * the transfer needs, and is undone by sw_request_unprepare(). The second fails only on a CUDA
- * error, having sent nothing and unprepared the request. */
+ * error or an overlap, having sent nothing and unprepared the request. */
 sw_status_t sw_request_prepare(sw_request_t *request);
 void sw_request_unprepare(sw_request_t *request);
 /* The part of preparing that opens the link. */
@@ -191,6 +211,11 @@ static inline bool sw_request_is_relied_on(const sw_request_t *request)
 static inline bool sw_request_waits_on_gpu(const sw_request_t *request)
 {
     return sw_request_is_relied_on(request) || (request->gpu_wait && request->kind == SW_SEND);
+}
+
+static inline sw_request_t *sw_request_part(const sw_list_t *in_whole)
+{
+    return SW_CONTAINER(in_whole, sw_request_t, in_whole);
 }
 
 static inline bool sw_request_is_awaited(const sw_request_t *request)

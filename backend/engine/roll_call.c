@@ -33,7 +33,7 @@ void sw_roll_call_on_call(sw_peer_t *peer, sw_group_t *group, const sw_control_t
     if (group) {
         group->members[frame->index].in_touch = group->members[frame->index].will_tell = true;
         answer.type = SW_FRAME_PRESENT;
-        answer.count = group->barriers_entered;
+        answer.count = group->barriers_tried;
         answer.detail = group->collectives_entered;
         answer.flags = mark_of(group->collective_name);
     }

@@ -4,9 +4,11 @@
 #include "engine/group.h"
 #include "engine/liveness.h"
 #include "engine/loss.h"
+#include "engine/overlap.h"
 #include "engine/peer.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
 /* How long an announced send waits for its receive before it is buffered, which costs a second
@@ -66,20 +68,23 @@ static void post_envelope(sw_request_t *request, const sw_offer_t *offer, uint8_
 
 /* ---- The short way ---- */
 
-static bool way_is_clear(const sw_group_t *group, const sw_member_t *member, size_t size)
+static bool way_is_clear(const sw_group_t *group, const sw_member_t *member,
+                         const sw_layout_t *layout)
 {
     const sw_peer_t *peer = member->peer;
-    return size <= SW_INLINE_MAX && group->state == SW_GROUP_OPEN && member->in_touch &&
+    return layout->size <= SW_INLINE_MAX && group->state == SW_GROUP_OPEN && member->in_touch &&
            member->presence == SW_MEMBER_PRESENT && !sw_peer_is_remote(peer) &&
-           sw_list_empty(&peer->backlog) && peer->charged + size <= peer->budget &&
-           sw_engine.setback == SW_OK && sw_list_empty(&sw_engine.cuda_requests);
+           sw_list_empty(&peer->backlog) &&
+           peer->charged + sw_budget_cost(layout) <= peer->budget && sw_engine.setback == SW_OK &&
+           sw_list_empty(&sw_engine.cuda_requests);
 }
 
 bool sw_send_at_once(sw_request_t *request, sw_group_t *group, const sw_tensor_t *tensor,
                      const sw_layout_t *layout, sw_route_t route)
 {
     const sw_member_t *member = &group->members[route.rank];
-    if (tensor->memory != SW_MEMORY_CPU || !way_is_clear(group, member, layout->size))
+    if (tensor->memory != SW_MEMORY_CPU || !way_is_clear(group, member, layout) ||
+        sw_overlap_is_awaited(tensor->data, layout->size))
         return false;
     int64_t posted_at = sw_tracing() ? sw_now() : 0;
     size_t head_size = sizeof(sw_envelope_t) + (size_t)layout->ndim * sizeof(int64_t);
@@ -94,7 +99,7 @@ bool sw_send_at_once(sw_request_t *request, sw_group_t *group, const sw_tensor_t
     sw_ring_commit(&member->peer->link.shm.out, head_size + layout->size);
 
     /* The rest is done while the message is on its way. */
-    member->peer->charged += layout->size;
+    member->peer->charged += sw_budget_cost(layout);
     member->peer->frames_posted++;
     sw_request_init(request, SW_SEND, group, tensor, layout, route);
     count_message(request);
@@ -118,7 +123,7 @@ void sw_send_announce(sw_request_t *request, uint8_t flags)
     sw_table_insert(&sw_engine.sends_by_id, &request->send.by_id, offer.id,
                     sw_peer_id(peer_of(request)));
     if (request->memory == SW_MEMORY_CPU && sw_engine.settings.single_copy != SW_CHOICE_OFF &&
-        !sw_peer_is_remote(peer_of(request)))
+        !sw_peer_is_remote(peer_of(request)) && !request->claim.blocker)
         offer.loan = (sw_loan_t){(uintptr_t)request->data, (uintptr_t)&request->send.guard};
     post_envelope(request, &offer, flags);
 }
@@ -153,14 +158,15 @@ static void urge_after(sw_request_t *request, sw_list_t *line, int64_t grace)
 
 static void post_from_cpu(sw_request_t *request, sw_peer_t *peer)
 {
-    size_t size = request->layout.size;
-    peer->charged += size;
-    if (size > SW_INLINE_MAX) {
+    peer->charged += sw_budget_cost(&request->layout);
+    if (request->claim.blocker) {
+        sw_send_announce(request, 0); /* it keeps its place among the messages */
+    } else if (request->layout.size > SW_INLINE_MAX) {
         sw_doorbell_expect_caller(sw_engine.endpoint.doorbell);
         sw_send_announce(request, 0);
         request->send.stage = SW_SEND_PATIENT;
         urge_after(request, &sw_engine.patient_sends, PATIENT_GRACE);
-    } else if (peer->charged > peer->budget && size > 0) {
+    } else if (peer->charged > peer->budget) {
         sw_send_announce(request, SW_FLAG_URGED); /* the receiver knows exactly what it holds */
     } else {
         post_envelope(request, NULL, 0);
@@ -187,15 +193,44 @@ void sw_send_withdraw(sw_request_t *request)
     sw_group_note_failed_send(request);
     sw_send_retract(request);
     if (request->send.frame) {
-        peer_of(request)->charged -= request->layout.size;
+        peer_of(request)->charged -= sw_budget_cost(&request->layout);
         sw_peer_unpost(peer_of(request), request);
     }
     if (request->cuda)
         sw_cuda_drop_shipments(request->cuda);
 }
 
+bool sw_send_from_copy(sw_request_t *request)
+{
+    char *copy = malloc(request->layout.size);
+    if (!copy)
+        return false;
+    request->data = memcpy(copy, request->data, request->layout.size);
+    request->owns_data = true;
+    atomic_store(&request->send.guard, 0); /* a receiver that was reading it asks for the rest */
+    if (request->send.frame)
+        sw_peer_repoint(request);
+    if (peer_of(request)->lender == request)
+        sw_tcp_give_back(&peer_of(request)->link);
+    return true;
+}
+
+void sw_send_unblock(sw_request_t *request)
+{
+    if (request->cuda) {
+        sw_cuda_unblock_send(request);
+    } else if (request->send.stage == SW_SEND_STREAMING) {
+        sw_list_move_to_end(&peer_of(request)->streams, &request->in_line);
+    } else {
+        request->send.stage = SW_SEND_PATIENT;
+        sw_send_hurry(request);
+    }
+}
+
 bool sw_send_lacks_budget(const sw_request_t *request)
 {
+    if (request->claim.blocker)
+        return false;
     if (request->cuda)
         return !request->lane && request->done == 0 && !sw_list_linked(&request->cuda->in_engine);
     return request->send.stage != SW_SEND_UNANNOUNCED && request->send.stage != SW_SEND_STREAMING &&
@@ -279,10 +314,11 @@ void sw_send_on_answer(sw_peer_t *peer, const sw_control_t *frame)
     } else if (request->cuda) {
         if (!request->lane)
             sw_cuda_on_clear(request);
-    } else if (request->send.stage != SW_SEND_STREAMING) {
+    } else if (request->send.stage != SW_SEND_STREAMING && request->layout.size > 0) {
         request->done = SW_MIN(frame->count, request->layout.size - 1);
         request->send.stage = SW_SEND_STREAMING;
-        sw_list_move_to_end(&peer->streams, &request->in_line);
+        if (!request->claim.blocker)
+            sw_list_move_to_end(&peer->streams, &request->in_line);
     }
     drop_needless_timer();
 }

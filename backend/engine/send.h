@@ -16,6 +16,12 @@ void sw_send_announce(sw_request_t *request, uint8_t flags);
 void sw_send_retract(sw_request_t *request);
 /* Take a failing send out of every line, so that nothing reads its data any more. */
 void sw_send_withdraw(sw_request_t *request);
+/* Go on from a copy of a CPU tensor, so that a receive may overwrite it. False without memory. */
+bool sw_send_from_copy(sw_request_t *request);
+/* For that: make its frame in the backlog, which traffic.c keeps, point at the copy. */
+void sw_peer_repoint(sw_request_t *inline_send);
+/* The receive that filled its tensor has completed. */
+void sw_send_unblock(sw_request_t *request);
 /* Whether it waits because the receiver has neither a receive nor room for it. */
 bool sw_send_lacks_budget(const sw_request_t *request);
 void sw_send_explain(const sw_request_t *request, sw_text_t *text);

@@ -19,7 +19,7 @@ enum { MESSAGES_COMPARED = 1024 };
 /* ---- Near misses ---- */
 
 /* In order of how well it explains the wait. */
-typedef enum difference { UNRELATED, SOURCE, TAG, CALL, GROUP, MEMORY } difference_t;
+typedef enum difference { UNRELATED, SOURCE, TAG, PIPELINE, CALL, GROUP, MEMORY } difference_t;
 
 static difference_t compare(const sw_request_t *receive, const sw_heading_t *heading)
 {
@@ -34,6 +34,9 @@ static difference_t compare(const sw_request_t *receive, const sw_heading_t *hea
         return same_source && same_tag && same_call ? GROUP : UNRELATED;
     if (!same_source)
         return same_tag && same_call ? SOURCE : UNRELATED;
+    if (same_call && sw_is_stage_channel(heading->channel) &&
+        sw_tag_pipeline(heading->tag) != sw_tag_pipeline(receive->tag))
+        return PIPELINE;
     return !same_call ? CALL : same_tag ? MEMORY : TAG;
 }
 
@@ -47,6 +50,7 @@ static void remark_on_near_miss(const sw_request_t *receive, sw_text_t *remark)
     static const char *const questions[] = {
         [SOURCE] = "Is the source right?",
         [TAG] = "Do the tags differ?",
+        [PIPELINE] = "Do the ranks make their pipelines in the same order?",
         [CALL] =
             "Do the calls differ? Tensors, values and each stage verb match only their own kind.",
         [GROUP] = "Do the groups differ?",
@@ -101,7 +105,10 @@ static int find_blocker(const sw_request_t *wait, sw_testimony_t *testimony, sw_
         testimony->moving = sw_request_is_relied_on(wait) || sw_cuda_awaits_sender(wait)
                                 ? SW_MOTION_AWAITS_GPU
                                 : SW_MOTION_UNDER_WAY;
-    if (wait->opening_lane)
+    if (wait->claim.blocker)
+        sw_text_append(remark, "must first finish an earlier transfer on the same memory (%s).",
+                       sw_request_summary(wait->claim.blocker).chars);
+    else if (wait->opening_lane)
         sw_text_append(remark, "is making its first NCCL transfer there, which blocks until the "
                                "other rank has posted its side.");
     else if (sw_request_is_up_to_gpu(wait))

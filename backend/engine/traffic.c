@@ -127,6 +127,11 @@ void sw_peer_unpost(sw_peer_t *peer, sw_request_t *inline_send)
     inline_send->send.frame = NULL;
 }
 
+void sw_peer_repoint(sw_request_t *inline_send)
+{
+    inline_send->send.frame->frame.payload = inline_send->data;
+}
+
 void sw_peer_drop_backlog(sw_peer_t *peer)
 {
     for (sw_list_t *node; (node = sw_list_pop(&peer->backlog));)

@@ -2,6 +2,7 @@
 
 #include "engine/inquiry.h"
 #include "engine/loss.h"
+#include "engine/outside_wait.h"
 #include "engine/peer.h"
 #include "engine/wait.h"
 
@@ -130,6 +131,7 @@ static void conclude_inquiry(int64_t now)
 
 void sw_watchdog_on_timer(int64_t now)
 {
+    sw_outside_wait_on_timer(now);
     if (dog.inquiry && sw_inquiry_is_over(dog.inquiry, now))
         conclude_inquiry(now);
     if (dog.election_ends_at && now >= dog.election_ends_at)

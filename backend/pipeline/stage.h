@@ -3,8 +3,10 @@
 
 #include "stagewire.h"
 
+/* Needs no lock. */
+sw_status_t sw_stage_check_placement(const sw_group_t *group, const sw_placement_t *placement);
 /* Called without the lock. Release *request_out with sw_request_release(). */
-sw_status_t sw_stage_post(const sw_stage_t *stage, const sw_transfers_t *transfers,
-                          sw_request_t **request_out);
+sw_status_t sw_stage_post(uint64_t pipeline, const sw_stage_t *stage,
+                          const sw_transfers_t *transfers, sw_request_t **request_out);
 /* Wait for that request on behalf of a caller who gets no handle. Called with the lock. */
 sw_status_t sw_stage_finish(const sw_stage_t *stage, sw_request_t *request);

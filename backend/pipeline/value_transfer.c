@@ -32,7 +32,6 @@ static sw_status_t draft_tensors(sw_draft_t *draft, sw_request_kind_t kind, cons
     return SW_OK;
 }
 
-/* The part takes over `bytes`. */
 static sw_status_t draft_structure(sw_draft_t *draft, sw_request_kind_t kind, void *bytes,
                                    size_t size, sw_route_t route, sw_request_t **part_out)
 {
@@ -48,11 +47,13 @@ sw_status_t sw_value_draft_send(sw_draft_t *draft, const sw_value_t *value, sw_r
     size_t size;
     int64_t first_tag = atomic_fetch_add(&draft->group->parts_sent, (int64_t)value->count);
     SW_TRY(sw_value_encode(value, first_tag, &bytes, &size));
-    sw_status_t status = draft_structure(draft, SW_SEND, bytes, size, route, NULL);
+    sw_request_t *part;
+    sw_status_t status = draft_structure(draft, SW_SEND, bytes, size, route, &part);
     if (status != SW_OK) {
         free(bytes);
         return status;
     }
+    part->owns_data = true;
     return draft_tensors(draft, SW_SEND, value, (sw_route_t){.rank = route.rank, .tag = first_tag},
                          false);
 }
@@ -71,7 +72,7 @@ static sw_status_t place(arrival_t *arrival, const sw_placer_t *placer)
     sw_request_t *structure = arrival->structure;
     SW_TRY(sw_value_decode(structure->data, structure->layout.size, &arrival->value,
                            &arrival->first.tag));
-    structure->data = NULL;
+    structure->owns_data = false;
     const char *refusal = placer->place(placer->context, arrival->value);
     if (refusal)
         return SW_FAIL(SW_ERR_MISMATCH, "%s", refusal);

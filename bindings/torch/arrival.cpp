@@ -105,9 +105,18 @@ Arrival::Arrival(py::handle out, bool cudaStarted) : hasOut_(!out.is_none())
     Flattened flattened(out, "out", false);
     auto tensor = flattened.tensors().begin();
     for (std::string &path : PathFinder::tensorPaths(flattened.value())) {
-        targets_.emplace(std::move(path), Target{*tensor, currentStreamOf(*tensor)});
+        Loan::Use use = isDense(*tensor) ? Loan::Use::Place : Loan::Use::Unpack;
+        Loan::check(*tensor, use);
+        targets_.emplace(std::move(path), Target{*tensor, currentStreamOf(*tensor),
+                                                 tensor->storage(), Loan(*tensor, use)});
         ++tensor;
     }
+}
+
+void Arrival::notePosted() const
+{
+    for (const auto &[path, target] : targets_)
+        noteWritePosted(target.tensor);
 }
 
 std::vector<c10::Device> Arrival::gpus() const
@@ -197,13 +206,16 @@ void Arrival::placeIn(const Target &target, const std::string &path, sw_tensor_t
 {
     const at::Tensor &tensor = target.tensor;
     sw_tensor_t ours = describeShape(tensor);
-    if (ours.dtype != item.dtype || ours.memory != item.memory ||
-        tensor.numel() != c10::multiply_integers(at::IntArrayRef(item.shape, item.ndim)))
+    if (target.loan.hasMoved() || !tensor.storage().is_alias_of(target.storage) ||
+        Footprint(tensor).end() > static_cast<int64_t>(target.storage.nbytes()))
+        throw std::invalid_argument(
+            c10::str("the storage of out", path,
+                     " was freed, resized or replaced while the receive was pending"));
+    if (!sw_tensor_fits(&ours, &item))
         throw std::invalid_argument(c10::str("value", path, " is ", tensorText(item), ", but out",
                                              path, " is ", tensorText(ours)));
     if (isDense(tensor)) {
         lend(tensor, target.stream, item);
-        borrowed_.push_back(tensor.storage());
     } else {
         toUnpack_.emplace_back(allocate(item, target.stream).view(tensor.sizes()),
                                tensor.tensor_data());
@@ -213,12 +225,46 @@ void Arrival::placeIn(const Target &target, const std::string &path, sw_tensor_t
 
 // ---- Handing over ----
 
+void Arrival::unpackOnce(bool aside)
+{
+    if (std::exchange(landed_, true))
+        return;
+    try {
+        for (const auto &[path, target] : targets_) {
+            if (target.loan.hasMoved())
+                std::rethrow_exception(Loan::movedError());
+        }
+        for (const auto &[packed, target] : toUnpack_) {
+            if (auto copied = unpack(packed, target, aside))
+                unpacked_.push_back(std::move(*copied));
+        }
+    } catch (...) {
+        landingError_ = std::current_exception();
+    }
+}
+
+void Arrival::land()
+{
+    std::lock_guard lock(handingOver_);
+    unpackOnce(true);
+}
+
+void Arrival::endLoans()
+{
+    std::lock_guard lock(handingOver_);
+    for (auto &[path, target] : targets_)
+        target.loan.end();
+}
+
 void Arrival::handOver()
 {
     std::lock_guard lock(handingOver_);
-    for (; nextToUnpack_ < toUnpack_.size(); nextToUnpack_++) {
-        if (auto copied = unpack(toUnpack_[nextToUnpack_].first, toUnpack_[nextToUnpack_].second))
-            unpacked_.push_back(std::move(*copied));
+    unpackOnce(false);
+    if (!std::exchange(handedOver_, true)) {
+        for (auto &[path, target] : targets_) {
+            noteWriteEnded(target.tensor);
+            target.loan.endOnCurrentStream();
+        }
     }
     for (const GpuEvent &copied : unpacked_)
         copied.blockCurrentStream();
@@ -226,6 +272,8 @@ void Arrival::handOver()
         if (tensor.is_cuda() && !hasOut_)
             useOnCurrentStream(tensor);
     }
+    if (landingError_)
+        std::rethrow_exception(landingError_);
 }
 
 py::object Arrival::value() const

@@ -10,6 +10,7 @@
 #include <unordered_map>
 
 #include "gpu.hpp"
+#include "loan.hpp"
 #include "stagewire.h"
 
 namespace stagewire {
@@ -25,8 +26,14 @@ public:
     // The GPUs that CUDA tensors would land on; none before CUDA has started.
     std::vector<c10::Device> gpus() const;
 
+    // Once it has been posted.
+    void notePosted() const;
+    // Once the transfer has ended well: fills the strided tensors of `out`, on a stream of our own.
+    void land();
     // Once the current stream follows the transfer: makes the tensors ready for use on it.
     void handOver();
+    // Once the transfer has ended: `out` is the program's again.
+    void endLoans();
     // Once the value has been placed.
     const std::vector<at::Tensor> &tensors() const { return tensors_; }
     // Needs the GIL. None if nothing came, as past the end of a line.
@@ -36,12 +43,15 @@ private:
     struct Target {
         at::Tensor tensor;
         std::optional<c10::Stream> stream;
+        c10::Storage storage;
+        Loan loan;
     };
 
     static const char *place(void *context, sw_value_t *value);
     void placeAll();
     void placeIn(const Target &target, const std::string &path, sw_tensor_t &item);
     at::Tensor allocate(sw_tensor_t &item, std::optional<c10::Stream> stream);
+    void unpackOnce(bool aside);
     void checkTargets(const std::vector<std::string> &paths) const;
 
     const sw_placer_t placer_{place, this};
@@ -56,7 +66,8 @@ private:
 
     std::mutex handingOver_;
     std::vector<std::pair<at::Tensor, at::Tensor>> toUnpack_; // dense copy, and strided target
-    size_t nextToUnpack_ = 0;
+    bool landed_ = false, handedOver_ = false;
+    std::exception_ptr landingError_;
     std::vector<GpuEvent> unpacked_;
 };
 

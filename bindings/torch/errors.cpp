@@ -8,8 +8,57 @@
 #include <cstdio>
 #include <utility>
 
+#include "retry.hpp"
+
 namespace stagewire {
 namespace {
+
+struct Error : c10::DistBackendError {
+    Error(const std::string &message, sw_status_t outcome)
+        : c10::DistBackendError("stagewire: " + message), status(outcome),
+          lostRank(sw_last_lost_rank())
+    {
+    }
+
+    sw_status_t status;
+    int lostRank;
+};
+
+pybind11::object toPython(const Error &error)
+{
+    const char *text = error.what_without_backtrace();
+    auto message = pybind11::bytes(text).attr("decode")("utf-8", "replace");
+    auto types = pybind11::module_::import("stagewire._exceptions");
+    if (error.status == SW_ERR_PEER_DIED || error.status == SW_ERR_PEER_LEFT)
+        return types.attr("PeerError")(message, error.lostRank);
+    return types.attr(error.status == SW_ERR_TIMEOUT    ? "TimeoutError"
+                      : error.status == SW_ERR_MISMATCH ? "MismatchError"
+                                                        : "DistBackendError")(message);
+}
+
+void translate(std::exception_ptr thrown) // NOLINT(performance-unnecessary-value-param)
+{
+    try {
+        std::rethrow_exception(thrown);
+    } catch (const Error &error) {
+        pybind11::object raised = toPython(error);
+        if (error.status == SW_ERR_TIMEOUT)
+            retry::noteFailure(raised);
+        PyErr_SetObject(reinterpret_cast<PyObject *>(Py_TYPE(raised.ptr())), raised.ptr());
+    }
+}
+
+std::terminate_handler outerTerminate;
+
+// Before 3.14, Python ends a thread that asks for the GIL during shutdown by unwinding its stack,
+// which C++ answers with an abort. From 3.14 it parks the thread, as this does.
+[[noreturn]] void parkAtExit()
+{
+    while (!Py_IsInitialized() && gettid() != getpid())
+        pause();
+    outerTerminate();
+    std::abort();
+}
 
 thread_local std::exception_ptr raisedBySignal;
 
@@ -34,14 +83,14 @@ int runSignalHandlers()
 
 } // namespace
 
-std::exception_ptr makeError(const std::string &message)
+std::exception_ptr makeError(const std::string &message, sw_status_t status)
 {
-    return std::make_exception_ptr(c10::DistBackendError("stagewire: " + message));
+    return std::make_exception_ptr(Error(message, status));
 }
 
-void fail(const std::string &message)
+void fail(const std::string &message, sw_status_t status)
 {
-    std::rethrow_exception(makeError(message));
+    throw Error(message, status);
 }
 
 void warn(const char *message) noexcept
@@ -67,7 +116,7 @@ void check(sw_status_t status, const std::string &cause)
     if (status != SW_OK && raisedBySignal)
         std::rethrow_exception(std::exchange(raisedBySignal, nullptr));
     if (status != SW_OK)
-        fail(cause);
+        fail(cause, status);
 }
 
 bool hasEnded(const sw_request_t *request)
@@ -91,12 +140,18 @@ void installHooks()
 {
     sw_set_fatal_hook(exitWithStreamHeld);
     sw_set_interrupt_hook(runSignalHandlers);
+    pybind11::register_exception_translator(translate);
+    outerTerminate = std::set_terminate(parkAtExit);
+}
+
+sw_status_t pollSignals()
+{
+    return runSignalHandlers() ? SW_ERR_INTERRUPTED : SW_OK;
 }
 
 void throwIfInterrupted()
 {
-    if (runSignalHandlers())
-        check(SW_ERR_INTERRUPTED);
+    check(pollSignals());
 }
 
 } // namespace stagewire

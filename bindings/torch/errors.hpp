@@ -8,9 +8,10 @@
 
 namespace stagewire {
 
-// A torch.distributed.DistBackendError.
-std::exception_ptr makeError(const std::string &message);
-[[noreturn]] void fail(const std::string &message);
+// A torch.distributed.DistBackendError, or the subclass that Python has for the status. For a
+// peer's failure, call these before the library is called again.
+std::exception_ptr makeError(const std::string &message, sw_status_t status = SW_ERR_INVALID);
+[[noreturn]] void fail(const std::string &message, sw_status_t status = SW_ERR_INVALID);
 // One line on stderr. It takes no GIL, so it is safe in a destructor and at exit.
 void warn(const char *message) noexcept;
 // For a CUDA stream that waits for what will never come. Letting it go would have the program
@@ -31,5 +32,7 @@ std::string currentErrorText();
 void installHooks();
 // Runs those handlers for a wait of the shim's own.
 void throwIfInterrupted();
+// The same, but gives SW_ERR_INTERRUPTED for check() to throw later, or SW_OK.
+sw_status_t pollSignals();
 
 } // namespace stagewire

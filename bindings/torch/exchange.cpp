@@ -4,6 +4,7 @@
 
 #include "errors.hpp"
 #include "finisher.hpp"
+#include "retry.hpp"
 #include "tensors.hpp"
 #include "waiting.hpp"
 
@@ -22,7 +23,7 @@ Exchange::~Exchange()
 sw_value_t Exchange::addSend(Flattened &value)
 {
     for (const at::Tensor &tensor : value.tensors()) {
-        sent_.push_back(tensor.storage());
+        toSend_.push_back(tensor);
         lastGpu_->note(tensor);
         if (tensor.is_cuda())
             useGpu(tensor.device());
@@ -32,6 +33,7 @@ sw_value_t Exchange::addSend(Flattened &value)
 
 const sw_placer_t *Exchange::addReceive(py::handle out, bool cudaStarted)
 {
+    retry::dropStaleHandles();
     const Arrival &arrival = *arrivals_.emplace_back(std::make_unique<Arrival>(out, cudaStarted));
     for (c10::Device gpu : arrival.gpus())
         useGpu(gpu);
@@ -48,11 +50,18 @@ void Exchange::useGpu(c10::Device gpu)
 void Exchange::post(const std::function<sw_status_t(sw_request_t **)> &call)
 {
     RECORD_USER_SCOPE("stagewire:post");
+    std::vector<at::Tensor> sending = std::move(toSend_);
     py::gil_scoped_release noGil;
     check(call(&request_));
+    for (const auto &arrival : arrivals_)
+        arrival->notePosted();
     if (sw_request_status(request_) != SW_PENDING) {
         settle();
         return;
+    }
+    for (const at::Tensor &tensor : sending) {
+        sent_.push_back(tensor.storage());
+        loans_.emplace_back(tensor, Loan::Use::Send);
     }
     self_ = shared_from_this();
     check(sw_request_on_completion(request_, onCompletion, this));
@@ -68,16 +77,21 @@ void Exchange::onCompletion(sw_request_t *, sw_status_t, void *context)
 // Without the GIL, once the request has completed.
 void Exchange::settle()
 {
+    if (sw_request_status(request_) == SW_OK && !abandoned_) {
+        for (auto &arrival : arrivals_)
+            arrival->land();
+    }
     std::vector<c10::Storage> released;
     std::unique_lock lock(mutex_);
     settled_ = true;
+    loans_.clear();
     released.swap(sent_);
     auto callbacks = std::exchange(callbacks_, {});
     lock.unlock();
     if (callbacks.empty())
         return;
     py::gil_scoped_acquire gil;
-    for (const py::function &callback : std::exchange(callbacks, {})) {
+    for (const auto &[ticket, callback] : std::exchange(callbacks, {})) {
         try {
             callback();
         } catch (py::error_already_set &error) {
@@ -102,9 +116,20 @@ py::list Exchange::wait(std::optional<Timeout> timeout)
                          : sw_request_wait(request_, milliseconds);
         }
         std::string cause = status == SW_OK ? "" : sw_last_error();
-        if (hasEnded(request_))
+        bool ended = hasEnded(request_);
+        if (status == SW_ERR_TIMEOUT || status == SW_ERR_INTERRUPTED)
+            giveUp();
+        else if (ended || status == SW_OK)
+            claimed_ = true;
+        if (ended)
             settle();
+        if (ended && claimed_ && status != SW_OK)
+            endLoans();
         check(status, cause);
+        if (std::lock_guard lock(mutex_); !ended) {
+            for (Loan &loan : loans_)
+                loan.endOnCurrentStream();
+        }
         for (auto &arrival : arrivals_) {
             arrival->handOver();
             for (const at::Tensor &tensor : arrival->tensors())
@@ -121,18 +146,79 @@ bool Exchange::isCompleted()
 {
     py::gil_scoped_release noGil;
     sw_request_test(request_);
-    return sw_request_status(request_) != SW_PENDING;
+    if (!hasEnded(request_))
+        return sw_request_status(request_) != SW_PENDING;
+    settle();
+    if (!givenUp_)
+        endLoans();
+    return true;
 }
 
-void Exchange::whenDone(py::function callback)
+uint64_t Exchange::beginAwait(py::function callback)
 {
-    if (sw_status_t status = sw_request_test(request_); status == SW_ERR_FORKED)
-        check(status);
+    check(sw_request_begin_wait(request_));
     if (std::lock_guard lock(mutex_); !settled_) {
-        callbacks_.push_back(std::move(callback));
-        return;
+        callbacks_.emplace(++tickets_, std::move(callback));
+        return tickets_;
     }
     callback();
+    return 0;
+}
+
+void Exchange::endAwait(uint64_t ticket)
+{
+    sw_request_end_wait(request_);
+    decltype(callbacks_)::node_type dropped;
+    std::lock_guard lock(mutex_);
+    dropped = callbacks_.extract(ticket);
+}
+
+// ---- Withdrawing ----
+
+void Exchange::endLoans()
+{
+    for (auto &arrival : arrivals_)
+        arrival->endLoans();
+}
+
+bool Exchange::cancel()
+{
+    py::gil_scoped_release noGil;
+    int withdrawn = 0;
+    check(sw_request_cancel(request_, &withdrawn));
+    if (withdrawn)
+        endLoans();
+    return withdrawn;
+}
+
+void Exchange::abandon()
+{
+    // A failure that the caller has been told of has used its message up.
+    if (arrivals_.empty() || (claimed_ && sw_request_status(request_) > SW_PENDING) ||
+        abandoned_.exchange(true))
+        return;
+    py::gil_scoped_release noGil;
+    int withdrawn = 0;
+    sw_request_cancel(request_, &withdrawn); // if only sends are left, they borrow nothing of `out`
+    sw_request_abandon(request_);
+    if (withdrawn || hasEnded(request_))
+        endLoans();
+}
+
+void Exchange::giveUp()
+{
+    givenUp_ = true;
+    retry::noteFailure();
+}
+
+void Exchange::onHandleDropped()
+{
+    if (claimed_)
+        return;
+    if (givenUp_)
+        abandon();
+    else if (hasEnded(request_)) // the finisher may let go only after the next post
+        isCompleted();
 }
 
 } // namespace stagewire

@@ -4,6 +4,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 
@@ -29,8 +30,18 @@ public:
     // The received values, in the order of addReceive().
     py::list wait(std::optional<Timeout> timeout);
     bool isCompleted();
-    // Calls `callback` once the transfers have ended, on any thread.
-    void whenDone(py::function callback);
+    // Calls `callback` once the transfers have ended, on any thread, and counts as a wait until
+    // then. Release with endAwait(), which takes the result and drops the callback.
+    uint64_t beginAwait(py::function callback);
+    void endAwait(uint64_t ticket);
+
+    // Says whether it withdrew the receives.
+    bool cancel();
+    // For a blocking call that has failed: withdraws them, even if the values have come.
+    void abandon();
+    // As after a failed wait: onHandleDropped() will abandon them.
+    void giveUp();
+    void onHandleDropped();
 
     sw_request_t *request() const { return request_; }
     Timeout timeout() const { return timeout_; }
@@ -38,6 +49,7 @@ public:
 private:
     static void onCompletion(sw_request_t *request, sw_status_t outcome, void *context);
     void settle();
+    void endLoans();
     void useGpu(c10::Device gpu);
 
     const Timeout timeout_;
@@ -49,8 +61,12 @@ private:
 
     std::mutex mutex_;
     bool settled_ = false;
+    std::atomic<bool> givenUp_ = false, claimed_ = false, abandoned_ = false;
+    std::vector<at::Tensor> toSend_; // until the post
     std::vector<c10::Storage> sent_;
-    std::vector<py::function> callbacks_;
+    std::vector<Loan> loans_; // of those
+    std::map<uint64_t, py::function> callbacks_;
+    uint64_t tickets_ = 0;
     std::shared_ptr<Exchange>
         self_; // until the library has let go, so that dropping cancels nothing
 };

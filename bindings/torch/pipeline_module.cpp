@@ -4,17 +4,33 @@
 
 #include "errors.hpp"
 #include "exchange.hpp"
+#include "retry.hpp"
 #include "transfer.hpp"
 #include "waiting.hpp"
 
 namespace stagewire {
 namespace {
 
-using ExchangePtr = std::shared_ptr<Exchange>;
+// What Python holds. The Exchange itself lasts until the library has let go of it.
+class Handle {
+public:
+    explicit Handle(std::shared_ptr<Exchange> exchange) : exchange_(std::move(exchange)) {}
+    Handle(Handle &&) = default;
+    ~Handle()
+    {
+        if (exchange_)
+            exchange_->onHandleDropped();
+    }
+
+    Exchange *operator->() const { return exchange_.get(); }
+
+private:
+    std::shared_ptr<Exchange> exchange_;
+};
 
 // ---- Posting ----
 
-ExchangePtr sendValue(const Backend &backend, py::handle object, int destination, int64_t tag)
+Handle sendValue(const Backend &backend, py::handle object, int destination, int64_t tag)
 {
     auto exchange = std::make_shared<Exchange>(backend);
     Flattened flattened(object, "value", true);
@@ -22,11 +38,11 @@ ExchangePtr sendValue(const Backend &backend, py::handle object, int destination
     exchange->post([&](sw_request_t **request) {
         return sw_isend_value(backend.group(), &value, destination, tag, request);
     });
-    return exchange;
+    return Handle(std::move(exchange));
 }
 
-ExchangePtr receiveValue(const Backend &backend, std::optional<int> source, int64_t tag,
-                         py::handle out, bool cudaStarted)
+Handle receiveValue(const Backend &backend, std::optional<int> source, int64_t tag, py::handle out,
+                    bool cudaStarted)
 {
     if (source == SW_ANY_SOURCE)
         fail("the source is -1, which is no rank; None receives from any");
@@ -36,12 +52,12 @@ ExchangePtr receiveValue(const Backend &backend, std::optional<int> source, int6
         return sw_irecv_value(backend.group(), placer, source.value_or(SW_ANY_SOURCE), tag,
                               request);
     });
-    return exchange;
+    return Handle(std::move(exchange));
 }
 
 // `transfers` maps any of the four simple verbs' names to the value to send, or to the `out`.
-ExchangePtr exchangeValues(const Backend &backend, const sw_placement_t &placement, int index,
-                           const py::dict &transfers, bool cudaStarted)
+Handle exchangeValues(const Backend &backend, uint64_t pipeline, const sw_placement_t &placement,
+                      int index, const py::dict &transfers, bool cudaStarted)
 {
     auto exchange = std::make_shared<Exchange>(backend);
     std::optional<Flattened> flattened[2];
@@ -60,8 +76,10 @@ ExchangePtr exchangeValues(const Backend &backend, const sw_placement_t &placeme
     sw_transfers_t all{send(0, "send_forward"), send(1, "send_backward"), receive("recv_forward"),
                        receive("recv_backward")};
     sw_stage_t stage{backend.group(), placement, index, SW_FOREVER};
-    exchange->post([&](sw_request_t **request) { return sw_exchange(&stage, &all, request); });
-    return exchange;
+    exchange->post([&](sw_request_t **request) {
+        return sw_pipeline_exchange(pipeline, &stage, &all, request);
+    });
+    return Handle(std::move(exchange));
 }
 
 // ---- Wait queues ----
@@ -73,11 +91,9 @@ public:
     Queue(const Queue &) = delete;
     Queue &operator=(const Queue &) = delete;
 
-    template <class Handle>
     void add(const Handle &handle, uintptr_t key)
     {
-        check(sw_queue_add(queue_, handle.request(), reinterpret_cast<void *>(key)));
-        timeout_ = std::max(timeout_.load(), handle.timeout());
+        insert(handle->request(), handle->timeout(), key);
     }
 
     void addWork(const c10::intrusive_ptr<c10d::Work> &work, uintptr_t key)
@@ -86,7 +102,7 @@ public:
         if (!transfer)
             throw py::type_error(
                 "stagewire: a wait queue takes only sends and receives that Stagewire carries");
-        add(*transfer, key);
+        insert(transfer->request(), transfer->timeout(), key);
     }
 
     // The key of a handle that has ended. Without a timeout, the longest of the handles' groups.
@@ -109,6 +125,12 @@ public:
     }
 
 private:
+    void insert(sw_request_t *request, std::chrono::milliseconds timeout, uintptr_t key)
+    {
+        check(sw_queue_add(queue_, request, reinterpret_cast<void *>(key)));
+        timeout_ = std::max(timeout_.load(), timeout);
+    }
+
     sw_queue_t *queue_ = nullptr;
     std::atomic<std::chrono::milliseconds> timeout_{};
 };
@@ -138,6 +160,15 @@ void definePlacement(py::module_ &module)
             ask<sw_placement_final_rank>(placement); // checks it
             return placement;
         }))
+        .def("open",
+             [](const sw_placement_t &placement, const Backend &backend,
+                const std::optional<std::string> &name) {
+                 uint64_t pipeline = 0;
+                 sw_status_t status = sw_pipeline_open(
+                     backend.group(), name ? name->c_str() : nullptr, &placement, &pipeline);
+                 status == SW_ERR_INVALID ? checkArgument(status) : check(status);
+                 return pipeline;
+             })
         .def("rank", ask<sw_placement_rank, int>)
         .def("final_rank", ask<sw_placement_final_rank>)
         .def("link", ask<sw_placement_link, int, int>)
@@ -160,15 +191,27 @@ void definePlacement(py::module_ &module)
 void definePipeline(py::module_ &module)
 {
     definePlacement(module);
-    py::class_<Exchange, ExchangePtr>(module, "Exchange")
-        .def("wait", &Exchange::wait)
-        .def("is_completed", &Exchange::isCompleted)
-        .def("when_done", &Exchange::whenDone)
-        .def("source", [](const Exchange &self) { return sw_request_source(self.request()); });
+    py::class_<Handle>(module, "Exchange")
+        .def("wait", [](const Handle &self,
+                        std::optional<Exchange::Timeout> timeout) { return self->wait(timeout); })
+        .def("is_completed", [](const Handle &self) { return self->isCompleted(); })
+        .def("begin_await",
+             [](const Handle &self, py::function callback) {
+                 return self->beginAwait(std::move(callback));
+             })
+        .def("end_await", [](const Handle &self, uint64_t ticket) { self->endAwait(ticket); })
+        .def("cancel", [](const Handle &self) { return self->cancel(); })
+        .def("abandon", [](const Handle &self) { self->abandon(); })
+        .def("_give_up", [](const Handle &self) { self->giveUp(); })
+        .def("source", [](const Handle &self) { return sw_request_source(self->request()); });
+    py::class_<Transfer, c10d::Work, c10::intrusive_ptr<Transfer>>(module, "Work")
+        .def("cancel", &Transfer::cancel, py::call_guard<py::gil_scoped_release>())
+        .def("_give_up", &Transfer::giveUp);
+    module.def("note_failure", py::overload_cast<py::handle>(retry::noteFailure));
     module.def("send", sendValue).def("receive", receiveValue).def("exchange", exchangeValues);
     py::class_<Queue>(module, "Queue")
         .def(py::init())
-        .def("add", &Queue::add<Exchange>)
+        .def("add", &Queue::add)
         .def("add_work", &Queue::addWork)
         .def("wait_any", &Queue::waitAny, py::call_guard<py::gil_scoped_release>())
         .def("fileno", &Queue::fileno);

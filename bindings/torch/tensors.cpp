@@ -1,11 +1,13 @@
 #include "tensors.hpp"
 
 #include <c10/core/InferenceMode.h>
+#include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <array>
 
 #include "errors.hpp"
+#include "footprint.hpp"
 
 namespace stagewire {
 namespace {
@@ -36,13 +38,6 @@ const Dtypes &dtypes()
     return known;
 }
 
-sw_dtype_t dtypeOf(const at::Tensor &tensor)
-{
-    if (auto dtype = dtypes().ours[static_cast<size_t>(tensor.scalar_type())])
-        return *dtype;
-    fail(c10::str("the dtype ", tensor.scalar_type(), " is not supported"));
-}
-
 // Integers of the same width: every dtype can be copied and compared that way, NaNs included.
 at::Tensor asBits(const at::Tensor &tensor)
 {
@@ -66,6 +61,13 @@ void copyValues(const at::Tensor &to, const at::Tensor &from)
         to.copy_(from);
     else
         asBits(to).copy_(asBits(from));
+}
+
+bool canHold(const at::Tensor &target, const at::Tensor &values)
+{
+    at::Tensor trial = at::empty_strided(target.sizes(), target.strides(), values.options());
+    copyValues(trial, values);
+    return asBits(trial).equal(asBits(values));
 }
 
 } // namespace
@@ -92,6 +94,26 @@ void useOnCurrentStream(const at::Tensor &tensor)
         .recordDataPtrOnStream(tensor.storage().data_ptr(), currentStream(tensor.device()));
 }
 
+void noteWritePosted(const at::Tensor &tensor)
+{
+    if (!tensor.is_inference())
+        tensor.unsafeGetTensorImpl()->bump_version();
+}
+
+// Slices of a buffer share a version, and the program may be computing on those that have come.
+void noteWriteEnded(const at::Tensor &tensor)
+{
+    if (tensor.nbytes() >= tensor.storage().nbytes())
+        noteWritePosted(tensor);
+}
+
+sw_dtype_t dtypeOf(at::ScalarType type)
+{
+    if (auto dtype = dtypes().ours[static_cast<size_t>(type)])
+        return *dtype;
+    fail(c10::str("the dtype ", type, " is not supported"));
+}
+
 at::ScalarType scalarTypeOf(sw_dtype_t dtype)
 {
     if (auto type = dtypes().theirs[dtype])
@@ -115,7 +137,7 @@ sw_tensor_t describeShape(const at::Tensor &tensor)
     return {nullptr,
             tensor.sizes().data(),
             static_cast<int>(tensor.dim()),
-            dtypeOf(tensor),
+            dtypeOf(tensor.scalar_type()),
             tensor.is_cuda() ? SW_MEMORY_CUDA : SW_MEMORY_CPU,
             0,
             nullptr};
@@ -143,9 +165,13 @@ at::Tensor pack(const at::Tensor &tensor)
     return packed;
 }
 
-std::optional<GpuEvent> unpack(const at::Tensor &packed, const at::Tensor &target)
+std::optional<GpuEvent> unpack(const at::Tensor &packed, const at::Tensor &target, bool aside)
 {
     c10::InferenceMode noAutograd;
+    RelaxedCapture relaxed(target.device());
+    c10::OptionalStreamGuard guard;
+    if (aside && target.is_cuda())
+        guard.reset_stream(privateStream(target.device()));
     // An expanded tensor has room for one slice along its stride-0 dimensions.
     at::Tensor from = packed, to = target;
     for (int64_t dim = 0; dim < target.dim(); dim++) {
@@ -156,7 +182,12 @@ std::optional<GpuEvent> unpack(const at::Tensor &packed, const at::Tensor &targe
     }
     if (from.numel() != packed.numel() && !asBits(from.expand_as(packed)).equal(asBits(packed)))
         fail(c10::str("the receiving tensor is expanded (shape ", target.sizes(), ", strides ",
-                      target.strides(), "), and cannot hold the different values that were sent"));
+                      target.strides(), "), and cannot hold the different values that were sent"),
+             SW_ERR_MISMATCH);
+    if (Footprint(to).mayOverlapItself() && !canHold(to, from))
+        fail(c10::str("the receiving tensor overlaps itself (shape ", target.sizes(), ", strides ",
+                      target.strides(), "), and cannot hold the different values that were sent"),
+             SW_ERR_MISMATCH);
     copyValues(to, from);
     if (!target.is_cuda())
         return std::nullopt;

@@ -22,14 +22,20 @@ sw_tensor_t describe(const at::Tensor &tensor, bool writable);
 
 // CUDA copies are queued on the current stream, and their tensors may be freed before they run.
 at::Tensor pack(const at::Tensor &tensor);
-// For CUDA, gives an event that follows the copy.
-std::optional<GpuEvent> unpack(const at::Tensor &packed, const at::Tensor &target);
+// For CUDA, gives an event that follows the copy. Once its transfer has ended, the copy can go
+// `aside`, where it queues behind none of the program's work.
+std::optional<GpuEvent> unpack(const at::Tensor &packed, const at::Tensor &target, bool aside);
+
+// Tells autograd of a receive, as it is posted and once its caller has learnt of its end.
+void noteWritePosted(const at::Tensor &tensor);
+void noteWriteEnded(const at::Tensor &tensor);
 
 // Keeps a CUDA tensor's memory from being reused before the current stream has finished with it.
 void useOnCurrentStream(const at::Tensor &tensor);
 
 // Of its GPU, or 0.
 int ordinalOf(const at::Tensor &tensor);
+sw_dtype_t dtypeOf(at::ScalarType type);
 at::ScalarType scalarTypeOf(sw_dtype_t dtype);
 // Such as "CUDA float32[4, 8]".
 std::string tensorText(const sw_tensor_t &tensor);

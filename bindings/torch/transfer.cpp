@@ -1,10 +1,10 @@
 #include "transfer.hpp"
 
-#include <c10/core/StreamGuard.h>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "errors.hpp"
 #include "finisher.hpp"
+#include "retry.hpp"
 #include "tensors.hpp"
 #include "waiting.hpp"
 
@@ -12,14 +12,30 @@ namespace stagewire {
 
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
+constexpr std::chrono::years kLongestTimeout(100); // a longer one could overflow the clock
+
+struct Kept {
+    c10::Storage storage;
+    Loan loan;
+};
+
 // For a receive whose handle is dropped, which cancels nothing.
-void keepUntilCompletion(sw_request_t *request, c10::Storage storage) noexcept
+void keepUntilCompletion(sw_request_t *request, Kept kept) noexcept
 {
-    auto release = [](sw_request_t *, sw_status_t, void *kept) {
-        finisher::run(
-            [kept] { c10::raw::intrusive_ptr::decref(static_cast<c10::StorageImpl *>(kept)); });
+    auto release = [](sw_request_t *, sw_status_t, void *context) {
+        finisher::run([context] { delete static_cast<Kept *>(context); });
     };
-    sw_request_on_completion(request, release, storage.unsafeReleaseStorageImpl());
+    sw_request_on_completion(request, release, new (std::nothrow) Kept(std::move(kept)));
+}
+
+// Changes every few milliseconds, and costs next to nothing.
+long coarseTick()
+{
+    timespec now{};
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+    return now.tv_nsec;
 }
 
 } // namespace
@@ -28,8 +44,10 @@ void keepUntilCompletion(sw_request_t *request, c10::Storage storage) noexcept
 
 Transfer::~Transfer()
 {
+    if (!claimed_)
+        letGo();
     if (holdings_.borrowed && request_ && sw_request_status(request_) == SW_PENDING)
-        keepUntilCompletion(request_, std::move(holdings_.borrowed));
+        keepUntilCompletion(request_, {std::move(holdings_.borrowed), std::move(loan_)});
     sw_request_free(request_);
 }
 
@@ -46,7 +64,9 @@ Transfer::Draft Transfer::send(const at::Tensor &tensor, int destination, int ta
     auto self =
         c10::make_intrusive<Transfer>(c10d::OpType::SEND, "stagewire:send", tensor, timeout);
     self->remember(tensor);
-    at::Tensor dense = isDense(tensor) ? tensor : pack(tensor);
+    bool direct = isDense(tensor);
+    Loan::check(tensor, direct ? Loan::Use::Send : Loan::Use::Pack);
+    at::Tensor dense = direct ? tensor : pack(tensor);
     sw_operation_t operation{1, destination, tag, describe(dense, false)};
     self->holdings_.borrowed = dense.storage();
     return {std::move(self), operation, std::move(dense)};
@@ -58,12 +78,17 @@ Transfer::Draft Transfer::receive(const at::Tensor &tensor, int source, int tag,
                                                                       : c10d::OpType::RECV,
                                               "stagewire:recv", tensor, timeout);
     self->remember(tensor);
-    self->unclaimedResult_ = tensor;
+    retry::dropStaleHandles();
     Holdings &holdings = self->holdings_;
     self->isStrided_ = !isDense(tensor);
+    Loan::Use use = self->isStrided_ ? Loan::Use::Unpack : Loan::Use::Receive;
+    Loan::check(tensor, use);
+    self->unclaimed_ = {tensor, tensor.storage(), {}};
+    self->loan_ = Loan(tensor, use);
     if (self->isStrided_) {
         holdings.packed = at::empty(tensor.sizes(), tensor.options());
         holdings.target = tensor.tensor_data();
+        self->unclaimed_.packed = holdings.packed.storage();
     }
     at::Tensor dense = self->isStrided_ ? holdings.packed : tensor;
     sw_operation_t operation{0, source, tag, describe(dense, true)};
@@ -76,19 +101,22 @@ void Transfer::post(sw_group_t *group, const Draft &draft)
     const sw_operation_t &operation = draft.operation;
     check((operation.sending ? sw_isend : sw_irecv)(group, &operation.tensor, operation.rank,
                                                     operation.tag, &draft.work->request_));
-    draft.work->afterPosting();
+    draft.work->afterPosting(group, draft.dense);
 }
 
 void Transfer::post(sw_group_t *group, const std::vector<Draft> &batch)
 {
     std::vector<sw_operation_t> operations(batch.size());
     std::vector<sw_request_t *> requests(batch.size());
-    for (size_t i = 0; i < batch.size(); i++)
+    for (size_t i = 0; i < batch.size(); i++) {
         operations[i] = batch[i].operation;
+        if (operations[i].sending) // against the receives that were drafted after it
+            Loan::check(batch[i].dense, Loan::Use::Send);
+    }
     check(sw_post_batch(group, operations.data(), batch.size(), requests.data()));
     for (size_t i = 0; i < batch.size(); i++) {
         batch[i].work->request_ = requests[i];
-        batch[i].work->afterPosting();
+        batch[i].work->afterPosting(group, batch[i].dense);
     }
 }
 
@@ -96,46 +124,136 @@ c10::intrusive_ptr<c10d::Work> Transfer::barrier(sw_group_t *group, Timeout time
 {
     auto self = c10::make_intrusive<Transfer>(c10d::OpType::BARRIER, "stagewire:barrier",
                                               at::Tensor(), timeout);
+    retry::dropStaleHandles();
     check(sw_ibarrier(group, &self->request_));
-    self->afterPosting();
+    self->afterPosting(group, {});
     return self;
 }
 
 // A callback makes every message wake a thread. A plain receive needs none: its handle keeps the
 // tensor until the caller asks, and the caller's wait or poll then settles it.
-void Transfer::afterPosting()
+void Transfer::afterPosting(const sw_group_t *group, const at::Tensor &dense)
 {
-    bool plain = unclaimedResult_.defined() && !isStrided_ && device_.is_cpu() && !isObserved();
-    if (sw_request_status(request_) != SW_PENDING)
+    group_ = reinterpret_cast<uintptr_t>(group);
+    bool receiving = unclaimed_.result.defined();
+    if (receiving)
+        noteWritePosted(unclaimed_.result);
+    if (sw_request_status(request_) != SW_PENDING) {
         settle();
-    else if (!plain)
+        return;
+    }
+    if (opType_ == c10d::OpType::SEND)
+        loan_ = Loan(dense, Loan::Use::Send);
+    if (!receiving || isStrided_ || !device_.is_cpu() || isObserved())
         follow();
 }
 
-// The callback holds a reference, so that dropping the handle cancels nothing.
+// The callback's reference is weak. It keeps our members, but lets a handle that is given up go.
 void Transfer::follow()
 {
     if (followed_.exchange(true))
         return;
-    c10::raw::intrusive_ptr::incref(this);
-    check(sw_request_on_completion(request_, onCompletion, this));
+    auto self = c10::intrusive_ptr<Transfer>::reclaim_copy(this);
+    c10::weak_intrusive_ptr<Transfer> weak(self);
+    {
+        std::lock_guard state(state_);
+        self_ = std::move(self);
+    }
+    check(sw_request_on_completion(request_, onCompletion, weak.release()));
 }
 
 void Transfer::onCompletion(sw_request_t *, sw_status_t, void *context)
 {
-    auto self = c10::intrusive_ptr<Transfer>::reclaim(static_cast<Transfer *>(context));
-    if (Waiting::isFor(self.get()))
+    auto *transfer = static_cast<Transfer *>(context);
+    auto weak = c10::weak_intrusive_ptr<Transfer>::reclaim(transfer);
+    std::unique_lock state(transfer->state_);
+    transfer->calledBack_ = true;
+    c10::intrusive_ptr<Transfer> kept = std::move(transfer->self_);
+    state.unlock();
+    if (Waiting::isFor(transfer))
         return; // wait() settles it, with no hand-off between threads
-    finisher::run([self = std::move(self)] {
+    finisher::run([weak = std::move(weak), kept = std::move(kept)] {
+        c10::intrusive_ptr<Transfer> self = weak.lock();
+        if (!self)
+            return;
         self->settle();
-        self->completeFuture();
+        std::unique_lock lock(self->state_);
+        bool hasFuture = static_cast<bool>(self->future_);
+        lock.unlock();
+        if (hasFuture)
+            finisher::runCallbacks(self->group_, [self] { self->completeFuture(); });
     });
+}
+
+// ---- Withdrawing ----
+
+void Transfer::setGivenUp(bool givenUp)
+{
+    c10::intrusive_ptr<Transfer> released;
+    std::lock_guard state(state_);
+    givenUp_ = givenUp && canBeWithdrawn() && !claimed_;
+    if (givenUp_)
+        retry::noteFailure();
+    if (givenUp_ && (!future_ || futureClaimed_))
+        released = std::move(self_);
+    else if (followed_ && !calledBack_ && !self_)
+        self_ = c10::intrusive_ptr<Transfer>::reclaim_copy(this);
+}
+
+// Gives what the wait comes to.
+sw_status_t Transfer::onFailedWait(sw_status_t status)
+{
+    setGivenUp(true);
+    if (!canBeWithdrawn() || !retry::BlockingCall::isActive())
+        return status;
+    // If the others pass a barrier, so must we.
+    if (opType_ == c10d::OpType::BARRIER && status == SW_ERR_TIMEOUT && !cancel() &&
+        sw_request_status(request_) == SW_OK)
+        return SW_OK;
+    abandon();
+    return status;
+}
+
+void Transfer::abandon()
+{
+    if (!abandoned_.exchange(true))
+        sw_request_abandon(request_);
+}
+
+void Transfer::release_resources()
+{
+    letGo();
+    future_.reset();
+}
+
+// The last handle has gone.
+void Transfer::letGo()
+{
+    if (givenUp_ && !claimed_)
+        abandon();
+    if (!request_ || !hasEnded(request_))
+        return;
+    // A weak reference may outlast this, and the retry must not find the memory on loan.
+    Unclaimed released;
+    std::lock_guard state(state_);
+    loan_.end();
+    released = std::move(unclaimed_);
+}
+
+bool Transfer::cancel()
+{
+    int withdrawn = 0;
+    check(sw_request_cancel(request_, &withdrawn));
+    if (withdrawn && hasEnded(request_)) {
+        settle();
+        claim();
+    }
+    return withdrawn;
 }
 
 // ---- Ending ----
 
-// A CUDA copy goes on the current stream, which must already follow the transfer. Once that has
-// ended it can go `aside`, where it queues behind none of the program's work.
+// Unless it goes `aside`, the current stream must already follow the transfer.
 void Transfer::unpackOnce(bool aside)
 {
     Holdings done;
@@ -145,17 +263,18 @@ void Transfer::unpackOnce(bool aside)
     std::exception_ptr error;
     std::optional<GpuEvent> event;
     try {
-        c10::OptionalStreamGuard guard;
-        RelaxedCapture relaxed(device_);
-        if (aside && device_.is_cuda())
-            guard.reset_stream(privateStream(device_));
-        if (auto copied = unpack(holdings_.packed, holdings_.target))
+        {
+            std::lock_guard state(state_);
+            if (loan_.hasMoved())
+                std::rethrow_exception(Loan::movedError());
+        }
+        if (auto copied = unpack(holdings_.packed, holdings_.target, aside))
             event.emplace(std::move(*copied));
     } catch (...) {
         error = std::current_exception();
     }
     std::lock_guard state(state_);
-    unpackError_ = error;
+    landingError_ = error;
     if (event)
         unpacked_.emplace(std::move(*event));
     done.packed = std::move(holdings_.packed);
@@ -166,7 +285,7 @@ void Transfer::unpackOnce(bool aside)
 void Transfer::settle()
 {
     bool received = sw_request_status(request_) == SW_OK;
-    if (received && isStrided_)
+    if (received && isStrided_ && !abandoned_)
         unpackOnce(true);
     Holdings released;
     {
@@ -176,6 +295,10 @@ void Transfer::settle()
         std::lock_guard state(state_);
         if (std::exchange(settled_, true))
             return;
+        if (opType_ == c10d::OpType::SEND)
+            loan_.end();
+        else if (received && !isStrided_ && loan_.hasMoved())
+            landingError_ = Loan::movedError();
         released = std::move(holdings_);
     }
     announceEnd();
@@ -198,19 +321,56 @@ void Transfer::completeFuture()
             std::rethrow_exception(error);
         if (unpacked_)
             unpacked_->blockCurrentStream();
-        future_->markCompleted(result());
+        std::vector<at::Tensor> tensors = result();
+        claim(); // before a callback can use the tensor
+        future_->markCompleted(std::move(tensors));
     } catch (...) {
+        claim();
         future_->setErrorIfNeeded(std::current_exception());
     }
-    forgetResult();
 }
 
-void Transfer::forgetResult()
+// Nothing shows when a future is being waited for, so its timeout runs from when it was asked for.
+// True while there is more to watch.
+bool Transfer::expireFuture(Clock::time_point deadline)
 {
-    at::Tensor released;
+    bool due = Clock::now() >= deadline;
     std::lock_guard state(state_);
-    if (!future_ || future_->completed())
-        released = std::move(unclaimedResult_);
+    if (futureClaimed_ || !due)
+        return !futureClaimed_;
+    finisher::runCallbacks(group_, [self = c10::intrusive_ptr<Transfer>::reclaim_copy(this)] {
+        char report[4096] = "";
+        sw_request_explain(self->request_, report, sizeof report);
+        {
+            std::lock_guard lock(self->state_);
+            if (hasEnded(self->request_) || std::exchange(self->futureClaimed_, true))
+                return;
+        }
+        self->setGivenUp(true);
+        if (self.use_count() == 1) // there is no handle, and the retry may follow the error at once
+            self->letGo();
+        self->future_->setErrorIfNeeded(makeError(
+            c10::str("a future timed out after ",
+                     std::chrono::duration<double>(self->timeout()).count(), " s\n", report),
+            SW_ERR_TIMEOUT));
+    });
+    return false;
+}
+
+// The caller has learnt of the end, or its stream follows the transfer.
+void Transfer::claim()
+{
+    Unclaimed released;
+    std::lock_guard state(state_);
+    if (!std::exchange(claimed_, true) && unclaimed_.result.defined() && !abandoned_ &&
+        sw_request_status(request_) <= SW_PENDING)
+        noteWriteEnded(unclaimed_.result);
+    if (settled_)
+        loan_.end();
+    else
+        loan_.endOnCurrentStream();
+    if (!future_ || futureClaimed_)
+        released = std::move(unclaimed_);
 }
 
 // ---- The handle ----
@@ -221,6 +381,7 @@ bool Transfer::wait(Timeout timeout)
     bool timed = timeout != kNoTimeout;
     int64_t milliseconds = (timed ? timeout : this->timeout()).count();
     sw_status_t status;
+    long tick = coarseTick();
     {
         Waiting waiting(this);
         status = device_.is_cuda() && !timed
@@ -228,20 +389,29 @@ bool Transfer::wait(Timeout timeout)
                                               milliseconds)
                      : sw_request_wait(request_, milliseconds);
     }
+    // Python would raise a Ctrl-C that came just before the message, with the message taken.
+    if (status == SW_OK && canBeWithdrawn() && coarseTick() != tick)
+        status = pollSignals();
     std::string cause = status == SW_OK ? "" : sw_last_error();
+    if (status == SW_ERR_TIMEOUT || status == SW_ERR_INTERRUPTED)
+        status = onFailedWait(status);
+    else if (followed_)
+        setGivenUp(false);
     if (status == SW_OK && isStrided_)
         unpackOnce(false);
-    if (hasEnded(request_)) {
+    bool ended = hasEnded(request_);
+    if (ended) {
         settle();
         completeFuture();
     }
-    if (status != SW_ERR_TIMEOUT && status != SW_ERR_INTERRUPTED)
-        forgetResult();
+    if (status == SW_OK ||
+        (ended && (abandoned_ || (status != SW_ERR_TIMEOUT && status != SW_ERR_INTERRUPTED))))
+        claim();
     if (c10d::allow_inflight_collective_as_graph_input())
         c10d::unregister_work(c10::intrusive_ptr<c10d::Work>::unsafe_reclaim_from_nonowning(this));
     check(status, cause);
-    if (unpackError_)
-        std::rethrow_exception(unpackError_);
+    if (landingError_)
+        std::rethrow_exception(landingError_);
     if (unpacked_)
         unpacked_->blockCurrentStream();
     return true;
@@ -266,7 +436,7 @@ bool Transfer::isCompleted()
         if (!settled_ || (unpacked_ && !unpacked_->hasPassed()))
             return false;
     }
-    forgetResult();
+    claim();
     return true;
 }
 
@@ -277,10 +447,10 @@ bool Transfer::isSuccess() const
 
 std::exception_ptr Transfer::exception() const
 {
-    if (sw_request_status(request_) > SW_PENDING)
-        return makeError(sw_last_error());
+    if (sw_status_t status = sw_request_status(request_); status > SW_PENDING)
+        return makeError(sw_last_error(), status);
     std::lock_guard state(state_);
-    return unpackError_;
+    return landingError_;
 }
 
 int Transfer::sourceRank() const
@@ -307,10 +477,20 @@ c10::intrusive_ptr<c10::ivalue::Future> Transfer::getFuture()
         follow();
     else if (!followed_)
         settle();
+    bool first;
     {
         std::lock_guard state(state_);
-        if (!future_)
+        if ((first = !future_))
             future_ = makeFuture(device_);
+    }
+    setGivenUp(false);
+    if (first && status == SW_PENDING && timeout() > Timeout::zero() &&
+        timeout() < kLongestTimeout) {
+        c10::weak_intrusive_ptr<Transfer> weak(c10::intrusive_ptr<Transfer>::reclaim_copy(this));
+        finisher::repeat([weak, deadline = Clock::now() + timeout()] {
+            c10::intrusive_ptr<Transfer> self = weak.lock();
+            return self && self->expireFuture(deadline);
+        });
     }
     completeFuture();
     return future_;

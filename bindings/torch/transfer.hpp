@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "gpu.hpp"
+#include "loan.hpp"
 #include "stagewire.h"
 #include "work.hpp"
 
@@ -28,8 +29,16 @@ public:
 
     using Work::Work;
     ~Transfer() override;
+    // Comes before the destructor if weak references are left when the last handle goes.
+    void release_resources() override;
 
     sw_request_t *request() const { return request_; }
+
+    // These two are called without the GIL. The first says whether it withdrew a receive or
+    // barrier.
+    bool cancel();
+    // As after a failed wait: dropping the handle will withdraw it.
+    void giveUp() { setGivenUp(true); }
 
     bool wait(Timeout timeout) override;
     void synchronize() override;
@@ -47,18 +56,33 @@ private:
         at::Tensor packed, target; // a strided receive, until it is unpacked
     };
 
+    // Of a receive, kept until its caller has learnt of it: this may be the tensor's only owner,
+    // and the message may have to be given back.
+    struct Unclaimed {
+        at::Tensor result;
+        c10::Storage storage, packed;
+    };
+
     void remember(const at::Tensor &tensor);
-    void afterPosting();
+    void afterPosting(const sw_group_t *group, const at::Tensor &dense);
     void follow();
     static void onCompletion(sw_request_t *request, sw_status_t outcome, void *context);
 
     void unpackOnce(bool aside);
     void settle();
     void completeFuture();
-    void forgetResult();
+    bool expireFuture(std::chrono::steady_clock::time_point deadline);
+    void claim();
+
+    bool canBeWithdrawn() const { return opType_ != c10d::OpType::SEND; }
+    void setGivenUp(bool givenUp);
+    sw_status_t onFailedWait(sw_status_t status);
+    void abandon();
+    void letGo();
 
     sw_request_t *request_ = nullptr;
-    std::atomic<bool> followed_ = false;
+    uint64_t group_ = 0; // tells groups apart
+    std::atomic<bool> followed_ = false, abandoned_ = false;
     c10::Device device_{c10::kCPU};
     bool isStrided_ = false; // a receive that lands in a dense copy first
 
@@ -66,10 +90,13 @@ private:
     mutable std::mutex state_;
     Holdings holdings_;
     std::optional<GpuEvent> unpacked_;
-    std::exception_ptr unpackError_;
-    bool settled_ = false;
-    // A received tensor is kept until its caller has learnt of it, in case this is its only owner.
-    at::Tensor unclaimedResult_;
+    std::exception_ptr landingError_; // the message came, but the tensor cannot have it
+    bool settled_ = false, claimed_ = false, givenUp_ = false;
+    // While the library has yet to call back, so that dropping the handle cancels nothing.
+    c10::intrusive_ptr<Transfer> self_;
+    bool calledBack_ = false;
+    Unclaimed unclaimed_;
+    Loan loan_; // after the storage that it needs
     std::optional<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> result_;
     c10::intrusive_ptr<c10::ivalue::Future> future_;
     bool futureClaimed_ = false;

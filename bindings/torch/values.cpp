@@ -2,6 +2,7 @@
 
 #include <torch/csrc/autograd/python_variable.h>
 
+#include "loan.hpp"
 #include "tensors.hpp"
 
 namespace stagewire {
@@ -107,6 +108,8 @@ void Flattened::addTensor(py::handle object)
     const char *problem = keysEntered_ ? "a tensor cannot be a key" : whyUnsupported(tensor);
     if (problem)
         throw py::type_error(c10::str("stagewire: ", place(), ": ", problem));
+    if (forSending_)
+        Loan::check(tensor, isDense(tensor) ? Loan::Use::Send : Loan::Use::Pack);
     tensors_.push_back(!forSending_ || isDense(tensor) ? tensor : pack(tensor));
     sw_item_t &item = addItem(SW_KIND_TENSOR);
     if (forSending_)

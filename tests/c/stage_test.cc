@@ -66,19 +66,67 @@ TEST_P(Stages, CombinedVerbsWorkPastTheBudgetAndStopAtTheEndsOfALine)
     });
 }
 
-TEST_P(Stages, ABlockingVerbThatTimesOutGivesItsTensorBack)
+TEST_P(Stages, ABlockingVerbThatTimesOutGivesItsTensorBackAndLosesNothing)
 {
     Job{2, GetParam()}.run([](Rank &me) {
-        sw_stage_t stage = stageOf(me, 1, false, me.rank, me.rank == 0 ? kPatience : 20);
-        Buffer &buffer = me.buffer(kSmall);
-        if (me.rank == 1) {
-            EXPECT_ERROR(sw_recv_forward(&stage, &buffer.tensor, nullptr), SW_ERR_TIMEOUT,
-                         "from rank 0 going forward from stage 0");
+        sw_stage_t stage = stageOf(me, 1, false, me.rank),
+                   hasty = stageOf(me, 1, false, me.rank, 20);
+        if (me.rank == 0) {
+            me.meet();
+            for (int seed : {1, 2})
+                EXPECT_OK(sw_send_forward(&stage, &me.buffer(kSmall, seed).tensor, nullptr));
+            return;
+        }
+        Buffer &first = me.buffer(kSmall), &buffer = me.buffer(kSmall);
+        EXPECT_ERROR(sw_recv_forward(&hasty, &first.tensor, nullptr), SW_ERR_TIMEOUT,
+                     "from rank 0 going forward from stage 0");
+        me.meet();
+        for (int seed : {1, 2}) {
+            EXPECT_OK(sw_recv_forward(&stage, &buffer.tensor, nullptr));
+            EXPECT_TRUE(buffer.holds(seed));
+        }
+        EXPECT_TRUE(first.holds(kBlank));
+    });
+}
+
+TEST_P(Stages, ABlockingVerbThatCannotGiveItsSentTensorBackAbortsTheGroup)
+{
+    Job{2, GetParam(), GetParam().budget(2)}.run([](Rank &me) {
+        sw_stage_t stage = stageOf(me, 1, false, me.rank, me.rank == 0 ? 20 : kPatience);
+        if (me.rank == 0) {
+            EXPECT_ERROR(sw_send_forward(&stage, &me.buffer(kLarge).tensor, nullptr),
+                         SW_ERR_TIMEOUT, "going forward from stage 0");
             EXPECT_ERROR(sw_group_check(me.group.get()), SW_ERR_TIMEOUT, "the group has failed");
         } else {
-            EXPECT_ERROR(sw_recv_backward(&stage, &buffer.tensor, nullptr), SW_ERR_PEER_DIED,
-                         "going backward to stage 0: rank 1 aborted");
+            EXPECT_ERROR(me.wait(me.irecv(me.buffer(1), 0)), SW_ERR_PEER_DIED, "rank 0 aborted");
         }
+    });
+}
+
+TEST_P(Stages, AVerbThatHadSentWhenItTimedOutDoesNotSendAgain)
+{
+    Job{2, GetParam()}.run([](Rank &me) {
+        sw_stage_t stage = stageOf(me, 1, false, me.rank),
+                   hasty = stageOf(me, 1, false, me.rank, 500);
+        Buffer &in = me.buffer(kSmall);
+        auto out = [&](int seed) { return &me.buffer(kSmall, seed).tensor; };
+        if (me.rank == 1) {
+            EXPECT_OK(sw_recv_forward(&stage, &in.tensor, nullptr));
+            me.meet();
+            EXPECT_OK(sw_send_backward_recv_forward(&stage, out(3), &in.tensor, nullptr));
+            EXPECT_TRUE(in.holds(2));
+            EXPECT_OK(sw_send_backward(&stage, out(4), nullptr));
+            return;
+        }
+        EXPECT_ERROR(sw_send_forward_recv_backward(&hasty, out(1), &in.tensor, nullptr),
+                     SW_ERR_TIMEOUT, "going backward");
+        me.meet();
+        EXPECT_ERROR(sw_send_forward_recv_backward(&stage, out(1), &in.tensor, nullptr),
+                     SW_ERR_INVALID, "had already sent");
+        EXPECT_OK(sw_recv_backward(&stage, &in.tensor, nullptr));
+        EXPECT_TRUE(in.holds(3));
+        EXPECT_OK(sw_send_forward_recv_backward(&stage, out(2), &in.tensor, nullptr));
+        EXPECT_TRUE(in.holds(4));
     });
 }
 
@@ -93,6 +141,53 @@ TEST_P(Stages, ADeathEndsAVerbThatAlsoWaitsForALiveRank)
         EXPECT_ERROR(sw_exchange(&stage, &both, nullptr), SW_ERR_PEER_DIED,
                      me.rank ? "rank 2 died" : "rank 1 aborted");
         EXPECT_LT(me.secondsSinceDeath(), 2);
+    });
+}
+
+sw_status_t forward(uint64_t pipeline, const sw_stage_t &stage, const Buffer *out, const Buffer *in)
+{
+    sw_transfers_t transfers{
+        {out ? &out->tensor : nullptr, nullptr}, {}, {in ? &in->tensor : nullptr, nullptr}, {}};
+    return sw_pipeline_exchange(pipeline, &stage, &transfers, nullptr);
+}
+
+TEST_P(Stages, OfDifferentPipelinesShareNoQueue)
+{
+    Job{2, GetParam()}.run([](Rank &me) {
+        sw_stage_t stage = stageOf(me, 1, true, me.rank);
+        const char *names[] = {nullptr, nullptr, "draft", "target"};
+        uint64_t pipelines[4];
+        for (int i : {0, 1, 2 + me.rank, 3 - me.rank})
+            ASSERT_OK(sw_pipeline_open(me.group.get(), names[i], &stage.placement, &pipelines[i]));
+        for (int i = 0; i < 4; i++)
+            EXPECT_OK(forward(pipelines[i], stage, &me.buffer(kSmall, i), nullptr));
+        Buffer &in = me.buffer(kSmall);
+        for (int i = 3; i > 0; i--) {
+            EXPECT_OK(forward(pipelines[i], stage, nullptr, &in));
+            EXPECT_TRUE(in.holds(i));
+        }
+        EXPECT_OK(sw_recv_forward(&stage, &in.tensor, nullptr));
+        EXPECT_TRUE(in.holds(0));
+    });
+}
+
+TEST(Pipeline, ThatOneRankPlacesDifferentlyFailsOnAllAndSparesTheOthers)
+{
+    Job{5}.run([](Rank &me) {
+        sw_stage_t agreed = stageOf(me, 1, true, me.rank),
+                   disputed = stageOf(me, me.rank == 4 ? 2 : 1, true, me.rank);
+        uint64_t good, bad;
+        ASSERT_OK(sw_pipeline_open(me.group.get(), "loss", &disputed.placement, &bad));
+        ASSERT_OK(sw_pipeline_open(me.group.get(), nullptr, &agreed.placement, &good));
+        Buffer &in = me.buffer(kSmall);
+        for (int attempt = 0; attempt < 2; attempt++)
+            EXPECT_ERROR(forward(bad, disputed, nullptr, &in), SW_ERR_MISMATCH,
+                         "rank 4 has stages_per_rank=2");
+        EXPECT_OK(forward(good, agreed, &me.buffer(kSmall, me.rank), &in));
+        EXPECT_TRUE(in.holds((me.rank + 4) % 5));
+        disputed.placement.ring = 0;
+        EXPECT_ERROR(sw_pipeline_open(me.group.get(), "loss", &disputed.placement, &bad),
+                     SW_ERR_INVALID, "Choose another name");
     });
 }
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from stagewire._counters import Counters, counters
+    from stagewire._exceptions import MismatchError, PeerError, TimeoutError
     from stagewire._handles import Handle, WaitQueue
     from stagewire._pipeline import Pipeline, Placement, Stage
     from stagewire._ring_exchange import enable_ring_exchange
@@ -17,9 +18,12 @@ if TYPE_CHECKING:
 __all__ = [
     "Counters",
     "Handle",
+    "MismatchError",
+    "PeerError",
     "Pipeline",
     "Placement",
     "Stage",
+    "TimeoutError",
     "WaitQueue",
     "counters",
     "enable_ring_exchange",
@@ -28,11 +32,12 @@ __all__ = [
     "recv",
     "send",
 ]
+_MODULES = "_handles", "_values", "_pipeline", "_ring_exchange", "_counters", "_exceptions"
 
 
 def __getattr__(name: str) -> object:
     if name in __all__:
-        for module in ("_handles", "_values", "_pipeline", "_ring_exchange", "_counters"):
+        for module in _MODULES:
             defined = vars(importlib.import_module(f"{__name__}.{module}"))
             globals().update({key: defined[key] for key in __all__ if key in defined})
         return globals()[name]

@@ -15,15 +15,22 @@ from stagewire._groups import Group
 
 Timeout = float | timedelta | None
 
+_FOR_EVER = timedelta(days=36_500)  # infinity does not convert, and timedelta.max overflows
+
 
 def _as_duration(timeout: Timeout) -> timedelta | None:
-    if timeout is None or isinstance(timeout, timedelta):
-        return timeout
-    return timedelta(seconds=min(timeout, 1e9))  # infinity does not convert
+    if timeout is None:
+        return None
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    return timedelta(seconds=min(max(seconds, 0), _FOR_EVER.total_seconds()))
 
 
 class Handle:
-    """A send, receive or stage verb in flight. Dropping it cancels nothing."""
+    """A send, receive or stage verb in flight.
+
+    Dropping it cancels nothing, unless its last wait timed out or was interrupted or cancelled.
+    Then its receives are withdrawn, and their values go to the next.
+    """
 
     def __init__(self, exchange: Any, group: Group) -> None:
         self._exchange = exchange
@@ -41,6 +48,21 @@ class Handle:
             self._values = values
         return self._values[0] if len(self._values) == 1 else tuple(self._values) or None
 
+    def _finish(self, timeout: Timeout) -> Any:
+        """wait(), for a caller that never sees this handle."""
+        try:
+            return self.wait(timeout)
+        except BaseException:
+            self._exchange.abandon()
+            raise
+
+    def cancel(self) -> bool:
+        """Withdraw a pending receive, so that its value goes to the next. Says whether it did.
+
+        If not, wait() gives the outcome as ever. A verb's sends go on either way.
+        """
+        return bool(self._exchange.cancel())
+
     def is_completed(self) -> bool:
         """Whether wait() would return or raise at once."""
         return bool(self._exchange.is_completed())
@@ -51,15 +73,29 @@ class Handle:
         rank = self._exchange.source()
         return None if rank < 0 else self._group.job_ranks[rank]
 
+    @property
+    def _asyncio_future_blocking(self) -> None:
+        """asyncio.isfuture() reads this before a task is made, which may then never start."""
+        self._exchange._give_up()
+
     def __await__(self) -> Generator[Any, None, Any]:
+        if self.is_completed():
+            return self.wait()
         loop, done = asyncio.get_running_loop(), asyncio.Event()
 
         def notify() -> None:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(done.set)
 
-        self._exchange.when_done(notify)
-        yield from done.wait().__await__()
+        ticket = self._exchange.begin_await(notify)
+        try:
+            yield from done.wait().__await__()
+        except BaseException as error:
+            self._exchange._give_up()
+            _shim.load().note_failure(error)
+            raise
+        finally:
+            self._exchange.end_await(ticket)
         return self.wait()
 
 
@@ -67,9 +103,15 @@ class WaitQueue:
     """Handles of stagewire, dist.isend and dist.irecv, given back as they complete."""
 
     def __init__(self) -> None:
+        self._last_wait_failed = False
         self._queue = _shim.load().Queue()
         self._handles: dict[int, Handle | dist.Work] = {}
         self._keys = itertools.count()
+
+    def __del__(self) -> None:
+        if self._last_wait_failed:
+            for handle in self._handles.values():
+                getattr(handle, "_exchange", handle)._give_up()  # type: ignore[union-attr]
 
     def __len__(self) -> int:
         return len(self._handles)
@@ -91,7 +133,9 @@ class WaitQueue:
             raise
 
     def _take(self, timeout: timedelta | None) -> tuple[int, Handle | dist.Work, Any]:
+        self._last_wait_failed = True
         key = self._queue.wait_any(timeout)
+        self._last_wait_failed = False
         handle = self._handles.pop(key)
         try:
             result = handle.wait()

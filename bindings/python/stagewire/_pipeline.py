@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 
 from stagewire import _groups, _shim
-from stagewire._handles import Handle
+from stagewire._handles import Handle, Timeout
 
 
 class Placement:
@@ -38,20 +39,36 @@ class Placement:
 
 
 class Pipeline(Placement):
-    """A placement over a group's ranks, with this rank's `stages`. Making one sends nothing."""
+    """A placement over a group's ranks, with this rank's `stages` and queues of its own.
+
+    The ranks' pipelines belong together if they have the same `name`, or else by the order in which
+    those with none are made in the group. Making one waits for no rank.
+    """
 
     def __init__(
         self,
-        group: ProcessGroup | None = None,
+        group: ProcessGroup | DeviceMesh | None = None,
         stages_per_rank: int = 1,
         placement: str = "loop",
         ring: bool = False,
+        *,
+        name: str | None = None,
     ) -> None:
+        if isinstance(group, DeviceMesh):
+            if group.ndim != 1:
+                raise ValueError(
+                    f"stagewire: the mesh has {group.ndim} dimensions; "
+                    'pass the pipeline\'s alone, such as mesh["pp"]'
+                )
+            group = group.get_group()
+        if name is not None and (not isinstance(name, str) or "\0" in name):
+            raise ValueError(f"stagewire: name is {name!r}, but must be text with no NUL")
         found = _groups.find(group)
         super().__init__(len(found.job_ranks), stages_per_rank, placement, ring)
         self._job_ranks = found.job_ranks
+        queues = self._placement.open(found.backend, name)
         self.stages = tuple(
-            Stage(found, self._placement, index, self.num_stages)
+            Stage(found, queues, self._placement, index, self.num_stages)
             for index in self.stages_of(found.backend.rank())
         )
 
@@ -63,11 +80,14 @@ class Stage:
     """One of this rank's stages. Forward leads to the next stage, and backward to the previous.
 
     A verb returns what it received, or with `async_op=True` a Handle. Past the ends of a line a
-    send does nothing and a receive gives None. `out` is as for stagewire.recv().
+    send does nothing and a receive gives None. `out` and `timeout` are as for stagewire.recv().
     """
 
-    def __init__(self, group: _groups.Group, placement: Any, index: int, count: int) -> None:
+    def __init__(
+        self, group: _groups.Group, queues: int, placement: Any, index: int, count: int
+    ) -> None:
         self._group = group
+        self._queues = queues
         self._placement = placement
         self.index = index
         self.is_first = index == 0
@@ -76,44 +96,57 @@ class Stage:
     def __repr__(self) -> str:
         return f"Stage({self.index})"
 
-    def _exchange(self, async_op: bool, **transfers: Any) -> Any:
+    def _exchange(self, async_op: bool, timeout: Timeout, **transfers: Any) -> Any:
+        if async_op and timeout is not None:
+            raise ValueError(
+                "stagewire: with async_op=True, give the timeout to the handle's wait()"
+            )
         exchange = _shim.load().exchange(
-            self._group.backend, self._placement, self.index, transfers, torch.cuda.is_initialized()
+            self._group.backend,
+            self._queues,
+            self._placement,
+            self.index,
+            transfers,
+            torch.cuda.is_initialized(),
         )
         handle = Handle(exchange, self._group)
-        return handle if async_op else handle.wait()
+        return handle if async_op else handle._finish(timeout)
 
-    def send_forward(self, value: Any, *, async_op: bool = False) -> Any:
-        return self._exchange(async_op, send_forward=value)
+    def send_forward(self, value: Any, *, async_op: bool = False, timeout: Timeout = None) -> Any:
+        return self._exchange(async_op, timeout, send_forward=value)
 
-    def recv_forward(self, *, out: Any = None, async_op: bool = False) -> Any:
-        return self._exchange(async_op, recv_forward=out)
+    def recv_forward(
+        self, *, out: Any = None, async_op: bool = False, timeout: Timeout = None
+    ) -> Any:
+        return self._exchange(async_op, timeout, recv_forward=out)
 
-    def send_backward(self, value: Any, *, async_op: bool = False) -> Any:
-        return self._exchange(async_op, send_backward=value)
+    def send_backward(self, value: Any, *, async_op: bool = False, timeout: Timeout = None) -> Any:
+        return self._exchange(async_op, timeout, send_backward=value)
 
-    def recv_backward(self, *, out: Any = None, async_op: bool = False) -> Any:
-        return self._exchange(async_op, recv_backward=out)
+    def recv_backward(
+        self, *, out: Any = None, async_op: bool = False, timeout: Timeout = None
+    ) -> Any:
+        return self._exchange(async_op, timeout, recv_backward=out)
 
     def send_forward_recv_backward(
-        self, value: Any, *, out: Any = None, async_op: bool = False
+        self, value: Any, *, out: Any = None, async_op: bool = False, timeout: Timeout = None
     ) -> Any:
-        return self._exchange(async_op, send_forward=value, recv_backward=out)
+        return self._exchange(async_op, timeout, send_forward=value, recv_backward=out)
 
     def send_backward_recv_forward(
-        self, value: Any, *, out: Any = None, async_op: bool = False
+        self, value: Any, *, out: Any = None, async_op: bool = False, timeout: Timeout = None
     ) -> Any:
-        return self._exchange(async_op, send_backward=value, recv_forward=out)
+        return self._exchange(async_op, timeout, send_backward=value, recv_forward=out)
 
     def send_forward_recv_forward(
-        self, value: Any, *, out: Any = None, async_op: bool = False
+        self, value: Any, *, out: Any = None, async_op: bool = False, timeout: Timeout = None
     ) -> Any:
-        return self._exchange(async_op, send_forward=value, recv_forward=out)
+        return self._exchange(async_op, timeout, send_forward=value, recv_forward=out)
 
     def send_backward_recv_backward(
-        self, value: Any, *, out: Any = None, async_op: bool = False
+        self, value: Any, *, out: Any = None, async_op: bool = False, timeout: Timeout = None
     ) -> Any:
-        return self._exchange(async_op, send_backward=value, recv_backward=out)
+        return self._exchange(async_op, timeout, send_backward=value, recv_backward=out)
 
     def send_forward_backward_recv_forward_backward(
         self,
@@ -122,11 +155,13 @@ class Stage:
         *,
         out: tuple[Any, Any] = (None, None),
         async_op: bool = False,
+        timeout: Timeout = None,
     ) -> Any:
         """All four at once. Receives the pair (from the previous stage, from the next)."""
         from_previous, from_next = out
         return self._exchange(
             async_op,
+            timeout,
             send_forward=forward,
             send_backward=backward,
             recv_forward=from_previous,

@@ -15,7 +15,7 @@ def _ring_over(group: dist.ProcessGroup | None) -> Pipeline:
     """Made once for each group, since Megatron calls for every transfer."""
     chosen: Any = dist.group.WORLD if group is None else group
     if chosen not in _rings:
-        _rings[chosen] = Pipeline(chosen, ring=True)
+        _rings[chosen] = Pipeline(chosen, ring=True, name="ring_exchange")
     return _rings[chosen]
 
 
@@ -47,7 +47,7 @@ def ring_exchange(
                 f"stagewire: that neighbour in the ring is rank {neighbour}, not rank {named}"
             )
     stage._exchange(
-        False, **{verb: tensor for verb, tensor in transfers.items() if tensor is not None}
+        False, None, **{verb: tensor for verb, tensor in transfers.items() if tensor is not None}
     )
 
 

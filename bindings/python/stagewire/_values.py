@@ -6,7 +6,7 @@ import torch
 from torch.distributed import ProcessGroup
 
 from stagewire import _groups, _shim
-from stagewire._handles import Handle
+from stagewire._handles import Handle, Timeout
 
 
 def isend(value: Any, dst: int, group: ProcessGroup | None = None, tag: int = 0) -> Handle:
@@ -28,13 +28,25 @@ def irecv(
     return Handle(exchange, found)
 
 
-def send(value: Any, dst: int, group: ProcessGroup | None = None, tag: int = 0) -> None:
-    """isend(), and wait."""
-    isend(value, dst, group, tag).wait()
+def send(
+    value: Any,
+    dst: int,
+    group: ProcessGroup | None = None,
+    tag: int = 0,
+    *,
+    timeout: Timeout = None,
+) -> None:
+    """isend(), and wait. After a timeout the value is still on its way."""
+    isend(value, dst, group, tag).wait(timeout)
 
 
 def recv(
-    src: int | None = None, group: ProcessGroup | None = None, tag: int = 0, *, out: Any = None
+    src: int | None = None,
+    group: ProcessGroup | None = None,
+    tag: int = 0,
+    *,
+    out: Any = None,
+    timeout: Timeout = None,
 ) -> Any:
-    """irecv(), and wait for the value."""
-    return irecv(src, group, tag, out=out).wait()
+    """irecv(), and wait for the value. After a timeout or Ctrl-C it goes to the next receive."""
+    return irecv(src, group, tag, out=out)._finish(timeout)

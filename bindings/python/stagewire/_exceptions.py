@@ -1,0 +1,25 @@
+"""The errors that transfers raise. The shim makes them."""
+
+from torch.distributed import DistBackendError
+
+
+class TimeoutError(DistBackendError):
+    """A wait outlasted its timeout."""
+
+    __module__ = "stagewire"
+
+
+class MismatchError(DistBackendError):
+    """A message does not fit its receive, or the ranks disagree on a pipeline."""
+
+    __module__ = "stagewire"
+
+
+class PeerError(DistBackendError):
+    """A rank has died or left. `rank` is the global rank that was lost first."""
+
+    __module__ = "stagewire"
+
+    def __init__(self, message: str, rank: int = -1) -> None:
+        super().__init__(message)
+        self.rank = rank

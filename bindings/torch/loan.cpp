@@ -1,0 +1,190 @@
+#include "loan.hpp"
+
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <pthread.h>
+
+#include <atomic>
+#include <mutex>
+#include <unordered_map>
+
+#include "errors.hpp"
+#include "gpu.hpp"
+
+namespace stagewire {
+namespace {
+
+using Use = Loan::Use;
+
+// One allocation that is on loan.
+struct Block {
+    Loan::Records records;
+    int64_t longest = 0;
+    c10::StorageImpl *frozen = nullptr; // to be made resizable again
+    bool orphaned = false;              // its storage has let go of it
+};
+
+struct Ledger {
+    std::mutex mutex;
+    std::unordered_map<const void *, Block> blocks;
+    std::atomic<size_t> unseen = 0; // loans that the library does not know of
+    const c10::DeleterFnPtr plainFree = c10::GetDefaultCPUAllocator()->raw_deleter();
+};
+
+// Never destroyed, since tensors are freed during exit, and in a forked child.
+Ledger &ledger()
+{
+    static Ledger *const instance = [] {
+        auto unlock = [] { ledger().mutex.unlock(); };
+        pthread_atfork([] { ledger().mutex.lock(); }, unlock, unlock);
+        return new Ledger;
+    }();
+    return *instance;
+}
+
+// It stays a storage's deleter for good: changing back could race with a resize on another thread.
+void freeUnlessLent(void *memory)
+{
+    Ledger &all = ledger();
+    {
+        std::lock_guard lock(all.mutex);
+        if (auto block = all.blocks.find(memory); block != all.blocks.end()) {
+            block->second.orphaned = true;
+            return;
+        }
+    }
+    all.plainFree(memory);
+}
+
+// Other allocators recognise their memory by its deleter, so theirs must stay.
+void secure(c10::StorageImpl &storage, Block &block)
+{
+    at::DataPtr &memory = storage._mutable_data_ptr_no_checks();
+    if (memory.get_deleter() == freeUnlessLent ||
+        (memory.get() == memory.get_context() &&
+         memory.compare_exchange_deleter(ledger().plainFree, freeUnlessLent)))
+        return;
+    if (storage.resizable() && !block.frozen) {
+        storage.set_resizable(false);
+        block.frozen = &storage;
+    }
+}
+
+bool isUnseen(Use use)
+{
+    return use == Use::Place || use == Use::Unpack;
+}
+
+bool isSeen(Use use)
+{
+    return use == Use::Send || use == Use::Receive;
+}
+
+bool conflicts(Use use, Use pending)
+{
+    return isUnseen(pending) || use == Use::Unpack || (!isSeen(use) && pending == Use::Receive);
+}
+
+void checkOverlap(const at::Tensor &tensor, Use use)
+{
+    const void *memory = tensor.storage().data();
+    Footprint footprint(tensor);
+    std::lock_guard lock(ledger().mutex);
+    auto block = ledger().blocks.find(memory);
+    if (block == ledger().blocks.end())
+        return;
+    const Loan::Records &records = block->second.records;
+    for (auto each = records.upper_bound(footprint.start() - block->second.longest);
+         each != records.end() && each->first < footprint.end(); ++each) {
+        const Loan::Record &pending = each->second;
+        if (conflicts(use, pending.use) && footprint.mayOverlap(pending.footprint))
+            fail(c10::str("cannot ", use <= Use::Pack ? "send " : "receive into ", footprint.text(),
+                          ": that memory overlaps a pending transfer's (",
+                          pending.use == Use::Send ? "send of " : "recv into ",
+                          pending.footprint.text(), "). Wait for that first"));
+    }
+}
+
+} // namespace
+
+void Loan::check(const at::Tensor &tensor, Use use)
+{
+    if (tensor.numel() == 0 || tensor._is_zerotensor())
+        return;
+    int64_t needed = tensor.is_contiguous()
+                         ? (tensor.storage_offset() + tensor.numel()) * tensor.element_size()
+                         : Footprint(tensor).end();
+    if (size_t has = tensor.storage().nbytes(); has < static_cast<size_t>(needed))
+        fail(c10::str(Footprint(tensor).text(), " needs ", needed,
+                      " bytes of its storage, which has ", has, ". Was it freed or resized?"));
+    if (!isSeen(use) || ledger().unseen > 0)
+        checkOverlap(tensor, use);
+}
+
+Loan::Loan(const at::Tensor &tensor, Use use)
+{
+    if (tensor.numel() == 0)
+        return;
+    c10::StorageImpl *storage = tensor.storage().unsafeGetStorageImpl();
+    // A copy-on-write tensor gets its own memory now, not under the receive.
+    memory_ = use == Use::Send ? storage->data() : storage->mutable_data();
+    Footprint footprint(tensor);
+    Ledger &all = ledger();
+    std::lock_guard lock(all.mutex);
+    Block &block = all.blocks[memory_];
+    block.longest = std::max(block.longest, footprint.end() - footprint.start());
+    int64_t start = footprint.start();
+    record_ = block.records.emplace(start, Record{std::move(footprint), use});
+    if (isUnseen(use))
+        all.unseen++;
+    storage_ = storage;
+    secure(*storage, block);
+}
+
+Loan &Loan::operator=(Loan &&other) noexcept
+{
+    end();
+    storage_ = std::exchange(other.storage_, nullptr);
+    memory_ = other.memory_;
+    record_ = other.record_;
+    return *this;
+}
+
+void Loan::end() noexcept
+{
+    c10::StorageImpl *storage = std::exchange(storage_, nullptr);
+    if (!storage)
+        return;
+    Ledger &all = ledger();
+    std::unique_lock lock(all.mutex);
+    auto found = all.blocks.find(memory_);
+    Block &block = found->second;
+    if (isUnseen(record_->second.use))
+        all.unseen--;
+    block.records.erase(record_);
+    if (!block.records.empty())
+        return;
+    if (block.frozen == storage) // any other that shares the memory may be gone
+        storage->set_resizable(true);
+    bool orphaned = block.orphaned;
+    all.blocks.erase(found);
+    lock.unlock();
+    if (orphaned)
+        all.plainFree(const_cast<void *>(memory_));
+}
+
+void Loan::endOnCurrentStream()
+{
+    if (storage_ && storage_->device_type() == c10::kCUDA)
+        c10::impl::VirtualGuardImpl(c10::kCUDA)
+            .recordDataPtrOnStream(storage_->data_ptr(), currentStream(storage_->device()));
+    end();
+}
+
+std::exception_ptr Loan::movedError()
+{
+    return makeError("the storage of a receiving tensor was freed, resized or moved while the "
+                     "receive was pending");
+}
+
+} // namespace stagewire

@@ -1,0 +1,92 @@
+#include "retry.hpp"
+
+#include <frameobject.h>
+
+#include <string>
+#include <unordered_set>
+
+namespace stagewire::retry {
+namespace {
+
+namespace py = pybind11;
+
+// Needs the GIL.
+py::object &failures()
+{
+    static auto *const set = new py::object; // never destroyed, since Python may be gone by then
+    if (!*set)
+        *set = py::module_::import("weakref").attr("WeakSet")();
+    return *set;
+}
+
+// Clearing the frame of a generator or a coroutine that is only suspended would close it.
+bool belongsToGenerator(py::handle frame)
+{
+    auto *raw = reinterpret_cast<PyFrameObject *>(frame.ptr());
+#if PY_VERSION_HEX >= 0x030B0000
+    return static_cast<bool>(py::reinterpret_steal<py::object>(PyFrame_GetGenerator(raw)));
+#else
+    return raw->f_gen != nullptr;
+#endif
+}
+
+void clearFramesOf(py::handle exception, std::unordered_set<PyObject *> &seen)
+{
+    if (exception.is_none() || !seen.insert(exception.ptr()).second)
+        return;
+    for (py::object entry = exception.attr("__traceback__"); !entry.is_none();
+         entry = entry.attr("tb_next")) {
+        py::object frame = entry.attr("tb_frame");
+        if (belongsToGenerator(frame))
+            continue;
+        if (PyObject *cleared = PyObject_CallMethod(frame.ptr(), "clear", nullptr))
+            Py_DECREF(cleared);
+        else
+            PyErr_Clear(); // it is still running
+    }
+    clearFramesOf(exception.attr("__cause__"), seen);
+    clearFramesOf(exception.attr("__context__"), seen);
+}
+
+} // namespace
+
+bool BlockingCall::isActive()
+{
+    if (depth_ > 0 || !Py_IsInitialized())
+        return depth_ > 0;
+    py::gil_scoped_acquire gil;
+    py::handle frame = reinterpret_cast<PyObject *>(PyEval_GetFrame());
+    if (!frame || !frame.attr("f_globals")
+                       .attr("get")("__name__")
+                       .equal(py::str("torch.distributed.distributed_c10d")))
+        return false;
+    auto function = frame.attr("f_code").attr("co_name").cast<std::string>();
+    return function == "recv" || function == "barrier";
+}
+
+void noteFailure()
+{
+    hasFailures = true;
+}
+
+void noteFailure(py::handle exception)
+{
+    if (PyType_SUPPORTS_WEAKREFS(Py_TYPE(exception.ptr()))) // KeyboardInterrupt does not
+        failures().attr("add")(exception);
+    noteFailure();
+}
+
+void clearFinishedFrames()
+{
+    if (!hasFailures.exchange(false) || !Py_IsInitialized())
+        return;
+    py::gil_scoped_acquire gil;
+    py::list exceptions(failures());
+    failures().attr("clear")();
+    exceptions.append(py::module_::import("sys").attr("exc_info")()[py::int_(1)]);
+    std::unordered_set<PyObject *> seen;
+    for (py::handle exception : exceptions)
+        clearFramesOf(exception, seen);
+}
+
+} // namespace stagewire::retry

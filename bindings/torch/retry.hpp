@@ -1,0 +1,42 @@
+// Finds out that a program has given up a receive or a barrier, before it posts the retry.
+//
+// Dropping the handle says so, but an exception's traceback keeps the handle for as long as the
+// exception lives, and the retry is often made from the `except` block.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <atomic>
+
+namespace stagewire::retry {
+
+// While it lives, this thread's waits are for handles that the program never sees.
+class BlockingCall {
+public:
+    BlockingCall() { depth_++; }
+    ~BlockingCall() { depth_--; }
+    BlockingCall(const BlockingCall &) = delete;
+    BlockingCall &operator=(const BlockingCall &) = delete;
+
+    // Inside one of these, or inside torch's recv() or barrier(). May take the GIL.
+    static bool isActive();
+
+private:
+    static inline thread_local int depth_;
+};
+
+// A wait has failed. The second needs the GIL, and does not keep the exception alive.
+void noteFailure();
+void noteFailure(pybind11::handle exception);
+
+inline std::atomic<bool> hasFailures;
+void clearFinishedFrames();
+
+// Before a post: drops the handles that only such tracebacks hold. May take the GIL.
+inline void dropStaleHandles()
+{
+    if (hasFailures.load(std::memory_order_relaxed))
+        clearFinishedFrames();
+}
+
+} // namespace stagewire::retry
