@@ -148,6 +148,8 @@ def main():
         {"cpu": CPU_SUITES, "cuda": GPU_SUITES}.get(options.device, SUITES)
     )
     to_measure = [] if options.saved else names
+    if not options.suites and not torch_transfers.nccl_can_share_a_card():
+        to_measure = [name for name in to_measure if name != "gpu-shared"]
     if GPU_SUITES.keys() & to_measure and not torch.cuda.is_available():
         if options.suites or options.device:
             sys.exit("PyTorch finds no GPU")

@@ -159,9 +159,13 @@ def measure_gpu_hosts(options):
     return measure_beside("nccl", TCP, torch_ranks.share_one_card, options)
 
 
+def nccl_can_share_a_card():
+    return torch.cuda.is_available() and torch.cuda.nccl.version() >= (2, 30)
+
+
 def measure_gpu_shared(options):
     """NCCL's other way to run on one card."""
-    if torch.cuda.nccl.version() < (2, 30):
+    if not nccl_can_share_a_card():
         raise CommandError("this NCCL has no mode for ranks that share a card")
     settings = {"NCCL_MULTI_RANK_GPU_ENABLE": "1"}
     return measure_beside("nccl", settings, torch_ranks.first_card, options)
