@@ -104,19 +104,17 @@ sw_text_t sw_accord_text(const sw_group_t *group, uint64_t pipeline)
 
 /* ---- Comparing ---- */
 
-/* -1 past the group's ends. */
 static int rank_on(const sw_group_t *group, int side)
 {
-    int rank = group->rank + side - OURS;
-    return rank < group->size ? rank : -1;
+    return (group->rank + side - OURS + group->size) % group->size;
 }
 
 static void tell_neighbours(sw_group_t *group, sw_control_t frame, const char *text)
 {
-    for (int side = BELOW; side <= ABOVE; side += ABOVE - BELOW) {
-        int rank = rank_on(group, side);
-        if (rank >= 0 && group->members[rank].presence == SW_MEMBER_PRESENT)
-            sw_group_tell_more(group, rank, frame, text, strlen(text));
+    int ranks[] = {rank_on(group, BELOW), rank_on(group, ABOVE)};
+    for (int i = 0; i < SW_MIN(2, group->size - 1); i++) {
+        if (group->members[ranks[i]].presence == SW_MEMBER_PRESENT)
+            sw_group_tell_more(group, ranks[i], frame, text, strlen(text));
     }
 }
 
@@ -158,7 +156,7 @@ static void compare(sw_group_t *group, accord_t *accord)
     uint64_t pipeline = accord->by_pipeline.key[0];
     bool settled = declared[OURS] != 0;
     for (int side = BELOW; declared[OURS] && side < SIDES; side++) {
-        settled &= declared[side] || rank_on(group, side) < 0;
+        settled &= declared[side] || group->size == 1;
         if (!declared[side] || declared[side] == declared[OURS])
             continue;
         sw_text_t text = {""};
@@ -207,7 +205,7 @@ sw_status_t sw_accord_declare(sw_group_t *group, const char *name, const sw_plac
 
 bool sw_accord_on_frame(sw_group_t *group, const sw_control_t *frame, const char *body, size_t size)
 {
-    if (abs(frame->index - group->rank) != 1 || frame->count >> SW_PIPELINE_BITS)
+    if (frame->count >> SW_PIPELINE_BITS)
         return false;
     accord_t *accord = get(group, frame->count);
     if (!accord) {
@@ -215,7 +213,10 @@ bool sw_accord_on_frame(sw_group_t *group, const sw_control_t *frame, const char
     } else if (frame->type == SW_FRAME_DISPUTE) {
         dispute(group, accord, body, size);
     } else {
-        accord->declared[OURS + frame->index - group->rank] = frame->detail;
+        if (frame->index == rank_on(group, BELOW))
+            accord->declared[BELOW] = frame->detail;
+        if (frame->index == rank_on(group, ABOVE))
+            accord->declared[ABOVE] = frame->detail;
         compare(group, accord);
     }
     return true;

@@ -1,7 +1,7 @@
 /* Numbers a group's pipelines, and finds out whether its members agree on their placements.
  *
- * A member declares each to the ranks on either side of it, ahead of the pipeline's messages. Some
- * such pair sees any disagreement, and the news then spreads from rank to rank. */
+ * A member declares each to the ranks on either side of it in a ring, ahead of the pipeline's
+ * messages. Some such pair sees any disagreement, and the news then spreads from rank to rank. */
 #pragma once
 
 #include "engine/group.h"

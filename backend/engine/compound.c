@@ -154,19 +154,12 @@ sw_status_t sw_draft_post(sw_draft_t *draft, sw_status_t drafting, sw_request_t 
     return status;
 }
 
-static bool is_unlaunched_send(const sw_request_t *request)
-{
-    return request->kind == SW_SEND && request->lane && request->cuda->nccl.launch == SW_UNLAUNCHED;
-}
-
 /* NCCL runs a batch's transfers all at once, so one that shares memory with an earlier transfer
- * goes in a launch of its own, after that has ended. A swap in place would then deadlock, so it is
- * left to be refused. */
+ * goes in a launch of its own, after that has ended. */
 static sw_status_t await_earlier(sw_request_t *request, int64_t timeout_ms)
 {
     sw_status_t status = SW_OK;
-    for (sw_request_t *earlier; status == SW_OK && (earlier = sw_overlap_find_earlier(request)) &&
-                                !is_unlaunched_send(earlier);) {
+    for (sw_request_t *earlier; status == SW_OK && (earlier = sw_overlap_find_earlier(request));) {
         atomic_fetch_add(&earlier->references, 1);
         sw_nccl_launch(timeout_ms);
         status = sw_request_await(earlier, NULL, timeout_ms);

@@ -39,6 +39,13 @@ static bool is_earlier(const sw_interval_t *member, const sw_interval_t *wanted)
     return owner_of(member)->claim.order < owner_of(wanted)->claim.order;
 }
 
+/* A lane's receive would have to wait for that send, and in a swap so would the peer's. */
+static bool is_unposted(const sw_interval_t *member, const sw_interval_t *wanted)
+{
+    (void)wanted;
+    return !owner_of(member)->in_group.next;
+}
+
 static sw_status_t refuse(const sw_request_t *request, const sw_request_t *earlier)
 {
     return SW_FAIL(
@@ -64,6 +71,8 @@ sw_status_t sw_overlap_claim(sw_request_t *request)
     const sw_request_t *rival = request->kind == SW_RECEIVE
                                     ? owner_of(sw_intervals_find(claims()->receives, range, is_any))
                                     : NULL;
+    if (!rival && request->kind == SW_RECEIVE && request->lane)
+        rival = owner_of(sw_intervals_find(claims()->sends, range, is_unposted));
     if (rival)
         return refuse(request, rival);
     request->claim.order = ++claims()->made;

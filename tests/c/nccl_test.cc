@@ -455,4 +455,52 @@ TEST_P(Nccl, CanBeRequired)
     });
 }
 
+TEST_P(Nccl, ARelayInOneBatchSendsWhatItReceives)
+{
+    job(3).run([](Rank &me) {
+        for (int seed = 0; seed < 3; seed++) {
+            Buffer &buffer = me.buffer(kUnbuffered, me.rank == 0 ? seed : kBlank);
+            std::vector<sw_operation_t> batch;
+            if (me.rank > 0)
+                batch.push_back({0, me.rank - 1, 0, buffer.tensor});
+            if (me.rank < 2)
+                batch.push_back({1, me.rank + 1, 0, buffer.tensor});
+            for (const Request &request : postBatch(me, batch))
+                EXPECT_OK(me.wait(request));
+            EXPECT_TRUE(buffer.holds(seed));
+        }
+    });
+}
+
+TEST_P(Nccl, ASwapInPlaceIsRefusedWithBothNamed)
+{
+    job().run([](Rank &me) {
+        const sw_tensor_t &tensor = me.buffer(kSmall, me.rank).tensor;
+        me.meet();
+        sw_operation_t swap[] = {{1, me.peer, 0, tensor}, {0, me.peer, 0, tensor}};
+        sw_request_t *requests[2] = {};
+        EXPECT_ERROR(sw_post_batch(me.group.get(), swap, 2, requests), SW_ERR_INVALID,
+                     "overlaps a pending transfer's (send to rank");
+        me.meet();
+    });
+}
+
+TEST_P(Nccl, AReceiveCannotBeTakenBackSoItsRetryFails)
+{
+    job().run([](Rank &me) {
+        openLane(me);
+        if (me.rank == 1) {
+            Request first = me.irecv(me.buffer(kSmall), 0);
+            int withdrawn = 1;
+            EXPECT_OK(sw_request_cancel(first.get(), &withdrawn));
+            EXPECT_EQ(withdrawn, 0);
+            EXPECT_OK(sw_request_abandon(first.get()));
+            EXPECT_EQ(tryPost(me, false, 0), SW_ERR_CANCELLED);
+            EXPECT_ERROR(sw_request_wait(first.get(), kPatience), SW_ERR_CANCELLED,
+                         "NCCL cannot take a receive back");
+        }
+        me.meet();
+    });
+}
+
 } // namespace

@@ -1,11 +1,17 @@
 // Random programs of sends and receives, checked against a simple model of matching: the n-th
 // receive that takes a message from a (group, source, tag) gets the n-th message sent there.
 //
+// A second kind of program has its receiver time out, cancel and retry at random. Every message
+// must still come once, and in order.
+//
 // STAGEWIRE_TEST_SEEDS sets how many programs run on each link.
+#include <unistd.h>
+
 #include <algorithm>
 #include <deque>
 #include <random>
 #include <tuple>
+#include <utility>
 
 #include "job.h"
 #include "sim/sim.h"
@@ -195,23 +201,144 @@ private:
     std::vector<int> receiveOrder_;
 };
 
-class Property : public testing::TestWithParam<Link> {};
+// Rank 0 streams tensors and values to rank 1, which is impatient.
+class Retries {
+public:
+    Retries(Rank &me, unsigned seed) : me_(me), plan_(seed), luck_(seed + 1)
+    {
+        std::vector<Request> sends;
+        for (int index = 0; index < kRetried && !testing::Test::HasFailure(); index++) {
+            static constexpr size_t kLimits[] = {2, 200, 20 * kKiB, 400 * kKiB, 3 * kMiB};
+            size_t size = plan_() % kLimits[plan_() % std::size(kLimits)];
+            bool isValue = plan_() % 2;
+            if (me.rank == 0)
+                sends.push_back(send(index, size, isValue));
+            else
+                receive(index, size, isValue);
+        }
+        for (const Request &request : sends)
+            EXPECT_OK(me.wait(request));
+        me.meet();
+        EXPECT_OK(sw_group_close(me.group.get())); // no message is left over
+    }
+
+private:
+    static constexpr int kRetried = 40;
+
+    // A value is a list of its index and two tensors.
+    struct Landing {
+        Buffer *tensors[2];
+        sw_value_t *value = nullptr;
+    };
+
+    Request send(int index, size_t size, bool isValue)
+    {
+        Buffer &first = me_.buffer(size, index), &second = me_.buffer(kSmall, index + 1);
+        usleep(static_cast<unsigned>(luck_() % 2000));
+        if (!isValue)
+            return me_.isend(first, 1);
+        sw_item_t items[4] = {};
+        items[0] = {.kind = SW_KIND_LIST, .length = 3};
+        items[1] = {.kind = SW_KIND_INT, .integer = index};
+        items[2] = {.kind = SW_KIND_TENSOR, .tensor = first.tensor};
+        items[3] = {.kind = SW_KIND_TENSOR, .tensor = second.tensor};
+        sw_value_t value{items, std::size(items)};
+        sw_request_t *request = nullptr;
+        EXPECT_OK(sw_isend_value(me_.group.get(), &value, 1, 0, &request));
+        return {request, sw_request_free};
+    }
+
+    static const char *place(void *context, sw_value_t *value)
+    {
+        auto &landing = *static_cast<Landing *>(context);
+        landing.value = value;
+        for (int i = 0; i < 2; i++) {
+            sw_tensor_t &item = value->items[2 + i].tensor;
+            if (!sw_tensor_fits(&item, &landing.tensors[i]->tensor))
+                return "it is another value";
+            item = landing.tensors[i]->tensor;
+        }
+        return nullptr;
+    }
+
+    Request post(Landing &landing, bool isValue)
+    {
+        int source = luck_() % 2 ? 0 : SW_ANY_SOURCE;
+        if (!isValue)
+            return me_.irecv(*landing.tensors[0], source);
+        sw_placer_t placer{place, &landing};
+        sw_request_t *request = nullptr;
+        EXPECT_OK(sw_irecv_value(me_.group.get(), &placer, source, 0, &request));
+        return {request, sw_request_free};
+    }
+
+    // False if it was withdrawn.
+    bool attempt(const Request &request)
+    {
+        if (luck_() % 2)
+            sw_request_wait(request.get(), static_cast<int64_t>(luck_() % 2));
+        else
+            usleep(static_cast<unsigned>(luck_() % 600));
+        int withdrawn = 0;
+        if (unsigned choice = luck_() % 5; choice < 2) {
+            EXPECT_OK(sw_request_cancel(request.get(), &withdrawn));
+        } else if (choice < 4) {
+            EXPECT_OK(sw_request_abandon(request.get()));
+            withdrawn = 1;
+        }
+        sw_status_t outcome = sw_request_wait(request.get(), kPatience);
+        EXPECT_TRUE(outcome == SW_OK || (withdrawn && outcome == SW_ERR_CANCELLED))
+            << sw_last_error();
+        return !withdrawn;
+    }
+
+    void receive(int index, size_t size, bool isValue)
+    {
+        Landing landing{{&me_.buffer(size), &me_.buffer(kSmall)}};
+        while (!attempt(post(landing, isValue))) {
+            sw_value_free(std::exchange(landing.value, nullptr));
+            for (Buffer *tensor : landing.tensors)
+                tensor->fill(kBlank);
+        }
+        EXPECT_TRUE(landing.tensors[0]->holds(index)) << "message " << index;
+        if (isValue) {
+            EXPECT_EQ(landing.value->items[1].integer, index);
+            EXPECT_TRUE(landing.tensors[1]->holds(index + 1));
+        }
+        sw_value_free(landing.value);
+    }
+
+    Rank &me_;
+    std::mt19937 plan_, luck_;
+};
+
+class Property : public testing::TestWithParam<Link> {
+protected:
+    static void forEachSeed(int ranks, const std::function<void(Rank &, unsigned)> &body)
+    {
+        const char *asked = getenv("STAGEWIRE_TEST_SEEDS");
+        for (unsigned seed = 0; seed < (asked ? std::stoul(asked) : 12) && !HasFailure(); seed++) {
+            SCOPED_TRACE("seed " + std::to_string(seed));
+            Environment environment = GetParam().budget(seed % 3 == 0 ? 64 : 2);
+            if (seed % 3 == 2)
+                environment["STAGEWIRE_SEND_BUDGET"] = seed % 2 ? "0" : "100KiB";
+            if (seed % 4 == 3)
+                environment["STAGEWIRE_SPIN"] = "0";
+            Job{ranks, GetParam(), environment}.run([&](Rank &me) { body(me, seed); });
+        }
+    }
+};
 
 INSTANTIATE_TEST_SUITE_P(, Property, testing::ValuesIn(allLinks()), linkName);
 
 TEST_P(Property, RandomProgramsMatchAsTheModelDoes)
 {
-    const char *asked = getenv("STAGEWIRE_TEST_SEEDS");
-    for (unsigned seed = 0; seed < (asked ? std::stoul(asked) : 12) && !HasFailure(); seed++) {
-        SCOPED_TRACE("seed " + std::to_string(seed));
-        Environment environment = GetParam().budget(seed % 3 == 0 ? 64 : 2);
-        if (seed % 3 == 2)
-            environment["STAGEWIRE_SEND_BUDGET"] = seed % 2 ? "0" : "100KiB";
-        if (seed % 4 == 3)
-            environment["STAGEWIRE_SPIN"] = "0";
-        Job{kRanks, GetParam(), environment}.run(
-            [seed](Rank &me) { Execution execution(me, Program(seed)); });
-    }
+    forEachSeed(kRanks, [](Rank &me, unsigned seed) { Execution execution(me, Program(seed)); });
+}
+
+TEST_P(Property, TimeoutsCancellationsAndRetriesGetEveryMessageOnceAndInOrder)
+{
+    forEachSeed(2, [](Rank &me, unsigned seed) { Retries retries(me, seed); });
 }
 
 } // namespace

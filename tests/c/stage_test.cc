@@ -188,6 +188,7 @@ TEST(Pipeline, ThatOneRankPlacesDifferentlyFailsOnAllAndSparesTheOthers)
         disputed.placement.ring = 0;
         EXPECT_ERROR(sw_pipeline_open(me.group.get(), "loss", &disputed.placement, &bad),
                      SW_ERR_INVALID, "Choose another name");
+        me.meet();
     });
 }
 

@@ -1,0 +1,352 @@
+"""What a program gets when it gives up a receive or a barrier, and tries again."""
+
+import asyncio
+import contextlib
+import gc
+import os
+import pickle
+import random
+import signal
+import threading
+import time
+import weakref
+from datetime import timedelta
+
+import pytest
+import stagewire
+import torch
+import torch.distributed as dist
+from harness import MIB, eventually, seconds
+
+SHORT = 0.02
+
+
+def press_ctrl_c(after=0.05):
+    threading.Timer(after, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+
+def receivers(me):
+    """Each way to receive four floats from rank 0: a name, the sender's call, and a blocking call."""
+    (stage,) = stagewire.Pipeline().stages
+
+    def plain():
+        tensor = me.blank(4)
+        dist.recv(tensor, 0)
+        return tensor
+
+    def with_handle():
+        tensor = me.blank(8)[::2]
+        work = dist.irecv(tensor, 0)
+        work.wait(seconds(0.3))
+        return tensor
+
+    def batched():
+        tensor = me.blank(4)
+        works = dist.batch_isend_irecv([dist.P2POp(dist.irecv, tensor, 0)])
+        works[0].wait(seconds(0.3))
+        return tensor
+
+    def queued():
+        queue = stagewire.WaitQueue()
+        queue.add(stagewire.irecv(0))
+        return queue.wait_any(0.3).wait()
+
+    def send_plain(tensor):
+        dist.send(tensor, 1)
+
+    def send_value(tensor):
+        stagewire.send(tensor, 1)
+
+    return [
+        ("dist.recv", send_plain, plain),
+        ("dist.irecv", send_plain, with_handle),
+        ("batch", send_plain, batched),
+        ("value", send_value, lambda: stagewire.recv(0)),
+        ("out", send_value, lambda: stagewire.recv(0, out=me.blank(8)[::2])),
+        ("queue", send_value, queued),
+        ("verb", stage.send_forward, stage.recv_forward),
+    ]
+
+
+@pytest.mark.parametrize("failure", [stagewire.TimeoutError, KeyboardInterrupt])
+def test_a_retry_gets_the_first_message(device, failure):
+    @device.ranks()
+    def _(me):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        backend = dist.group.WORLD._get_backend(me.device)
+        for name, send, receive in receivers(me):
+            if me.rank == 0:
+                me.meet()
+                send(me.values(4, 1))
+                send(me.values(4, 2))
+                torch.cuda.synchronize() if device.cuda else None
+                me.meet()
+                continue
+            if failure is KeyboardInterrupt:
+                press_ctrl_c()
+            else:
+                backend._set_default_timeout(seconds(SHORT))
+            try:
+                receive()
+                pytest.fail(name)
+            except failure:  # its traceback holds the handle, and the messages come meanwhile
+                backend._set_default_timeout(seconds(40))
+                me.meet()
+                me.meet()
+                me.check(receive(), 1)
+            me.check(receive(), 2)
+
+
+def test_a_blocking_receive_that_failed_writes_nothing_later(link):
+    @link.ranks()
+    def _(me):
+        if me.rank == 0:
+            me.meet()
+            dist.send(me.values(MIB), 1)
+            stagewire.send(me.values(MIB), 1)
+            return
+        untouched = me.blank(2, MIB)
+        backend = dist.group.WORLD._get_backend(me.device)
+        backend._set_default_timeout(seconds(SHORT))
+        with pytest.raises(stagewire.TimeoutError) as kept:
+            dist.recv(untouched[0], 0)
+        backend._set_default_timeout(seconds(40))
+        with pytest.raises(stagewire.TimeoutError) as kept_too:
+            stagewire.recv(0, out=untouched[1], timeout=SHORT)
+        me.meet()
+        me.expect(MIB, src=0)
+        me.check(stagewire.recv(0))
+        assert (untouched == -1).all()
+        assert "timed out" in str(kept.value) + str(kept_too.value)
+
+
+def test_a_handle_that_is_kept_keeps_its_place(device):
+    @device.ranks()
+    def _(me):
+        if me.rank == 0:
+            me.meet()
+            for seed in range(2):
+                dist.send(me.values(4, seed), 1)
+                stagewire.send(seed, 1)
+            return
+        tensors = me.blank(2, 4)
+        first = [dist.irecv(tensors[0], 0), stagewire.irecv(0)]
+        errors = []
+        for handle in first:
+            with pytest.raises(stagewire.TimeoutError) as error:
+                handle.wait(seconds(SHORT))
+            errors.append(error)
+        second = [dist.irecv(tensors[1], 0), stagewire.irecv(0)]
+        me.meet()
+        assert [handle.wait() for handle in second + first] == [True, 1, True, 0]
+        me.check(tensors[0], 0)
+        me.check(tensors[1], 1)
+        del first, second, handle  # they have been waited for, so nothing comes again
+        assert stagewire.counters(0).unreceived_messages == 0
+
+
+def test_cancel_says_whether_it_withdrew_the_receive(link):
+    @link.ranks()
+    def _(me):
+        tensor = me.blank(4)
+        posts = [lambda: dist.irecv(tensor, me.peer), lambda: stagewire.irecv(me.peer)]
+        for handle in [post() for post in posts]:
+            assert handle.cancel()
+            assert handle.is_completed()
+            with pytest.raises(dist.DistBackendError, match="withdrew its receive"):
+                handle.wait()
+        me.meet()
+        sends = dist.isend(me.values(4), me.peer), stagewire.isend(7, me.peer)
+        assert not any(handle.cancel() for handle in sends)
+        handles = [post() for post in posts]
+        eventually(lambda: all(handle.is_completed() for handle in handles))
+        assert not any(handle.cancel() for handle in handles)
+        assert [handle.wait() for handle in handles] == [True, 7]
+        me.check(tensor)
+
+
+@pytest.mark.parametrize("with_out", [False, True], ids=["new", "out"])
+def test_wait_for_in_a_loop_gets_every_value_in_order(link, with_out):
+    count = 25
+
+    @link.ranks(environment=link.budget(2))
+    def _(me):
+        sizes = [random.Random(index).choice([0, 5, 50_000, MIB]) for index in range(count)]
+        luck = random.Random(me.rank)
+
+        async def receive(size):
+            while True:
+                out = [None, me.blank(size)] if with_out else None
+                limit = luck.choice([0, 1e-6, 1e-4, 1e-3, 1e-2])
+                with contextlib.suppress(asyncio.TimeoutError):
+                    return await asyncio.wait_for(stagewire.irecv(0, out=out), limit)
+
+        for index, size in enumerate(sizes):
+            if me.rank == 0:
+                time.sleep(luck.random() * 0.004)
+                stagewire.send([index, me.values(size, index)], 1)
+            else:
+                got, tensor = asyncio.run(receive(size))
+                assert got == index
+                me.check(tensor, index)
+
+
+def test_a_saved_error_does_not_keep_a_cancelled_await_nor_end_its_task(cpu):
+    @cpu.ranks(1)
+    def _(me):
+        async def impatient(errors, resume):
+            try:
+                await asyncio.wait_for(stagewire.irecv(0), SHORT)
+            except asyncio.TimeoutError as error:
+                errors.append(error)
+                await resume.wait()
+            return "resumed"
+
+        async def main():
+            errors, resume = [], asyncio.Event()
+            task = asyncio.create_task(impatient(errors, resume))
+            while not errors:
+                await asyncio.sleep(0.005)
+            stagewire.send(1, 0)
+            stagewire.send(2, 0)
+            values = [await stagewire.irecv(0), await stagewire.irecv(0)]
+            resume.set()
+            return values, await task
+
+        assert asyncio.run(main()) == ([1, 2], "resumed")
+
+
+def test_cancelled_awaits_leave_nothing_behind(cpu):
+    @cpu.ranks(1)
+    def _(me):
+        handle, loops = stagewire.irecv(0), []
+
+        async def poll():
+            loops.append(weakref.ref(asyncio.get_running_loop()))
+            with pytest.raises(asyncio.TimeoutError):
+                await asyncio.wait_for(handle, 1e-3)
+
+        for _ in range(3):
+            asyncio.run(poll())
+        gc.collect()
+        assert [loop() for loop in loops] == [None] * 3
+        stagewire.send(5, 0)
+        assert handle.wait() == 5
+
+
+def test_a_verb_that_had_sent_is_finished_by_its_receive(cpu):
+    @cpu.ranks()
+    def _(me):
+        (stage,) = stagewire.Pipeline().stages
+        if me.rank == 1:
+            me.meet()
+            assert stage.send_backward_recv_forward("gradient") == "first"
+            assert stage.recv_forward() == "second"
+            return
+        with pytest.raises(stagewire.TimeoutError):
+            stage.send_forward_recv_backward("first", timeout=SHORT)
+        me.meet()
+        with pytest.raises(dist.DistBackendError, match="had already sent"):
+            stage.send_forward_recv_backward("first")
+        assert stage.recv_backward() == "gradient"
+        stage.send_forward("second")
+
+
+def test_a_future_has_the_groups_timeout_and_loses_nothing(device):
+    @device.ranks(init=False)
+    def _(me):
+        me.init(timeout=1)
+        if me.rank == 0:
+            with pytest.raises(stagewire.TimeoutError, match="a future timed out after 1 s"):
+                dist.irecv(me.blank(4), 1).get_future().wait()
+        me.meet()
+        if me.rank == 1:
+            dist.send(me.values(4), 0)
+        me.meet()
+        if me.rank == 0:
+            me.expect(4, src=1)
+
+
+def test_the_longest_timedelta_waits(cpu):
+    @cpu.ranks(1)
+    def _(me):
+        def later(call, *arguments):
+            threading.Timer(0.05, call, arguments).start()
+
+        later(stagewire.send, 1, 0)
+        assert stagewire.recv(0, timeout=timedelta.max) == 1
+        for wait in stagewire.WaitQueue.wait_any, stagewire.WaitQueue.wait_all:
+            queue = stagewire.WaitQueue()
+            queue.add(stagewire.irecv(0))
+            later(stagewire.send, 2, 0)
+            wait(queue, timedelta.max)
+            assert len(queue) == 0
+        later(dist.group.WORLD.send, [torch.ones(1)], 0, 0)
+        assert dist.irecv(torch.zeros(1)).wait(timedelta.max)
+
+
+# ---- Barriers ----
+
+
+def test_a_retried_barrier_lets_nobody_through_early(cpu, tmp_path):
+    @cpu.ranks(3)
+    def _(me):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if me.rank == 2:
+            press_ctrl_c()
+            with pytest.raises(KeyboardInterrupt) as _kept:
+                dist.barrier()
+            with pytest.raises(stagewire.TimeoutError):
+                dist.barrier(async_op=True).wait(seconds(SHORT))
+        me.meet()
+        for step in range(3):
+            if me.rank == 2:
+                time.sleep(0.05)
+                (tmp_path / str(step)).touch()
+            dist.barrier()
+            assert (tmp_path / str(step)).exists()
+
+
+@pytest.mark.parametrize("late", [0, 2])
+def test_a_monitored_barrier_passes_on_all_ranks_or_on_none(cpu, late):
+    @cpu.ranks(3)
+    def _(me):
+        for turn in False, True:
+            if (me.rank == late) == turn:
+                with pytest.raises(stagewire.TimeoutError, match="Not in the barrier"):
+                    dist.monitored_barrier(timeout=seconds(0 if turn else 0.2))
+            me.meet()
+        dist.monitored_barrier(timeout=seconds(30))
+
+
+# ---- The errors' types ----
+
+
+def test_errors_have_types_and_name_the_first_lost_rank(cpu):
+    @cpu.ranks(4, killed=[3])
+    def _(me):
+        group = dist.new_group([1, 2, 3])
+        if me.rank == 0:
+            dist.send(torch.ones(2), 1)
+            stagewire.send(torch.ones(2), 1)
+        if me.rank == 1:
+            with pytest.raises(stagewire.MismatchError):
+                dist.recv(torch.ones(3), 0)
+            with pytest.raises(stagewire.MismatchError):
+                stagewire.recv(0, out=torch.ones(3))
+        dist.all_reduce(torch.ones(1))
+        me.meet()
+        if me.rank == 3:
+            me.die()
+        calls = [lambda: dist.all_reduce(torch.ones(1)), dist.barrier]
+        if me.rank > 0:
+            calls += [
+                lambda: stagewire.recv(3, group),
+                lambda: dist.irecv(torch.ones(1), 3, group).get_future().wait(),
+                lambda: dist.recv(torch.ones(1), group=group),
+            ]
+        for call in calls:
+            with pytest.raises(stagewire.PeerError) as error:
+                call()
+            assert pickle.loads(pickle.dumps(error.value)).rank == 3
+        assert isinstance(error.value, dist.DistBackendError)
