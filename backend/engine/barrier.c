@@ -52,6 +52,7 @@ static void consent(sw_group_t *group, int rank, uint64_t number)
         return;
     }
     group->barriers_entered = number - 1;
+    group->barrier_left_at = sw_now();
     group->barrier_unclaimed = false;
     sw_request_t *latest = sw_list_empty(&group->barriers)
                                ? NULL
@@ -108,7 +109,8 @@ void sw_barrier_start(sw_request_t *request)
     }
     group->barrier_unclaimed = false;
     group->members[group->rank].retracting = 0;
-    request->number = group->barriers_tried = group->barriers_entered += !rejoining;
+    group->barrier_left_at = 0;
+    request->number = group->barriers_entered += !rejoining;
     if (passed)
         sw_request_complete(request);
     else

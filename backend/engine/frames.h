@@ -49,7 +49,8 @@ typedef enum sw_frame_type {
     SW_FRAME_RETRACTED, /* it has left that barrier */
     SW_FRAME_DECLARE,   /* my pipeline `count` has the arguments `detail` */
     SW_FRAME_DISPUTE,   /* members disagree on pipeline `count`, as the text that follows says */
-    SW_FRAME_ROLL_CALL, /* member `detail`, answer to my group id `count` */
+    SW_FRAME_ROLL_CALL, /* member `detail`, answer to my group id `count`; I have waited
+                           `collectives` ns */
     SW_FRAME_PRESENT, /* I have entered `count` barriers and `detail` collectives; `flags` marks the
                          last */
     SW_FRAME_LANE,    /* see nccl_lane.c */

@@ -80,7 +80,7 @@ struct sw_group {
     bool receives_from_any;     /* there has been one */
     _Atomic int64_t parts_sent; /* needs no lock */
     uint64_t barriers_entered, barriers_reported, barriers_passed;
-    uint64_t barriers_tried; /* counting one that was withdrawn */
+    int64_t barrier_left_at; /* if the last one was withdrawn; else 0 */
     bool barrier_unclaimed;  /* the last one entered has no caller, so the next call rejoins it */
     struct sw_half_verb *half_verbs;
     struct sw_accords *accords; /* NULL until a pipeline is declared */

@@ -3,14 +3,28 @@
 #include "engine/describe.h"
 #include "engine/peer.h"
 
-void sw_roll_call_member(sw_group_t *group, int rank)
+static void call(sw_group_t *group, int rank, int64_t waited)
 {
     group->members[rank].in_touch = true;
     group->members[rank].answered = false;
     sw_group_tell(group, rank,
                   (sw_control_t){.type = SW_FRAME_ROLL_CALL,
                                  .count = group->by_id.key[0],
-                                 .detail = (uint64_t)rank});
+                                 .detail = (uint64_t)rank,
+                                 .collectives = (uint64_t)waited});
+}
+
+void sw_roll_call_member(sw_group_t *group, int rank)
+{
+    call(group, rank, 0);
+}
+
+/* Ranks that wait for the same absent one time out together, and must not blame each other. */
+static uint64_t barriers_entered_during(const sw_group_t *group, uint64_t waited)
+{
+    bool just_left =
+        group->barrier_left_at && (uint64_t)(sw_now() - group->barrier_left_at) < waited;
+    return group->barriers_entered + just_left;
 }
 
 /* Enough of a collective's name to tell most from each other. */
@@ -33,7 +47,7 @@ void sw_roll_call_on_call(sw_peer_t *peer, sw_group_t *group, const sw_control_t
     if (group) {
         group->members[frame->index].in_touch = group->members[frame->index].will_tell = true;
         answer.type = SW_FRAME_PRESENT;
-        answer.count = group->barriers_tried;
+        answer.count = barriers_entered_during(group, frame->collectives);
         answer.detail = group->collectives_entered;
         answer.flags = mark_of(group->collective_name);
     }
@@ -74,8 +88,12 @@ void sw_roll_call_start(const sw_request_t *request)
     group->roll_called_at = now;
     group->roll_called_for = request->number;
     for (int i = 0; i < group->near_count; i++) {
+        sw_member_t *member = &group->members[group->near[i]];
+        if (request->kind == SW_BARRIER &&
+            member->presence == SW_MEMBER_PRESENT) /* it may have withdrawn since */
+            member->barriers_entered = SW_MIN(member->barriers_entered, request->number - 1);
         if (may_be_missing(request, group->near[i]))
-            sw_roll_call_member(group, group->near[i]);
+            call(group, group->near[i], request->waited_since ? now - request->waited_since : 0);
     }
 }
 

@@ -144,14 +144,23 @@ void installHooks()
     outerTerminate = std::set_terminate(parkAtExit);
 }
 
-sw_status_t pollSignals()
-{
-    return runSignalHandlers() ? SW_ERR_INTERRUPTED : SW_OK;
-}
-
 void throwIfInterrupted()
 {
-    check(pollSignals());
+    if (runSignalHandlers())
+        check(SW_ERR_INTERRUPTED);
+}
+
+// Changes every few milliseconds, so that short waits need not take the GIL.
+long LateSignals::tick()
+{
+    timespec now{};
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+    return now.tv_nsec;
+}
+
+sw_status_t LateSignals::poll() const
+{
+    return tick() != began_ && runSignalHandlers() ? SW_ERR_INTERRUPTED : SW_OK;
 }
 
 } // namespace stagewire

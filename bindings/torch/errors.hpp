@@ -32,7 +32,18 @@ std::string currentErrorText();
 void installHooks();
 // Runs those handlers for a wait of the shim's own.
 void throwIfInterrupted();
-// The same, but gives SW_ERR_INTERRUPTED for check() to throw later, or SW_OK.
-sw_status_t pollSignals();
+
+// Around one of the library's waits, which looks for signals only now and then. Python would raise
+// a Ctrl-C that came just before the message, with the message already taken.
+class LateSignals {
+public:
+    // For a wait that has ended well: SW_OK, or SW_ERR_INTERRUPTED for check() to throw.
+    sw_status_t poll() const;
+
+private:
+    static long tick();
+
+    const long began_ = tick();
+};
 
 } // namespace stagewire

@@ -107,6 +107,7 @@ py::list Exchange::wait(std::optional<Timeout> timeout)
         py::gil_scoped_release noGil;
         int64_t milliseconds = std::max<int64_t>(timeout.value_or(timeout_).count(), 0);
         sw_status_t status;
+        LateSignals signals;
         {
             Waiting waiting(this);
             // With several GPUs, or CUDA not yet started, there is no one stream to order.
@@ -115,6 +116,8 @@ py::list Exchange::wait(std::optional<Timeout> timeout)
                                                   milliseconds)
                          : sw_request_wait(request_, milliseconds);
         }
+        if (status == SW_OK && !arrivals_.empty())
+            status = signals.poll();
         std::string cause = status == SW_OK ? "" : sw_last_error();
         bool ended = hasEnded(request_);
         if (status == SW_ERR_TIMEOUT || status == SW_ERR_INTERRUPTED)

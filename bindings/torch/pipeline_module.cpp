@@ -105,16 +105,23 @@ public:
         insert(transfer->request(), transfer->timeout(), key);
     }
 
-    // The key of a handle that has ended. Without a timeout, the longest of the handles' groups.
-    uintptr_t waitAny(std::optional<std::chrono::milliseconds> timeout)
+    // The key of a handle that has ended, and whether it failed. Without a timeout, the longest of
+    // the handles' groups.
+    std::pair<uintptr_t, bool> waitAny(std::optional<std::chrono::milliseconds> timeout)
     {
         Waiting waiting(this);
+        LateSignals signals;
         sw_request_t *request = nullptr;
         void *key = nullptr;
-        check(sw_queue_wait_any(queue_, std::max<int64_t>(timeout.value_or(timeout_).count(), 0),
-                                &request, &key));
-        sw_request_free(request);
-        return reinterpret_cast<uintptr_t>(key);
+        sw_status_t status = sw_queue_wait_any(
+            queue_, std::max<int64_t>(timeout.value_or(timeout_).count(), 0), &request, &key);
+        std::unique_ptr<sw_request_t, decltype(&sw_request_free)> taken(request, sw_request_free);
+        if (status == SW_OK && (status = signals.poll()) != SW_OK)
+            sw_queue_add(queue_, request, key);
+        if (status == SW_ERR_INTERRUPTED)
+            retry::noteFailure();
+        check(status);
+        return {reinterpret_cast<uintptr_t>(key), sw_request_status(request) != SW_OK};
     }
 
     int fileno()

@@ -30,14 +30,6 @@ void keepUntilCompletion(sw_request_t *request, Kept kept) noexcept
     sw_request_on_completion(request, release, new (std::nothrow) Kept(std::move(kept)));
 }
 
-// Changes every few milliseconds, and costs next to nothing.
-long coarseTick()
-{
-    timespec now{};
-    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-    return now.tv_nsec;
-}
-
 } // namespace
 
 // ---- Posting ----
@@ -381,7 +373,7 @@ bool Transfer::wait(Timeout timeout)
     bool timed = timeout != kNoTimeout;
     int64_t milliseconds = (timed ? timeout : this->timeout()).count();
     sw_status_t status;
-    long tick = coarseTick();
+    LateSignals signals;
     {
         Waiting waiting(this);
         status = device_.is_cuda() && !timed
@@ -389,9 +381,8 @@ bool Transfer::wait(Timeout timeout)
                                               milliseconds)
                      : sw_request_wait(request_, milliseconds);
     }
-    // Python would raise a Ctrl-C that came just before the message, with the message taken.
-    if (status == SW_OK && canBeWithdrawn() && coarseTick() != tick)
-        status = pollSignals();
+    if (status == SW_OK && canBeWithdrawn())
+        status = signals.poll();
     std::string cause = status == SW_OK ? "" : sw_last_error();
     if (status == SW_ERR_TIMEOUT || status == SW_ERR_INTERRUPTED)
         status = onFailedWait(status);

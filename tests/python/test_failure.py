@@ -2,13 +2,14 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 
 import pytest
 import torch
 import torch.distributed as dist
-from harness import LARGE, SCRIPTS, SMALL, eventually, seconds, torchrun
+from harness import LARGE, SCRIPTS, SMALL, eventually, run, seconds, torchrun
 
 
 def test_a_death_fails_every_wait_that_needs_the_dead_rank(link):
@@ -295,3 +296,8 @@ def test_exiting_python_flushes_sends_and_ends_waits_quietly(device):
     result = torchrun(3, SCRIPTS / "exit_without_destroy.py", device.device)
     assert "received everything" in result.stdout
     assert "terminate called" not in result.stderr
+
+
+@pytest.mark.parametrize("busy", ["threads", "callback"])
+def test_python_exits_cleanly_while_others_are_inside_stagewire(busy):
+    assert run(sys.executable, SCRIPTS / "busy_at_exit.py", busy, check=False).returncode == 0

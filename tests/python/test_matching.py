@@ -140,14 +140,14 @@ def test_a_mismatch_names_both_sides_and_keeps_later_messages_in_step(link):
                 me.expect(count, 5, src=0)
 
 
-def test_the_same_count_in_another_shape_is_accepted(link):
+def test_a_shape_with_merged_dimensions_is_accepted(link):
     @link.ranks()
     def _(me):
         for sent, received in [
-            ((2, 6), (3, 4)),
+            ((2, 3, 2), (2, 6)),
             ((), (1,)),
             ((1,), ()),
-            ((0, 3), (5, 0)),
+            ((5, 0, 3), (5, 0)),
             ((0,), (0,)),
         ]:
             if me.rank == 0:

@@ -1,4 +1,4 @@
-"""What a receive may be given to write: its shape, its overlaps, its storage, and autograd's view."""
+"""A transfer's tensor: its shape, its overlaps, its storage, and what autograd sees of it."""
 
 import itertools
 import random
@@ -161,7 +161,10 @@ def test_a_send_and_a_receive_on_one_tensor_keep_program_order(link):
         (stage,) = stagewire.Pipeline(ring=True).stages
         for count in 1, MIB:
             shifted = me.values(count, me.rank)
-            batch = [dist.P2POp(dist.isend, shifted, after), dist.P2POp(dist.irecv, shifted, before)]
+            batch = [
+                dist.P2POp(dist.isend, shifted, after),
+                dist.P2POp(dist.irecv, shifted, before),
+            ]
             for work in dist.batch_isend_irecv(batch):
                 work.wait()
             me.check(shifted, before)
@@ -213,7 +216,7 @@ def test_a_freed_storage_is_refused(device, isend, irecv):
         views = whole, whole[8:12], whole[::2]
         whole.untyped_storage().resize_(16)
         for post, view in itertools.product((isend, irecv), views):
-            with pytest.raises(dist.DistBackendError, match="which has 16. Was it freed"):
+            with pytest.raises(dist.DistBackendError, match=r"which has 16\. Was it freed"):
                 post(view)
 
 

@@ -16,7 +16,7 @@ import pytest
 import stagewire
 import torch
 import torch.distributed as dist
-from harness import MIB, eventually, seconds
+from harness import MIB, eventually, process_state, seconds
 
 SHORT = 0.02
 
@@ -25,8 +25,12 @@ def press_ctrl_c(after=0.05):
     threading.Timer(after, os.kill, (os.getpid(), signal.SIGINT)).start()
 
 
+def set_timeout(duration):
+    dist.group.WORLD.set_timeout(duration)
+
+
 def receivers(me):
-    """Each way to receive four floats from rank 0: a name, the sender's call, and a blocking call."""
+    """Each way to receive four floats from rank 0: its name, a send, and a blocking receive."""
     (stage,) = stagewire.Pipeline().stages
 
     def plain():
@@ -73,7 +77,6 @@ def test_a_retry_gets_the_first_message(device, failure):
     @device.ranks()
     def _(me):
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        backend = dist.group.WORLD._get_backend(me.device)
         for name, send, receive in receivers(me):
             if me.rank == 0:
                 me.meet()
@@ -85,12 +88,12 @@ def test_a_retry_gets_the_first_message(device, failure):
             if failure is KeyboardInterrupt:
                 press_ctrl_c()
             else:
-                backend._set_default_timeout(seconds(SHORT))
+                set_timeout(seconds(SHORT))
             try:
                 receive()
                 pytest.fail(name)
             except failure:  # its traceback holds the handle, and the messages come meanwhile
-                backend._set_default_timeout(seconds(40))
+                set_timeout(seconds(40))
                 me.meet()
                 me.meet()
                 me.check(receive(), 1)
@@ -106,11 +109,10 @@ def test_a_blocking_receive_that_failed_writes_nothing_later(link):
             stagewire.send(me.values(MIB), 1)
             return
         untouched = me.blank(2, MIB)
-        backend = dist.group.WORLD._get_backend(me.device)
-        backend._set_default_timeout(seconds(SHORT))
+        set_timeout(seconds(SHORT))
         with pytest.raises(stagewire.TimeoutError) as kept:
             dist.recv(untouched[0], 0)
-        backend._set_default_timeout(seconds(40))
+        set_timeout(seconds(40))
         with pytest.raises(stagewire.TimeoutError) as kept_too:
             stagewire.recv(0, out=untouched[1], timeout=SHORT)
         me.meet()
@@ -234,6 +236,39 @@ def test_cancelled_awaits_leave_nothing_behind(cpu):
         assert handle.wait() == 5
 
 
+def test_a_queue_that_is_dropped_after_a_timeout_gives_back_what_it_had_got(cpu):
+    @cpu.ranks(1)
+    def _(me):
+        def gather(timeout):
+            queue = stagewire.WaitQueue()
+            for tag in range(2):
+                queue.add(stagewire.irecv(0, tag=tag))
+            return queue.wait_all(timeout)
+
+        stagewire.send("early", 0, tag=0)
+        with pytest.raises(stagewire.TimeoutError):
+            gather(SHORT)
+        stagewire.send("late", 0, tag=1)
+        assert gather(20) == ["early", "late"]
+
+
+def test_a_ctrl_c_just_before_the_message_loses_nothing(cpu):
+    @cpu.ranks()
+    def _(me):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        for _, send, receive in receivers(me):
+            me.meet()
+            if me.rank == 0:
+                eventually(lambda: process_state(me.pid_of(1)) == "S")
+                time.sleep(0.03)
+                os.kill(me.pid_of(1), signal.SIGINT)
+                send(me.values(4, 1))
+            else:
+                with pytest.raises(KeyboardInterrupt):
+                    receive()
+                me.check(receive(), 1)
+
+
 def test_a_verb_that_had_sent_is_finished_by_its_receive(cpu):
     @cpu.ranks()
     def _(me):
@@ -313,8 +348,12 @@ def test_a_monitored_barrier_passes_on_all_ranks_or_on_none(cpu, late):
     def _(me):
         for turn in False, True:
             if (me.rank == late) == turn:
-                with pytest.raises(stagewire.TimeoutError, match="Not in the barrier"):
-                    dist.monitored_barrier(timeout=seconds(0 if turn else 0.2))
+                with pytest.raises(stagewire.TimeoutError, match="Not in the barrier") as error:
+                    dist.monitored_barrier(timeout=seconds(0 if turn else 0.3))
+                missing = {0, 1, 2} - {late} if turn else {late}
+                names = ", ".join(f"rank {rank}" for rank in sorted(missing))
+                assert f"Not in the barrier: {names}\n" in str(error.value)
+            time.sleep(0.05)
             me.meet()
         dist.monitored_barrier(timeout=seconds(30))
 

@@ -5,6 +5,7 @@ import stagewire
 import torch
 import torch.distributed as dist
 from harness import LARGE, SMALL
+from torch.distributed.device_mesh import init_device_mesh
 
 
 def test_placement():
@@ -141,3 +142,37 @@ def test_ring_exchange_keeps_the_directions_apart_on_two_ranks(link):
         dist.ring_exchange(tensor_send_next=torch.ones(2))
         with pytest.raises(RuntimeError, match=r"is float32\[2\], but out is float32\[3\]"):
             dist.ring_exchange(tensor_recv_prev=torch.ones(3))
+
+
+def test_each_pipeline_has_queues_of_its_own(device):
+    @device.ranks()
+    def _(me):
+        names = ["draft", "target"][:: 1 - 2 * me.rank]
+        pipes = {name: stagewire.Pipeline(name=name) for name in names}
+        pipes["first"] = stagewire.Pipeline()
+        pipes["second"] = stagewire.Pipeline(init_device_mesh(me.device.type, (2,)))
+        for name in sorted(pipes, reverse=me.rank == 1):
+            (stage,) = pipes[name].stages
+            assert stage.send_forward_recv_forward(name) == (name if me.rank else None)
+
+
+def test_ranks_that_disagree_on_a_pipeline_are_all_told(cpu):
+    @cpu.ranks(3)
+    def _(me):
+        (stage,) = stagewire.Pipeline(ring=me.rank != 1).stages
+        with pytest.raises(stagewire.MismatchError, match=r"pipeline 1: .*ring=False"):
+            stage.recv_forward()
+        (stage,) = stagewire.Pipeline(ring=True).stages
+        assert stage.send_forward_recv_forward(me.rank) == (me.rank - 1) % 3
+
+
+def test_a_pipeline_refuses_what_cannot_name_or_hold_it(cpu):
+    @cpu.ranks(1)
+    def _(me):
+        with pytest.raises(ValueError, match="the mesh has 2 dimensions"):
+            stagewire.Pipeline(init_device_mesh("cpu", (1, 1)))
+        for name in "x" * 65, "a\0b", 3:
+            with pytest.raises(ValueError, match="name"):
+                stagewire.Pipeline(name=name)
+        with pytest.raises(ValueError, match="give the timeout to the handle"):
+            stagewire.Pipeline().stages[0].recv_forward(async_op=True, timeout=1)

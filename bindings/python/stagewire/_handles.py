@@ -132,38 +132,48 @@ class WaitQueue:
             del self._handles[key]
             raise
 
-    def _take(self, timeout: timedelta | None) -> tuple[int, Handle | dist.Work, Any]:
+    def _take(self, timeout: timedelta | None) -> tuple[int, Handle | dist.Work, bool]:
         self._last_wait_failed = True
-        key = self._queue.wait_any(timeout)
+        key, failed = self._queue.wait_any(timeout)
         self._last_wait_failed = False
-        handle = self._handles.pop(key)
+        return key, self._handles.pop(key), failed
+
+    @staticmethod
+    def _result(handle: Handle | dist.Work) -> Any:
         try:
             result = handle.wait()
         except RuntimeError as error:
             error.handle = handle  # type: ignore[attr-defined]
             raise
-        return key, handle, result if isinstance(handle, Handle) else None
+        return result if isinstance(handle, Handle) else None
 
     def wait_any(self, timeout: Timeout = None) -> Any:
         """Take out and return a handle that has completed.
 
         If it failed, its error is raised instead, with the handle as the error's `handle`.
         """
-        return self._take(_as_duration(timeout))[1]
+        _, handle, _ = self._take(_as_duration(timeout))
+        self._result(handle)
+        return handle
 
     def wait_all(self, timeout: Timeout = None) -> list[Any]:
         """Empty the queue, and return what each handle received, in the order they were added."""
         duration, start = _as_duration(timeout), time.monotonic()
-        taken = []
+        taken: dict[int, Handle | dist.Work] = {}
         try:
             while self._handles:
                 left = duration and duration - timedelta(seconds=time.monotonic() - start)
-                taken.append(self._take(left))
-        except BaseException:
-            for key, handle, _ in taken:  # their values must not be lost with the error
-                self._insert(key, handle)
+                key, handle, failed = self._take(left)
+                taken[key] = handle
+                if failed:
+                    self._result(handle)
+            # Only now, since a handle that has been waited for can no longer be withdrawn.
+            return [self._result(taken[key]) for key in sorted(taken)]
+        except BaseException as error:
+            for key, handle in taken.items():  # their values must not be lost with the error
+                if handle is not getattr(error, "handle", None):
+                    self._insert(key, handle)
             raise
-        return [result for _, _, result in sorted(taken, key=lambda entry: entry[0])]
 
     def fileno(self) -> int:
         """A descriptor for select or poll, readable while wait_any() would not block."""
