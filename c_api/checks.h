@@ -5,6 +5,7 @@
 #include "engine/group.h"
 #include "engine/loss.h"
 #include "engine/progress.h"
+#include "engine/resend.h"
 
 #define IS_OURS(handle) ((handle)->generation == sw_engine.generation)
 
@@ -46,6 +47,8 @@ static inline sw_status_t check_may_block(void)
 static inline sw_status_t post_locked(sw_request_t *request)
 {
     SW_TRY(sw_group_usable(request->group));
+    if (request->group->resend_notes)
+        SW_TRY(sw_resend_check(request, false));
     if (request->memory == SW_MEMORY_CUDA)
         SW_TRY(sw_cuda_set_up(request));
     SW_TRY(sw_request_prepare(request));

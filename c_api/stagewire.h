@@ -344,7 +344,8 @@ SW_API sw_status_t sw_request_cancel(sw_request_t *request, int *withdrawn_out);
 /* For a request whose outcome you will never look at, so that its retry can take its place. As
  * sw_request_cancel(), but it also undoes one that has completed, whose tensors and value must
  * still be as they arrived. If a message cannot be put back, the next matching receive fails with
- * SW_ERR_UNDELIVERED. Tensors stay borrowed until the request completes, as ever. */
+ * SW_ERR_UNDELIVERED. A send goes on, so the next one with its destination and tag is refused,
+ * once. Tensors stay borrowed until the request completes, as ever. */
 SW_API sw_status_t sw_request_abandon(sw_request_t *request);
 
 /* Between these two, the request counts as waited for in hang reports, status and traces. They are

@@ -3,11 +3,11 @@
 #include "engine/accord.h"
 #include "engine/cuda.h"
 #include "engine/group.h"
-#include "engine/half_verb.h"
 #include "engine/loss.h"
 #include "engine/nccl_lane.h"
 #include "engine/overlap.h"
 #include "engine/progress.h"
+#include "engine/resend.h"
 #include "engine/wait.h"
 
 #include <stdlib.h>
@@ -63,8 +63,12 @@ static sw_status_t open_ways(sw_draft_t *draft)
 static sw_status_t prepare_all(sw_draft_t *draft)
 {
     SW_TRY(sw_group_usable(draft->group));
-    SW_LIST_EACH (node, &draft->parts)
+    bool sends = false; /* a verb's sends come first */
+    SW_LIST_EACH (node, &draft->parts) {
+        sends |= sw_request_part(node)->kind == SW_SEND;
+        SW_TRY(sw_resend_check(sw_request_part(node), sends));
         SW_TRY(sw_cuda_open_gpu(sw_request_part(node)));
+    }
     sw_status_t status;
     while ((status = open_ways(draft)) == SW_PENDING)
         continue;
@@ -78,7 +82,10 @@ static sw_status_t start_part(sw_request_t *compound, sw_request_t *part)
 {
     bool holds = part->callback != NULL;
     compound->compound.holds += holds;
-    compound->compound.sends |= part->kind == SW_SEND;
+    if (part->kind == SW_SEND && !compound->compound.sends) {
+        compound->compound.sends = true;
+        compound->compound.sent = sw_request_route(part);
+    }
     part->whole = compound;
     sw_list_append(&compound->compound.parts, &part->in_whole);
     sw_status_t status = sw_request_start(part);
@@ -119,8 +126,6 @@ static sw_status_t post_locked(sw_request_t *compound, sw_draft_t *draft)
     sw_status_t status = prepare_all(draft);
     if (status == SW_OK)
         status = sw_accord_check(draft->group, &draft->parts);
-    if (status == SW_OK)
-        status = sw_half_verb_check(draft->group, &draft->parts);
     if (status == SW_OK) {
         compound->compound.holds = 1;
         sw_request_begin(compound);

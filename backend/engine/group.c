@@ -2,12 +2,12 @@
 
 #include "engine/accord.h"
 #include "engine/describe.h"
-#include "engine/half_verb.h"
 #include "engine/loss.h"
 #include "engine/match.h"
 #include "engine/nccl_lane.h"
 #include "engine/peer.h"
 #include "engine/progress.h"
+#include "engine/resend.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -149,7 +149,7 @@ static void stop_sending(sw_group_t *group, sw_status_t status, const char *caus
     sw_list_remove(&group->in_groups);
     sw_match_close(group);
     sw_accord_close(group);
-    sw_half_verb_close(group);
+    sw_resend_close(group);
     sw_nccl_close_group(group);
     sw_engine.news = true;
 }

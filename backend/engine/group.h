@@ -82,7 +82,7 @@ struct sw_group {
     uint64_t barriers_entered, barriers_reported, barriers_passed;
     int64_t barrier_left_at; /* if the last one was withdrawn; else 0 */
     bool barrier_unclaimed;  /* the last one entered has no caller, so the next call rejoins it */
-    struct sw_half_verb *half_verbs;
+    struct sw_resend_note *resend_notes;
     struct sw_accords *accords; /* NULL until a pipeline is declared */
     uint64_t collectives_entered;
     bool collective_on_gpu; /* the last one, whose end we do not see */

@@ -119,6 +119,7 @@ struct sw_request {
             sw_list_t parts;    /* those in flight */
             sw_list_t received; /* receives that have ended, in case they must be undone */
             bool sends;
+            sw_route_t sent;     /* of the first send */
             int holds;           /* value receives whose tensors are yet to be posted */
             int64_t stranded_at; /* when to stop waiting for the other parts; 0 for never */
         } compound;
@@ -211,6 +212,11 @@ static inline bool sw_request_is_relied_on(const sw_request_t *request)
 static inline bool sw_request_waits_on_gpu(const sw_request_t *request)
 {
     return sw_request_is_relied_on(request) || (request->gpu_wait && request->kind == SW_SEND);
+}
+
+static inline sw_route_t sw_request_route(const sw_request_t *request)
+{
+    return (sw_route_t){request->rank, request->channel, request->tag};
 }
 
 static inline sw_request_t *sw_request_part(const sw_list_t *in_whole)

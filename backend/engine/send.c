@@ -52,8 +52,7 @@ static void post_envelope(sw_request_t *request, const sw_offer_t *offer, uint8_
     const sw_layout_t *layout = &request->layout;
     char head[sizeof(sw_envelope_t) + SW_MAX_DIMS * sizeof(int64_t) + sizeof *offer];
     sw_envelope_t envelope;
-    fill_envelope(&envelope, request->group,
-                  (sw_route_t){request->rank, request->channel, request->tag}, layout);
+    fill_envelope(&envelope, request->group, sw_request_route(request), layout);
     envelope.type = offer ? SW_FRAME_ANNOUNCE : SW_FRAME_INLINE;
     envelope.flags = flags | (request->memory == SW_MEMORY_CUDA ? SW_FLAG_CUDA : 0);
     count_message(request);
@@ -76,7 +75,7 @@ static bool way_is_clear(const sw_group_t *group, const sw_member_t *member,
            member->presence == SW_MEMBER_PRESENT && !sw_peer_is_remote(peer) &&
            sw_list_empty(&peer->backlog) &&
            peer->charged + sw_budget_cost(layout) <= peer->budget && sw_engine.setback == SW_OK &&
-           sw_list_empty(&sw_engine.cuda_requests);
+           !group->resend_notes && sw_list_empty(&sw_engine.cuda_requests);
 }
 
 bool sw_send_at_once(sw_request_t *request, sw_group_t *group, const sw_tensor_t *tensor,

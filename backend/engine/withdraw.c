@@ -4,11 +4,11 @@
 #include "engine/compound.h"
 #include "engine/cuda.h"
 #include "engine/describe.h"
-#include "engine/half_verb.h"
 #include "engine/match.h"
 #include "engine/overlap.h"
 #include "engine/progress.h"
 #include "engine/receive.h"
+#include "engine/resend.h"
 
 /* For a barrier's tree to answer, or for a placer or a queued copy to finish. */
 #define PATIENCE (750 * SW_MS)
@@ -207,7 +207,7 @@ static void spend(sw_group_t *group, sw_request_t *receive)
 static void undo(sw_group_t *group, sw_request_t *receive, bool at_rest)
 {
     if (receive->whole && receive->whole->compound.sends && receive->channel != SW_CHANNEL_PART)
-        sw_half_verb_note(group, receive);
+        sw_resend_note(group, SW_RECEIVE, sw_request_route(receive));
     if (!at_rest)
         spend(group, receive);
     else if (receive->group)
@@ -260,6 +260,14 @@ bool sw_withdraw_pending(sw_request_t *request)
     return true;
 }
 
+static void abandon_send(sw_request_t *request, sw_route_t route)
+{
+    sw_group_t *group = open_group_of(request);
+    if (group && !request->abandoned && request->failure == SW_OK)
+        sw_resend_note(group, SW_SEND, route);
+    request->abandoned = true;
+}
+
 void sw_withdraw_for_good(sw_request_t *request)
 {
     if (request->kind == SW_BARRIER) {
@@ -270,6 +278,10 @@ void sw_withdraw_for_good(sw_request_t *request)
         request->abandoned = true;
         return;
     }
+    if (request->kind == SW_SEND)
+        abandon_send(request, sw_request_route(request));
+    if (request->kind == SW_COMPOUND && request->compound.sends && !receives_anything(request))
+        abandon_send(request, request->compound.sent);
     bool at_rest = has_receives(request) && bring_to_rest(request);
     if (has_receives(request))
         undo_all(open_group_of(request), request, at_rest);

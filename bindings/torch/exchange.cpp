@@ -197,8 +197,7 @@ bool Exchange::cancel()
 void Exchange::abandon()
 {
     // A failure that the caller has been told of has used its message up.
-    if (arrivals_.empty() || (claimed_ && sw_request_status(request_) > SW_PENDING) ||
-        abandoned_.exchange(true))
+    if ((claimed_ && sw_request_status(request_) > SW_PENDING) || abandoned_.exchange(true))
         return;
     py::gil_scoped_release noGil;
     int withdrawn = 0;
@@ -218,7 +217,7 @@ void Exchange::onHandleDropped()
 {
     if (claimed_)
         return;
-    if (givenUp_)
+    if (givenUp_ && !arrivals_.empty())
         abandon();
     else if (hasEnded(request_)) // the finisher may let go only after the next post
         isCompleted();

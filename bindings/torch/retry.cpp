@@ -61,7 +61,7 @@ bool BlockingCall::isActive()
                        .equal(py::str("torch.distributed.distributed_c10d")))
         return false;
     auto function = frame.attr("f_code").attr("co_name").cast<std::string>();
-    return function == "recv" || function == "barrier";
+    return function == "send" || function == "recv" || function == "barrier";
 }
 
 void noteFailure()

@@ -18,7 +18,7 @@ public:
     BlockingCall(const BlockingCall &) = delete;
     BlockingCall &operator=(const BlockingCall &) = delete;
 
-    // Inside one of these, or inside torch's recv() or barrier(). May take the GIL.
+    // Inside one of these, or inside torch's send(), recv() or barrier(). May take the GIL.
     static bool isActive();
 
 private:

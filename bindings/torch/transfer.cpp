@@ -196,7 +196,7 @@ void Transfer::setGivenUp(bool givenUp)
 sw_status_t Transfer::onFailedWait(sw_status_t status)
 {
     setGivenUp(true);
-    if (!canBeWithdrawn() || !retry::BlockingCall::isActive())
+    if (!retry::BlockingCall::isActive())
         return status;
     // If the others pass a barrier, so must we.
     if (opType_ == c10d::OpType::BARRIER && status == SW_ERR_TIMEOUT && !cancel() &&
@@ -381,7 +381,7 @@ bool Transfer::wait(Timeout timeout)
                                               milliseconds)
                      : sw_request_wait(request_, milliseconds);
     }
-    if (status == SW_OK && canBeWithdrawn())
+    if (status == SW_OK)
         status = signals.poll();
     std::string cause = status == SW_OK ? "" : sw_last_error();
     if (status == SW_ERR_TIMEOUT || status == SW_ERR_INTERRUPTED)

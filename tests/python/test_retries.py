@@ -29,23 +29,23 @@ def set_timeout(duration):
     dist.group.WORLD.set_timeout(duration)
 
 
-def receivers(me):
-    """Each way to receive four floats from rank 0: its name, a send, and a blocking receive."""
+def receivers(me, count=4):
+    """Each way to receive floats from rank 0: its name, a send, and a blocking receive."""
     (stage,) = stagewire.Pipeline().stages
 
     def plain():
-        tensor = me.blank(4)
+        tensor = me.blank(count)
         dist.recv(tensor, 0)
         return tensor
 
     def with_handle():
-        tensor = me.blank(8)[::2]
+        tensor = me.blank(2 * count)[::2]
         work = dist.irecv(tensor, 0)
         work.wait(seconds(0.3))
         return tensor
 
     def batched():
-        tensor = me.blank(4)
+        tensor = me.blank(count)
         works = dist.batch_isend_irecv([dist.P2POp(dist.irecv, tensor, 0)])
         works[0].wait(seconds(0.3))
         return tensor
@@ -66,7 +66,7 @@ def receivers(me):
         ("dist.irecv", send_plain, with_handle),
         ("batch", send_plain, batched),
         ("value", send_value, lambda: stagewire.recv(0)),
-        ("out", send_value, lambda: stagewire.recv(0, out=me.blank(8)[::2])),
+        ("out", send_value, lambda: stagewire.recv(0, out=me.blank(2 * count)[::2])),
         ("queue", send_value, queued),
         ("verb", stage.send_forward, stage.recv_forward),
     ]
@@ -267,6 +267,28 @@ def test_a_ctrl_c_just_before_the_message_loses_nothing(cpu):
                 with pytest.raises(KeyboardInterrupt):
                     receive()
                 me.check(receive(), 1)
+
+
+def test_a_retried_send_does_not_arrive_twice(device):
+    @device.ranks(environment=device.budget(2))
+    def _(me):
+        for _, send, receive in receivers(me, MIB)[::3]:
+            if me.rank == 1:
+                me.meet()
+                me.check(receive(), 1)
+                me.check(receive(), 2)
+                me.meet()
+                continue
+            first = me.values(MIB, 1)
+            set_timeout(seconds(SHORT))
+            with pytest.raises(stagewire.TimeoutError):
+                send(first)
+            set_timeout(seconds(40))
+            me.meet()
+            with pytest.raises(dist.DistBackendError, match="will still arrive"):
+                send(first)
+            send(me.values(MIB, 2))
+            me.meet()
 
 
 def test_a_verb_that_had_sent_is_finished_by_its_receive(cpu):

@@ -37,7 +37,7 @@ def send(
     timeout: Timeout = None,
 ) -> None:
     """isend(), and wait. After a timeout the value is still on its way."""
-    isend(value, dst, group, tag).wait(timeout)
+    isend(value, dst, group, tag)._finish(timeout)
 
 
 def recv(
