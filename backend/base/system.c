@@ -3,7 +3,6 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <signal.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
@@ -95,27 +94,6 @@ void sw_buffer_free(void *buffer, size_t size)
         free(buffer);
     else
         munmap(buffer, size);
-}
-
-sw_status_t sw_thread_start(const char *name, void *(*run)(void *), void *argument,
-                            pthread_t *thread_out)
-{
-    sigset_t all, previous;
-    pthread_t thread;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
-    int error = pthread_create(&thread, NULL, run, argument);
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
-    if (error) {
-        errno = error;
-        return SW_FAIL_ERRNO("cannot start a thread");
-    }
-    pthread_setname_np(thread, name);
-    if (thread_out)
-        *thread_out = thread;
-    else
-        pthread_detach(thread);
-    return SW_OK;
 }
 
 const char *sw_symbols_find(void *library, const sw_symbol_t *symbols)

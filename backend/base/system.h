@@ -1,10 +1,8 @@
-/* Descriptors, shared memory and threads, held so that a forked child inherits none of them.
+/* Descriptors and shared memory, held so that a forked child inherits none of them.
  * A DataLoader worker that kept a dead rank's sockets open would hide the death. */
 #pragma once
 
 #include "base/error.h"
-
-#include <pthread.h>
 
 /* Note a new descriptor and return it; -1 passes through with errno intact. Release it with
  * sw_fd_close(). Callers serialise these calls with each other and with fork(). */
@@ -23,11 +21,6 @@ sw_status_t sw_shared_map(int fd, size_t size, void **memory_out);
  * malloc() might keep it. Release with sw_buffer_free() and the same size. */
 void *sw_buffer_new(size_t size);
 void sw_buffer_free(void *buffer, size_t size);
-
-/* Starts a thread that takes no signals. Release with pthread_join(), unless `thread_out` is NULL.
- */
-sw_status_t sw_thread_start(const char *name, void *(*run)(void *), void *argument,
-                            pthread_t *thread_out);
 
 typedef struct sw_symbol {
     const char *name;

@@ -1,6 +1,7 @@
 #include "device/nccl.h"
 
 #include "base/system.h"
+#include "base/thread.h"
 
 #include <dlfcn.h>
 #include <limits.h>

@@ -1,7 +1,8 @@
 #include "device/sentry.h"
 
 #include "base/clock.h"
-#include "base/system.h"
+#include "base/error.h"
+#include "base/thread.h"
 
 #include <poll.h>
 

@@ -1,6 +1,6 @@
 #include "engine/chore.h"
 
-#include "base/system.h"
+#include "base/thread.h"
 #include "device/arena.h"
 #include "engine/cuda.h"
 #include "engine/progress.h"

@@ -2,6 +2,7 @@
 
 #include "base/lock.h"
 #include "base/system.h"
+#include "base/thread.h"
 #include "device/gpu.h"
 #include "device/sentry.h"
 #include "engine/chore.h"
@@ -131,14 +132,17 @@ static void reset(unsigned generation)
         sw_list_init(lists[i]);
 }
 
+/* The lifecycle lock also covers the threads that stop() joins. */
 static void before_fork(void)
 {
     pthread_mutex_lock(&lifecycle_lock);
     sw_engine_lock();
+    sw_thread_gate_close();
 }
 
 static void after_fork_in_parent(void)
 {
+    sw_thread_gate_open();
     sw_lock_release(&engine_lock);
     pthread_mutex_unlock(&lifecycle_lock);
 }
