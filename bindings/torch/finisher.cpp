@@ -5,11 +5,13 @@
 #include <chrono>
 #include <condition_variable>
 #include <deque>
+#include <map>
 #include <mutex>
-#include <thread>
+#include <optional>
 #include <vector>
 
 #include "errors.hpp"
+#include "threads.hpp"
 
 namespace stagewire::finisher {
 namespace {
@@ -17,18 +19,27 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-// One thread runs tasks. A second sleeps, and steps in when a task has run this long.
+// A line's tasks run one at a time, but the next starts anyway once one has run this long.
 constexpr auto kStall = 20ms;
 constexpr auto kRepeatPeriod = 100ms;
 constexpr auto kStopTimeout = 2s;
+// Idle threads beyond these end, once they have had no task for a while.
+constexpr int kIdleThreadsKept = 2;
+constexpr auto kLinger = 500ms;
 
+// A group's id for its callbacks, or none for our own tasks, which therefore sort first.
+using LineId = std::optional<uint64_t>;
+
+// All lines share the threads. While a task is queued, some thread is idle and ready for it.
 class Pool {
 public:
-    void run(std::function<void()> task)
+    void run(LineId id, std::function<void()> task)
     {
         std::lock_guard lock(mutex_);
-        tasks_.push_back(std::move(task));
-        wake(tasks_.size() == 1);
+        auto &tasks = lines_[id].tasks;
+        tasks.push_back(std::move(task));
+        queued_++;
+        wake(tasks.size() == 1);
     }
 
     void repeat(std::function<bool()> task)
@@ -43,14 +54,21 @@ public:
     void stop()
     {
         std::unique_lock lock(mutex_);
-        drained_.wait_for(lock, kStopTimeout, [&] { return tasks_.empty() && busy_ == 0; });
+        drained_.wait_for(lock, kStopTimeout, [&] { return lines_.empty(); });
         stopped_ = true;
     }
 
 private:
+    struct Line {
+        std::deque<std::function<void()>> tasks;
+        uint64_t started = 0, running = 0;
+        Clock::time_point heldUntil; // by the task that started last, unless that has ended
+    };
+    using Lines = std::map<LineId, Line>; // those with a task queued or running
+
     void wake(bool needed)
     {
-        if (threads_ == busy_)
+        if (idle_ == 0 && !stopped_)
             addThread();
         else if (needed)
             changed_.notify_one();
@@ -58,70 +76,93 @@ private:
 
     void addThread()
     {
-        try {
-            std::thread([this] { work(); }).detach();
-            threads_++;
-        } catch (const std::system_error &) {
+        if (startThread("sw-finisher", [this] { work(); }))
+            idle_++;
+        else
             warn("cannot start a thread, so futures and the freeing of tensors may be late");
-        }
-    }
-
-    Clock::time_point nextStart() const
-    {
-        if (stopped_ || (tasks_.empty() && repeating_.empty()))
-            return Clock::now() + 24h;
-        auto due = tasks_.empty() ? repeatAt_ : Clock::time_point();
-        return busy_ ? std::max(due, startedAt_ + kStall) : due;
     }
 
     void queueRepeats()
     {
         for (auto &task : std::exchange(repeating_, {})) {
-            tasks_.emplace_back([this, task = std::move(task)]() mutable {
+            lines_[std::nullopt].tasks.emplace_back([this, task = std::move(task)]() mutable {
                 if (task())
                     repeat(std::move(task));
             });
+            queued_++;
         }
+    }
+
+    // A line whose first task may start. If there is none, brings `lookAgainAt` forward.
+    Lines::iterator findReadyLine(Clock::time_point now, Clock::time_point &lookAgainAt)
+    {
+        if (now >= repeatAt_)
+            queueRepeats();
+        if (!repeating_.empty())
+            lookAgainAt = std::min(lookAgainAt, repeatAt_);
+        for (auto line = lines_.begin(); line != lines_.end(); ++line) {
+            if (line->second.tasks.empty())
+                continue;
+            if (line->second.heldUntil <= now)
+                return line;
+            lookAgainAt = std::min(lookAgainAt, line->second.heldUntil);
+        }
+        return lines_.end();
     }
 
     void work()
     {
-        pthread_setname_np(pthread_self(), "sw-finisher");
         std::unique_lock lock(mutex_);
-        while (threads_ - busy_ <= 2) {
-            if (auto start = nextStart(); start > Clock::now()) {
-                changed_.wait_until(lock, start);
-                continue;
+        for (auto now = Clock::now(), idleSince = now;; now = Clock::now()) {
+            // For good: a thread that ended now would run destructors while the process exits.
+            while (stopped_)
+                changed_.wait(lock);
+            auto until = idle_ > kIdleThreadsKept ? idleSince + kLinger : now + 24h;
+            bool surplus = until <= now;
+            if (auto line = findReadyLine(now, until); line != lines_.end()) {
+                runFirstTask(line, lock);
+                idleSince = Clock::now();
+            } else if (surplus) {
+                break;
+            } else {
+                changed_.wait_until(lock, until);
             }
-            startedAt_ = Clock::now();
-            if (startedAt_ >= repeatAt_)
-                queueRepeats();
-            runFirstTask(lock);
         }
-        threads_--;
+        idle_--;
+        changed_.notify_one(); // this thread may have been the one to watch the time
     }
 
-    void runFirstTask(std::unique_lock<std::mutex> &lock)
+    void runFirstTask(Lines::iterator place, std::unique_lock<std::mutex> &lock)
     {
-        auto task = std::move(tasks_.front());
-        tasks_.pop_front();
-        busy_++;
-        if (!tasks_.empty() || !repeating_.empty())
+        Line &line = place->second;
+        auto task = std::move(line.tasks.front());
+        line.tasks.pop_front();
+        line.heldUntil = Clock::now() + kStall;
+        line.running++;
+        uint64_t number = ++line.started;
+        idle_--;
+        if (--queued_ > 0 || !repeating_.empty())
             wake(true);
         lock.unlock();
         task();
         task = nullptr;
         lock.lock();
-        if (--busy_ == 0 && tasks_.empty())
+        idle_++;
+        if (number == line.started)
+            line.heldUntil = {};
+        if (--line.running == 0 && line.tasks.empty())
+            lines_.erase(place);
+        if (lines_.empty())
             drained_.notify_all();
     }
 
     std::mutex mutex_;
     std::condition_variable changed_, drained_;
-    std::deque<std::function<void()>> tasks_;
+    Lines lines_;
     std::vector<std::function<bool()>> repeating_;
-    Clock::time_point startedAt_, repeatAt_;
-    int threads_ = 0, busy_ = 0;
+    Clock::time_point repeatAt_;
+    size_t queued_ = 0;
+    int idle_ = 0;
     bool stopped_ = false;
 };
 
@@ -139,12 +180,12 @@ Pool &pool()
 
 void run(std::function<void()> task)
 {
-    pool().run(std::move(task));
+    pool().run(std::nullopt, std::move(task));
 }
 
-void runCallbacks(uint64_t, std::function<void()> task)
+void runCallbacks(uint64_t group, std::function<void()> task)
 {
-    pool().run(std::move(task));
+    pool().run(group, std::move(task));
 }
 
 void repeat(std::function<bool()> task)

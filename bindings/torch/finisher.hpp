@@ -7,10 +7,12 @@
 
 namespace stagewire::finisher {
 
-// Tasks start in order. One that blocks holds up the others only briefly.
+// For our own tasks. They start in order, and one that blocks holds up the others only briefly.
 void run(std::function<void()> task);
 
 // For a task that runs users' callbacks. `group` is the id of the group that they belong to.
+// The same holds among one group's tasks. They hold up neither ours nor another group's, and keep
+// no order with those.
 void runCallbacks(uint64_t group, std::function<void()> task);
 
 // Calls `task` about ten times a second until it returns false.

@@ -1,0 +1,54 @@
+"""The shim's threads: what users' callbacks hold up, and forks beside them."""
+
+import contextlib
+import sys
+import threading
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from harness import SCRIPTS, eventually, run
+
+
+def call_back(group, callback, count=1):
+    """Futures of that many calls, which the finisher makes since nobody waits for the handles."""
+    futures = [
+        group.recv([torch.ones(1)], 0, 0).get_future().then(lambda _: callback())
+        for _ in range(count)
+    ]
+    for _ in range(count):
+        group.send([torch.ones(1)], 0, 0).wait()
+    return futures
+
+
+def finisher_threads():
+    count = 0
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            count += (task / "comm").read_text() == "sw-finisher\n"
+    return count
+
+
+def test_a_fork_never_catches_a_thread_being_started(tmp_path):
+    preload = tmp_path / "slow_thread_start.so"
+    run("cc", "-shared", "-fPIC", SCRIPTS / "slow_thread_start.c", "-o", preload, "-ldl")
+    script = SCRIPTS / "fork_while_starting.py"
+    output = run(sys.executable, script, environment={"LD_PRELOAD": str(preload)}).stdout
+    forks, caught = map(int, output.split())
+    assert forks > 0
+    assert caught == 0
+
+
+def test_blocked_callbacks_let_their_group_go_on_and_their_threads_end_afterwards(cpu):
+    @cpu.ranks(1)
+    def _(me):
+        release, order = threading.Event(), []
+        blocked = call_back(dist.group.WORLD, release.wait, 6)
+        for number in range(50):
+            call_back(dist.group.WORLD, lambda number=number: order.append(number))
+        eventually(lambda: len(order) == 50)
+        assert finisher_threads() > 6
+        assert not any(future.done() for future in blocked)
+        release.set()
+        torch.futures.wait_all(blocked)
+        eventually(lambda: finisher_threads() <= 2)
