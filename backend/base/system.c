@@ -3,7 +3,6 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -40,6 +39,19 @@ void sw_fd_close(int *fd)
     owned[*fd] = false;
     close(*fd);
     *fd = -1;
+}
+
+bool sw_fd_has_room(int any_fd, int count)
+{
+    enum { MOST = 8 };
+    int copies[MOST], made = 0;
+    while (made < count && made < MOST && (copies[made] = fcntl(any_fd, F_DUPFD_CLOEXEC, 0)) >= 0)
+        made++;
+    int error = errno;
+    for (int i = 0; i < made; i++)
+        close(copies[i]);
+    errno = error;
+    return made == count || made == MOST;
 }
 
 void sw_fd_close_all(void)

@@ -4,11 +4,15 @@
 
 #include "base/error.h"
 
+#include <stdbool.h>
+
 /* Note a new descriptor and return it; -1 passes through with errno intact. Release it with
  * sw_fd_close(). Callers serialise these calls with each other and with fork(). */
 int sw_fd_own(int fd);
 /* Closes *fd unless it is -1, and sets it to -1. */
 void sw_fd_close(int *fd);
+/* Whether `count` more could be opened just now, tried by copying `any_fd`. Sets errno if not. */
+bool sw_fd_has_room(int any_fd, int count);
 /* For a forked child. */
 void sw_fd_close_all(void);
 

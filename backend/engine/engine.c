@@ -197,6 +197,7 @@ static sw_status_t start(void)
     for (int timer = 0; timer < SW_TIMER_COUNT; timer++)
         sw_engine.timers[timer] = SW_NEVER;
     sw_engine.next_timer = sw_engine.timer_fd_expiry = SW_NEVER;
+    sw_engine.shortage = (sw_shortage_t){0};
     sw_engine.first_loss = (sw_loss_t){0};
     sw_engine.setback = SW_OK;
     sw_engine.stranded = false;

@@ -48,6 +48,15 @@ typedef struct sw_loss {
     char cause[232];
 } sw_loss_t;
 
+/* See shortage.h. */
+typedef struct sw_shortage {
+    int64_t local_since, remote_since; /* when accepting began to fail, or 0 */
+    int64_t logged_at;
+    bool needs_review;
+    bool delays_retiring; /* some peer has ended, with frames that we cannot get at yet */
+    char cause[200];
+} sw_shortage_t;
+
 typedef struct sw_engine {
     /* Read without the lock. It changes only in a forked child, which makes older handles inert. */
     unsigned generation;
@@ -96,6 +105,7 @@ typedef struct sw_engine {
     sw_list_t waits;              /* requests that have been blocked on or polled, oldest first */
     int64_t posted_at, waited_at; /* the last times, roughly */
     sw_list_t inquiries, questions;
+    sw_shortage_t shortage;
     sw_loss_t first_loss;
     int64_t first_loss_learnt_at;
     sw_status_t setback; /* a request's failure since the last post */

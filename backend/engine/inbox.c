@@ -4,6 +4,7 @@
 #include "engine/cuda.h"
 #include "engine/peer.h"
 #include "engine/progress.h"
+#include "engine/shortage.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -140,15 +141,50 @@ sw_status_t sw_inbox_attach(sw_inbox_t *inbox, sw_gpu_t *gpu)
 
 /* ---- Opening ---- */
 
+/* SW_PENDING, with this thread's error set, if there is no descriptor for it yet. */
 static sw_status_t open_arena(sw_inbox_t *inbox, const sw_control_t *frame)
 {
     sw_link_t *link = &inbox->peer->link;
-    if (sw_link_is_tcp(link))
-        return sw_arena_create(&inbox->arena, frame->count, true);
+    if (sw_link_is_tcp(link)) {
+        sw_status_t status = sw_arena_create(&inbox->arena, frame->count, true);
+        return inbox->arena.fds[SW_ARENA_SHARED_FD] < 0 ? SW_PENDING : status;
+    }
+    sw_progress_kick();
+    if (sw_shm_fetch_fds(link) != SW_OK)
+        return SW_PENDING;
     int fds[SW_PACKET_FDS];
     sw_shm_take_fds(link, fds);
-    sw_progress_kick();
     return sw_arena_adopt(&inbox->arena, fds, frame->count, frame->flags & SW_FLAG_HOST_MEMORY);
+}
+
+static sw_status_t open_inbox(sw_peer_t *peer, const sw_control_t *frame)
+{
+    sw_inbox_t *inbox = malloc(sizeof *inbox);
+    if (!inbox)
+        return SW_FAIL_MEMORY();
+    *inbox = (sw_inbox_t){.peer = peer, .index = frame->index};
+    sw_status_t status = open_arena(inbox, frame);
+    if (status != SW_OK) {
+        if (status != SW_PENDING)
+            sw_chore_close_arena(&inbox->arena);
+        free(inbox);
+        return status;
+    }
+    inbox->trusted = inbox->arena.in_host_memory;
+    sw_list_append(&peer->inboxes, &inbox->in_peer);
+    prove_offers(peer);
+    return SW_OK;
+}
+
+/* Later frames point into the arena, so none is read until it is open. */
+static bool open_or_pause(sw_peer_t *peer)
+{
+    sw_status_t status = open_inbox(peer, &peer->unopened_arena);
+    sw_shortage_note(&peer->paused_since, status == SW_PENDING ? SW_ERR_SYSTEM : SW_OK);
+    sw_link_pause(&peer->link, status == SW_PENDING);
+    if (status > SW_PENDING)
+        sw_link_cut_off(&peer->link);
+    return status <= SW_PENDING;
 }
 
 bool sw_inbox_on_arena(sw_peer_t *peer, const sw_control_t *frame)
@@ -156,18 +192,11 @@ bool sw_inbox_on_arena(sw_peer_t *peer, const sw_control_t *frame)
     if (frame->count > SW_MAX_STAGING || frame->index < 0 || frame->index >= MOST_INBOXES ||
         find(peer, frame->index))
         return false;
-    sw_inbox_t *inbox = malloc(sizeof *inbox);
-    if (inbox) {
-        *inbox = (sw_inbox_t){.peer = peer, .index = frame->index};
-        if (open_arena(inbox, frame) == SW_OK) {
-            inbox->trusted = inbox->arena.in_host_memory;
-            sw_list_append(&peer->inboxes, &inbox->in_peer);
-            prove_offers(peer);
-            return true;
-        }
-        sw_chore_close_arena(&inbox->arena);
-        free(inbox);
-    }
-    sw_link_cut_off(&peer->link);
-    return false;
+    peer->unopened_arena = *frame;
+    return open_or_pause(peer);
+}
+
+void sw_inbox_retry(sw_peer_t *peer)
+{
+    open_or_pause(peer);
 }

@@ -20,6 +20,8 @@ typedef struct sw_inbox {
 
 /* False if the frame is malformed. */
 bool sw_inbox_on_arena(sw_peer_t *peer, const sw_control_t *frame);
+/* For a peer whose link that call has paused, for lack of descriptors. */
+void sw_inbox_retry(sw_peer_t *peer);
 /* The trusted one that holds the frame's slot, or NULL. It lasts while the lock is held, or from
  * sw_inbox_hold() to sw_inbox_put(). */
 sw_inbox_t *sw_inbox_of_piece(sw_peer_t *peer, const sw_control_t *frame);

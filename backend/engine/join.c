@@ -5,6 +5,7 @@
 #include "engine/peer.h"
 #include "engine/progress.h"
 #include "engine/rendezvous.h"
+#include "engine/shortage.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -88,6 +89,9 @@ static sw_status_t await_table(sw_group_t *group, const sw_group_config_t *confi
     /* A member may have gone after it had passed the table on, so that gets one more look. */
     for (bool doomed = false; status == SW_ERR_TIMEOUT && sw_now() < deadline;) {
         status = sw_progress_until(has_table, group, SW_MIN(deadline, sw_now() + WATCH_PERIOD));
+        if (status == SW_ERR_TIMEOUT && sw_shortage_check_accepting() != SW_OK)
+            return SW_FAIL(SW_ERR_SYSTEM, "%s could not make a group: %s",
+                           sw_group_self_text(group).chars, sw_last_error());
         if (status != SW_ERR_TIMEOUT || !config->job)
             continue;
         sw_status_t members =

@@ -8,11 +8,10 @@
 #include "engine/liveness.h"
 #include "engine/loss.h"
 #include "engine/outbox.h"
+#include "engine/shortage.h"
 
 #include <stdlib.h>
 #include <string.h>
-
-#define RETRY_PERIOD (20 * SW_MS)
 
 sw_peer_t *sw_peer_find(uint64_t id)
 {
@@ -69,8 +68,21 @@ static void disconnect(sw_peer_t *peer)
     sw_inbox_release_idle(peer);
 }
 
+/* Its ring may be behind a connection that we cannot accept. */
+static bool may_have_unread_frames(const sw_peer_t *peer)
+{
+    return !sw_peer_is_remote(peer) &&
+           (sw_link_is_admitted(&peer->link) ? peer->link.paused
+                                             : sw_engine.shortage.local_since != 0);
+}
+
 void sw_peer_retire(sw_peer_t *peer)
 {
+    if (may_have_unread_frames(peer)) {
+        sw_list_remove(&peer->in_linked); /* until the next retry, or every step would spin on it */
+        sw_engine.shortage.delays_retiring = true;
+        return;
+    }
     peer->gone = true;
     sw_liveness_review_all();
     disconnect(peer);
@@ -98,6 +110,19 @@ static void start_polling(sw_peer_t *peer)
         sw_list_append(&sw_engine.linked_peers, &peer->in_linked);
 }
 
+/* The peer will dial back. Lacking room for that, it is better to refuse a post than to begin a
+ * transfer that cannot finish. Frames that are waiting already go if they can. */
+static sw_status_t dial(sw_peer_t *peer)
+{
+    sw_link_t *link = &peer->link;
+    int needed = sw_link_is_tcp(link) ? SW_TCP_FDS : SW_SHM_FDS + SW_PACKET_FDS;
+    bool under_way = sw_link_is_admitted(link) || !sw_list_empty(&peer->backlog) ||
+                     (sw_link_is_tcp(link) && link->tcp.dialled_at);
+    if (!under_way && !link->end && !sw_fd_has_room(sw_engine.endpoint.epoll, needed))
+        return SW_FAIL_ERRNO("cannot connect");
+    return link->ops->dial(link);
+}
+
 sw_status_t sw_peer_dial(sw_peer_t *peer)
 {
     if (!peer->briefed) { /* the first loss must go ahead of any failure of ours */
@@ -107,17 +132,17 @@ sw_status_t sw_peer_dial(sw_peer_t *peer)
     if (peer->link.dialled || peer->gone)
         return SW_OK;
     start_polling(peer);
-    sw_status_t status = peer->link.ops->dial(&peer->link);
-    if (status != SW_OK)
-        sw_engine_wake_by(SW_TIMER_RETRY, sw_now() + RETRY_PERIOD);
+    sw_status_t status = dial(peer);
+    sw_shortage_note(&peer->undialled_since, status);
+    if (status == SW_PENDING)
+        sw_engine_wake_by(SW_TIMER_RETRY, sw_now() + SW_RETRY_PERIOD);
     peer->blocked = status != SW_OK;
     return status == SW_PENDING ? SW_OK : status;
 }
 
 void sw_peer_accept(void)
 {
-    if (sw_endpoint_accept(&sw_engine.endpoint) != SW_OK)
-        sw_engine_wake_by(SW_TIMER_RETRY, sw_now() + RETRY_PERIOD);
+    sw_shortage_note(&sw_engine.shortage.local_since, sw_endpoint_accept(&sw_engine.endpoint));
 }
 
 static void welcome(sw_peer_t *peer)
@@ -146,13 +171,31 @@ bool sw_peer_admit_remote(uint64_t sender_id, int socket)
     return true;
 }
 
+static void poll_unretired_peers(void)
+{
+    sw_engine.shortage.delays_retiring = false;
+    SW_LIST_EACH (node, &sw_engine.peers) {
+        sw_peer_t *peer = SW_CONTAINER(node, sw_peer_t, in_peers);
+        if (peer->link.end && !peer->gone)
+            start_polling(peer);
+    }
+}
+
 void sw_peer_retry(int64_t now)
 {
     (void)now;
     sw_peer_accept();
     sw_engine_wake_by(SW_TIMER_RETRY, sw_network_accept(&sw_engine.network));
-    SW_LIST_EACH (node, &sw_engine.linked_peers)
-        sw_peer_dial(SW_CONTAINER(node, sw_peer_t, in_linked));
+    sw_shortage_note(&sw_engine.shortage.remote_since, sw_engine.network.accepting);
+    if (sw_engine.shortage.delays_retiring)
+        poll_unretired_peers();
+    SW_LIST_EACH (node, &sw_engine.linked_peers) {
+        sw_peer_t *peer = SW_CONTAINER(node, sw_peer_t, in_linked);
+        sw_peer_dial(peer);
+        if (peer->link.paused)
+            sw_inbox_retry(peer);
+    }
+    sw_shortage_review();
 }
 
 void sw_peer_probe(sw_peer_t *peer, int64_t now)

@@ -5,6 +5,8 @@
 #include "engine/engine.h"
 #include "engine/frames.h"
 
+#define SW_RETRY_PERIOD (20 * SW_MS)
+
 typedef struct sw_card sw_card_t;
 
 struct sw_peer {
@@ -15,6 +17,8 @@ struct sw_peer {
     bool stranded; /* a death has failed it, and it has not carried on; see loss.h */
     bool briefed;
     int64_t probed_at;
+    int64_t undialled_since, paused_since; /* or 0; see shortage.h */
+    sw_control_t unopened_arena;           /* the frame that paused the link */
 
     /* From its card. */
     char host_name[SW_HOST_NAME];
@@ -72,7 +76,8 @@ bool sw_peer_admit_remote(uint64_t sender_id, int socket);
 void sw_peer_retry(int64_t now);
 /* Find out whether a peer that has no link is gone. A later step acts on it. */
 void sw_peer_probe(sw_peer_t *peer, int64_t now);
-/* For a peer whose link has ended and been read to its end. */
+/* For a peer whose link has ended and been read to its end. Put off while a shortage keeps its
+ * last frames from us. */
 void sw_peer_retire(sw_peer_t *peer);
 
 /* ---- Frames: traffic.c ---- */

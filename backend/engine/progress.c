@@ -10,6 +10,7 @@
 #include "engine/peer.h"
 #include "engine/receive.h"
 #include "engine/send.h"
+#include "engine/shortage.h"
 #include "engine/watchdog.h"
 
 #include <sched.h>
@@ -209,7 +210,8 @@ sw_glance_t sw_progress_glance(sw_request_t *receive)
     sw_peer_t *peer = receive->group->members[receive->rank].peer;
     if (sw_peer_is_remote(peer) || !peer->link.shm.in.ring)
         return SW_GLANCE_PENDING;
-    for (int glances = 0; glances < GLANCES && !sw_engine_is_wanted(); glances++) {
+    for (int glances = 0; glances < GLANCES && !peer->link.paused && !sw_engine_is_wanted();
+         glances++) {
         size_t size;
         const void *frame = sw_ring_peek(&peer->link.shm.in, &size);
         if (!frame) {
@@ -312,7 +314,8 @@ static sw_status_t poll_until(sw_condition_fn done, void *argument, int64_t now,
     }
 }
 
-sw_status_t sw_progress_until(sw_condition_fn done, void *argument, int64_t deadline)
+sw_status_t sw_progress_for(const sw_request_t *request, sw_condition_fn done, void *argument,
+                            int64_t deadline)
 {
     if (sw_engine_in_callback() && !done(argument))
         return SW_FAIL(SW_ERR_INVALID, "a completion callback must not block");
@@ -320,13 +323,19 @@ sw_status_t sw_progress_until(sw_condition_fn done, void *argument, int64_t dead
         start_polling();
         int64_t until = SW_MIN(deadline, now + INTERRUPT_PERIOD);
         bool finished = poll_until(done, argument, now, until, &moved_at) == SW_OK;
-        if (finished || until == deadline) {
+        sw_status_t status = finished || !request ? SW_OK : sw_shortage_check(request);
+        if (finished || status != SW_OK || until == deadline) {
             sw_engine.polling_callers--;
-            return finished ? SW_OK : SW_ERR_TIMEOUT;
+            return finished || status != SW_OK ? status : SW_ERR_TIMEOUT;
         }
         SW_TRY(pause_for_interrupt());
     }
     return SW_OK;
+}
+
+sw_status_t sw_progress_until(sw_condition_fn done, void *argument, int64_t deadline)
+{
+    return sw_progress_for(NULL, done, argument, deadline);
 }
 
 /* ---- The progress thread ---- */

@@ -4,7 +4,6 @@
 #include "base/system.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
@@ -70,27 +69,16 @@ void sw_endpoint_close(sw_endpoint_t *endpoint)
     endpoint->doorbell = NULL;
 }
 
-/* Descriptors that arrive when there is no room for them are lost, and the ring with them. */
-static sw_status_t check_room_for_fds(const sw_endpoint_t *endpoint)
-{
-    int spare[SW_PACKET_FDS];
-    sw_status_t status = SW_OK;
-    for (int i = 0; i < SW_PACKET_FDS; i++) {
-        if ((spare[i] = sw_fd_own(fcntl(endpoint->epoll, F_DUPFD_CLOEXEC, 0))) < 0)
-            status = SW_FAIL_ERRNO("cannot accept a connection");
-    }
-    sw_socket_close_fds(spare);
-    return status;
-}
-
 static sw_status_t hear(sw_endpoint_t *endpoint, int visitor)
 {
-    SW_TRY(check_room_for_fds(endpoint));
+    /* For kernels that do not report the descriptors that they drop. */
+    if (!sw_fd_has_room(endpoint->epoll, SW_PACKET_FDS))
+        return SW_FAIL_ERRNO("cannot accept a connection");
     sw_hello_t hello;
     int fds[SW_PACKET_FDS];
     ssize_t size = sw_socket_receive(endpoint->visitors[visitor], &hello, sizeof hello, fds);
-    if (size < 0 && errno == EAGAIN)
-        return SW_OK;
+    if (size < 0 && (errno == EAGAIN || errno == EMFILE))
+        return errno == EAGAIN ? SW_OK : SW_FAIL_ERRNO("cannot accept a connection");
     int socket = dismiss(endpoint, visitor);
     if (size == sizeof SW_STATUS_QUERY - 1 && memcmp(&hello, SW_STATUS_QUERY, (size_t)size) == 0)
         endpoint->inspect(socket);
@@ -117,5 +105,5 @@ sw_status_t sw_endpoint_accept(sw_endpoint_t *endpoint)
         endpoint->visitors[endpoint->visitor_count++] = socket;
         SW_TRY(hear(endpoint, endpoint->visitor_count - 1));
     }
-    return errno == EAGAIN ? SW_OK : SW_FAIL_ERRNO("cannot accept a connection");
+    return sw_socket_check_accept(endpoint->listener);
 }

@@ -46,6 +46,7 @@ struct sw_link {
     const sw_link_ops_t *ops;
     sw_address_t address; /* the peer's */
     bool dialled;
+    bool paused;    /* no frame is offered for reading; see sw_link_pause() */
     bool unwritten; /* TCP: part of the last frame is still ours; see sw_tcp_flush() */
     /* Why no more frames will come after those already here, to follow the peer's name. Static. */
     const char *end;
@@ -61,6 +62,20 @@ struct sw_link {
 static inline bool sw_link_is_tcp(const sw_link_t *link)
 {
     return link->ops == &sw_tcp_ops;
+}
+
+/* Whether we have accepted the peer's connection. */
+static inline bool sw_link_is_admitted(const sw_link_t *link)
+{
+    return (sw_link_is_tcp(link) ? link->tcp.in_socket : link->shm.in_socket) >= 0;
+}
+
+/* Leave the peer's next frames where they are, or go on reading them. */
+static inline void sw_link_pause(sw_link_t *link, bool paused)
+{
+    if (link->paused != paused && sw_link_is_tcp(link))
+        sw_tcp_pause(link, paused);
+    link->paused = paused;
 }
 
 /* The first cause stands. */

@@ -191,8 +191,12 @@ static bool challenge_new(sw_network_t *network, int listener, int64_t now)
         sw_stranger_t stranger = {
             .socket = sw_fd_own(accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC)),
             .came_at = now};
-        if (stranger.socket < 0)
-            return errno == EAGAIN;
+        if (stranger.socket < 0 && sw_socket_check_accept(listener) == SW_OK)
+            return true;
+        if (stranger.socket < 0) {
+            network->accepting = SW_ERR_SYSTEM;
+            return false;
+        }
         if (sw_handshake_greet(network->self->id, &stranger.challenge) == SW_OK &&
             add(network->epoll, stranger.socket, EPOLLIN | EPOLLET, network) == SW_OK &&
             say(stranger.socket, &stranger.challenge, sizeof stranger.challenge))
@@ -206,6 +210,7 @@ static bool challenge_new(sw_network_t *network, int listener, int64_t now)
 int64_t sw_network_accept(sw_network_t *network)
 {
     int64_t now = sw_now(), again_at = SW_NEVER;
+    network->accepting = SW_OK;
     hear_all(network, now);
     for (sw_reach_t reach = SW_REACH_LOOPBACK; reach <= SW_REACH_NETWORK; reach++) {
         if (network->listeners[reach] >= 0 &&

@@ -34,6 +34,7 @@ typedef struct sw_network {
     sw_inet_t inet;                            /* of the listener with that reach */
     sw_stranger_t strangers[SW_MAX_STRANGERS]; /* oldest first */
     int stranger_count;
+    sw_status_t accepting; /* how the last sw_network_accept() went */
 } sw_network_t;
 
 /* Opens nothing yet. Release with sw_network_close(). */
@@ -47,7 +48,7 @@ sw_status_t sw_network_listen(sw_network_t *network, sw_reach_t reach, const sw_
 /* Handle whatever the sockets report. True if there is something to accept or to dial again. */
 bool sw_network_poll(sw_network_t *network);
 /* Challenge new connections, admit those that have answered and drop those that never do. Returns
- * when to call it again, or SW_NEVER. */
+ * when to call it again, or SW_NEVER. A failure is left in `accepting` and this thread's error. */
 int64_t sw_network_accept(sw_network_t *network);
 
 /* Whether traffic wakes the thread that waits on the outer set. It should not while a caller polls.

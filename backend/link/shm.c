@@ -88,9 +88,12 @@ static sw_status_t connect_to_peer(sw_link_t *link)
     link->shm.pid = SW_MAX(pid, 0);
     if (pid < 0)
         sw_link_end(link, "runs as another user");
-    if (pid > 0 && (link->shm.pidfd = sw_fd_own((int)syscall(SYS_pidfd_open, pid, 0))) < 0 &&
-        errno == ESRCH)
-        sw_link_end(link, SW_LINK_DIED);
+    if (pid > 0 && (link->shm.pidfd = sw_fd_own((int)syscall(SYS_pidfd_open, pid, 0))) < 0) {
+        if (errno == EMFILE || errno == ENFILE)
+            return SW_FAIL_ERRNO("cannot connect");
+        if (errno == ESRCH)
+            sw_link_end(link, SW_LINK_DIED);
+    }
     look_for_exit(link);
     return SW_OK;
 }
@@ -159,16 +162,17 @@ void sw_shm_admit(sw_link_t *link, int socket, const int fds[SW_PACKET_FDS])
 
 /* ---- The socket ---- */
 
-static void read_packets(sw_link_t *link)
+/* False if a packet is left, for lack of room for its descriptors. */
+static bool read_packets(sw_link_t *link)
 {
     while (link->shm.in_socket >= 0) {
         char kind;
         parcel_t arrived, *parcel;
         ssize_t size = sw_socket_receive(link->shm.in_socket, &kind, 1, arrived.fds);
         if (size <= 0) {
-            if (size == 0 || errno != EAGAIN)
+            if (size == 0 || (errno != EAGAIN && errno != EMFILE))
                 sw_link_end(link, SW_LINK_DIED);
-            return;
+            return size == 0 || errno != EMFILE;
         }
         if (kind == PACKET_FDS && (parcel = malloc(sizeof *parcel))) {
             *parcel = arrived;
@@ -179,6 +183,7 @@ static void read_packets(sw_link_t *link)
             sw_link_cut_off(link);
         sw_socket_close_fds(arrived.fds);
     }
+    return true;
 }
 
 void sw_shm_on_event(sw_link_t *link)
@@ -195,9 +200,15 @@ sw_status_t sw_shm_send_fds(sw_link_t *link, const int fds[SW_PACKET_FDS])
     return SW_OK;
 }
 
+sw_status_t sw_shm_fetch_fds(sw_link_t *link)
+{
+    return read_packets(link) || !sw_list_empty(&link->shm.parcels)
+               ? SW_OK
+               : SW_FAIL_ERRNO("cannot take a peer's staging memory");
+}
+
 void sw_shm_take_fds(sw_link_t *link, int fds_out[SW_PACKET_FDS])
 {
-    read_packets(link);
     sw_list_t *node = sw_list_pop(&link->shm.parcels);
     parcel_t *parcel = node ? SW_CONTAINER(node, parcel_t, node) : NULL;
     for (int i = 0; i < SW_PACKET_FDS; i++)
@@ -268,14 +279,14 @@ static bool may_have_room(const sw_link_t *link)
 
 static bool has_frame(const sw_link_t *link, bool urgent_only)
 {
-    if (!link->shm.in.ring)
+    if (!link->shm.in.ring || link->paused)
         return false;
     return urgent_only ? sw_ring_has_urgent_frame(&link->shm.in) : sw_ring_has_frame(&link->shm.in);
 }
 
 static const void *peek(sw_link_t *link, size_t *size_out)
 {
-    return link->shm.in.ring ? sw_ring_peek(&link->shm.in, size_out) : NULL;
+    return link->shm.in.ring && !link->paused ? sw_ring_peek(&link->shm.in, size_out) : NULL;
 }
 
 static void release(sw_link_t *link, size_t size)

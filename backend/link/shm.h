@@ -20,6 +20,8 @@ typedef struct sw_shm {
     sw_list_t parcels;  /* descriptors that have arrived ahead of their frame */
 } sw_shm_t;
 
+enum { SW_SHM_FDS = 3 }; /* that a link holds */
+
 extern const struct sw_link_ops sw_shm_ops;
 
 /* Release with its close operation. */
@@ -43,8 +45,11 @@ bool sw_shm_peer_is_stopped(const sw_link_t *link);
 
 /* Pass copies of descriptors, ahead of a frame that says what they are. SW_PENDING: try later. */
 sw_status_t sw_shm_send_fds(sw_link_t *link, const int fds[SW_PACKET_FDS]);
-/* The oldest ones not yet taken; -1 where none came. Release with sw_socket_close_fds(). This may
- * swallow a wake-up that was meant for the progress thread. */
+/* Read those that have come. It fails, and loses nothing, if there is no room for the next. This
+ * may swallow a wake-up that was meant for the progress thread. */
+sw_status_t sw_shm_fetch_fds(sw_link_t *link);
+/* The oldest ones fetched and not yet taken; -1 where none came. Release with
+ * sw_socket_close_fds(). */
 void sw_shm_take_fds(sw_link_t *link, int fds_out[SW_PACKET_FDS]);
 
 /* Memory of the peer's that is ours to read for as long as its guard word keeps its value. */

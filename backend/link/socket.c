@@ -4,6 +4,7 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <poll.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
@@ -49,6 +50,16 @@ int sw_socket_accept(int listener)
     return sw_fd_own(accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
 }
 
+/* The kernel looks for a free descriptor before it looks for a connection. */
+sw_status_t sw_socket_check_accept(int listener)
+{
+    int error = errno;
+    if (error == EAGAIN || poll(&(struct pollfd){.fd = listener, .events = POLLIN}, 1, 0) == 0)
+        return SW_OK;
+    errno = error;
+    return SW_FAIL_ERRNO("cannot accept a connection");
+}
+
 pid_t sw_socket_peer(int socket)
 {
     struct ucred peer;
@@ -74,7 +85,10 @@ ssize_t sw_socket_send(int socket, const void *packet, size_t size, const int fd
         message.msg_control = &control;
         message.msg_controllen = CMSG_SPACE(count * sizeof(int));
     }
-    return sendmsg(socket, &message, MSG_NOSIGNAL);
+    ssize_t sent = sendmsg(socket, &message, MSG_NOSIGNAL);
+    if (sent < 0 && errno == ETOOMANYREFS) /* descriptors in flight count against the same limit */
+        errno = EMFILE;
+    return sent;
 }
 
 ssize_t sw_socket_receive(int socket, void *packet, size_t capacity, int fds_out[SW_PACKET_FDS])
@@ -87,13 +101,22 @@ ssize_t sw_socket_receive(int socket, void *packet, size_t capacity, int fds_out
                              .msg_controllen = sizeof control};
     for (int i = 0; i < SW_PACKET_FDS; i++)
         fds_out[i] = -1;
-    ssize_t size = recvmsg(socket, &message, MSG_CMSG_CLOEXEC);
-    struct cmsghdr *header = size < 0 ? NULL : CMSG_FIRSTHDR(&message);
+    /* A plain read would discard the descriptors that find no room. A peek takes copies. */
+    ssize_t size = recvmsg(socket, &message, MSG_CMSG_CLOEXEC | MSG_PEEK);
+    if (size < 0)
+        return size;
+    struct cmsghdr *header = CMSG_FIRSTHDR(&message);
     if (header && header->cmsg_type == SCM_RIGHTS) {
         memcpy(fds_out, CMSG_DATA(header), header->cmsg_len - CMSG_LEN(0));
         for (int i = 0; i < SW_PACKET_FDS; i++)
             fds_out[i] = sw_fd_own(fds_out[i]);
     }
+    if (message.msg_flags & MSG_CTRUNC && fds_out[SW_PACKET_FDS - 1] < 0) {
+        sw_socket_close_fds(fds_out);
+        errno = EMFILE;
+        return -1;
+    }
+    recv(socket, packet, capacity, 0);
     return size;
 }
 

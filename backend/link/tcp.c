@@ -70,6 +70,13 @@ bool sw_tcp_on_event(sw_link_t *link, bool outbound)
     return outbound && link->tcp.stage == SW_TCP_IDLE;
 }
 
+/* Bytes that stay unread would otherwise keep the progress thread awake. */
+void sw_tcp_pause(sw_link_t *link, bool paused)
+{
+    struct epoll_event event = {.events = paused ? EPOLLIN | EPOLLET : EPOLLIN, .data.ptr = link};
+    epoll_ctl(link->tcp.network->epoll, EPOLL_CTL_MOD, link->tcp.in_socket, &event);
+}
+
 /* ---- Writing ---- */
 
 /* Returns how many bytes the kernel took. */
@@ -212,12 +219,14 @@ static size_t missing_bytes(const sw_tcp_t *tcp)
 static bool has_frame(const sw_link_t *link, bool urgent_only)
 {
     (void)urgent_only;
-    return link->tcp.readable || missing_bytes(&link->tcp) == 0;
+    return !link->paused && (link->tcp.readable || missing_bytes(&link->tcp) == 0);
 }
 
 static const void *peek(sw_link_t *link, size_t *size_out)
 {
     sw_tcp_t *tcp = &link->tcp;
+    if (link->paused)
+        return NULL;
     for (size_t missing; (missing = missing_bytes(tcp)) > 0;) {
         if (!tcp->readable || link->end)
             return NULL;

@@ -42,6 +42,8 @@ typedef struct sw_tcp {
     size_t begin, end; /* its unread bytes */
 } sw_tcp_t;
 
+enum { SW_TCP_FDS = 2 }; /* that a link holds */
+
 extern const struct sw_link_ops sw_tcp_ops;
 
 /* Release with its close operation. */
@@ -50,6 +52,8 @@ void sw_tcp_init(sw_link_t *link, sw_network_t *network, uint64_t peer_id);
 bool sw_tcp_admit(sw_link_t *link, int socket);
 /* True if the link should be dialled again. */
 bool sw_tcp_on_event(sw_link_t *link, bool outbound);
+/* For sw_link_pause(). */
+void sw_tcp_pause(sw_link_t *link, bool paused);
 
 /* Write more of the last frame. Returns how many bytes went. */
 size_t sw_tcp_flush(sw_link_t *link);

@@ -73,8 +73,11 @@ static sw_status_t start_connecting(sw_link_t *link)
     int fd = sw_fd_own(socket(tcp->inet.family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
     if (fd < 0 && errno == EAFNOSUPPORT)
         sw_tcp_end(link, errno);
-    if (fd < 0)
+    if (fd < 0) {
+        if (tcp->failing_since) /* our own shortage says nothing about the peer's host */
+            tcp->failing_since = sw_now();
         return SW_FAIL_ERRNO("cannot connect");
+    }
     tcp->out_socket = fd;
     tcp->stage = SW_TCP_AWAITING_CHALLENGE;
     tcp->dialled_at = sw_now();
