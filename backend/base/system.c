@@ -64,8 +64,9 @@ void sw_fd_close_all(void)
 
 sw_status_t sw_shared_create(const char *label, size_t size, int *fd_out)
 {
-    int fd = sw_fd_own(memfd_create(label, MFD_CLOEXEC));
-    if (fd < 0 || ftruncate(fd, (off_t)size) != 0) {
+    int fd = sw_fd_own(memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING));
+    if (fd < 0 || ftruncate(fd, (off_t)size) != 0 ||
+        fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL) != 0) {
         sw_status_t status = SW_FAIL_ERRNO("cannot create shared memory");
         sw_fd_close(&fd);
         return status;
@@ -76,6 +77,9 @@ sw_status_t sw_shared_create(const char *label, size_t size, int *fd_out)
 
 sw_status_t sw_shared_map(int fd, size_t size, void **memory_out)
 {
+    int seals = fcntl(fd, F_GET_SEALS);
+    if (seals < 0 || !(seals & F_SEAL_SHRINK))
+        return SW_FAIL(SW_ERR_SYSTEM, "shared memory is missing, or not sealed against shrinking");
     struct stat file;
     if (fstat(fd, &file) != 0 || (size_t)file.st_size < size)
         return SW_FAIL(SW_ERR_SYSTEM, "shared memory is smaller than announced");

@@ -16,7 +16,8 @@ bool sw_fd_has_room(int any_fd, int count);
 /* For a forked child. */
 void sw_fd_close_all(void);
 
-/* Zeroed, nameless memory that others can map through *fd_out. Release with sw_fd_close(). */
+/* Zeroed, nameless memory that others can map through *fd_out. Nobody can shrink it, which would
+ * raise SIGBUS in those who have. Release with sw_fd_close(). */
 sw_status_t sw_shared_create(const char *label, size_t size, int *fd_out);
 /* Does not take the descriptor. Release with munmap(). */
 sw_status_t sw_shared_map(int fd, size_t size, void **memory_out);

@@ -145,3 +145,22 @@ def test_the_copy_path_can_be_forced(cpu, setting, path):
 def yama_forbids_siblings():
     scope = Path("/proc/sys/kernel/yama/ptrace_scope")
     return scope.exists() and int(scope.read_text()) > 0
+
+
+def test_nobody_can_shrink_the_memory_that_ranks_share(device):
+    @device.ranks()
+    def _(me):
+        dist.send(me.values(LARGE), me.peer)
+        me.expect(LARGE, src=me.peer)
+        refused = set()
+        for folder in ("fd", "map_files"):  # the second takes privileges
+            for path in Path(f"/proc/{me.pid_of(me.peer)}/{folder}").iterdir():
+                with contextlib.suppress(FileNotFoundError, PermissionError):
+                    if kind := re.match(r"/memfd:stagewire-(\w+)", os.readlink(path)):
+                        with path.open("r+b") as memory, pytest.raises(PermissionError):
+                            memory.truncate(0)
+                        refused.add(kind[1])
+        assert refused >= ({"doorbell", "arena"} if device.cuda else {"doorbell"})
+        dist.send(me.values(LARGE), me.peer)
+        me.expect(LARGE, src=me.peer)
+        me.meet()
