@@ -37,6 +37,7 @@ typedef enum sw_timer {
     SW_TIMER_WATCHDOG, /* an inquiry or an election is under way */
     SW_TIMER_STRANDED, /* a death has failed a request */
     SW_TIMER_GPU_WAIT, /* a stream waits for a peer */
+    SW_TIMER_TRACE,    /* records have gathered */
     SW_TIMER_COUNT
 } sw_timer_t;
 

@@ -75,6 +75,7 @@ static void run_timers(int64_t now)
         [SW_TIMER_WATCHDOG] = sw_watchdog_on_timer,
         [SW_TIMER_STRANDED] = sw_loss_on_timer,
         [SW_TIMER_GPU_WAIT] = sw_gpu_wait_on_timer,
+        [SW_TIMER_TRACE] = sw_trace_flush,
     };
     if (now < sw_engine.next_timer)
         return;
@@ -149,6 +150,12 @@ static void arm_timer(void)
     struct itimerspec expiry = {.it_value = sw_timespec(next)};
     timerfd_settime(sw_engine.timer_fd, TFD_TIMER_ABSTIME, &expiry, NULL);
     sw_engine.timer_fd_expiry = next;
+}
+
+void sw_progress_wake_by(sw_timer_t timer, int64_t time)
+{
+    sw_engine_wake_by(timer, time);
+    arm_timer();
 }
 
 static void hand_over(void)

@@ -40,3 +40,5 @@ sw_status_t sw_check_interrupt(void);
 
 void *sw_progress_thread(void *unused);
 void sw_progress_kick(void);
+/* As sw_engine_wake_by(), for a caller that may drop the lock without sw_engine_leave(). */
+void sw_progress_wake_by(sw_timer_t timer, int64_t time);

@@ -1,71 +1,37 @@
 #include "engine/trace.h"
 
-#include "base/system.h"
 #include "engine/group.h"
+#include "engine/progress.h"
+#include "engine/trace_file.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* A short trace stays small. A long one moves on to windows that the page cache can hold as one
- * huge page each, which is several times cheaper than mapping as many small ones. */
-enum { SMALL_WINDOW = 256 << 10, LARGE_WINDOW = 2 << 20 };
+/* A record is written at once, so that a kill loses nothing. But a write costs more than a small
+ * message does, so after a burst of them there is only one in each period, for all that has
+ * gathered. The timer writes the last ones of a burst. */
+#define WRITE_PERIOD (250 * SW_US)
+#define LONGEST_DELAY (10 * SW_MS)
+enum { WRITES_IN_A_BURST = 1000, MOST_GATHERED = 1024 };
 
 typedef struct sw_trace {
-    int fd;
-    char *window; /* the part of the file from `offset` on */
-    off_t offset;
-    size_t size, used;
+    sw_trace_file_t file;
+    int64_t next_write_at;
+    size_t count;
+    sw_trace_record_t gathered[MOST_GATHERED];
 } trace_t;
 
 /* ---- The file ---- */
 
-static sw_status_t map_window(trace_t *trace)
-{
-    trace->size = trace->offset < LARGE_WINDOW ? SMALL_WINDOW : LARGE_WINDOW;
-    /* Blocks are claimed first: a store to a hole in a full disk would raise SIGBUS. */
-    if ((errno = posix_fallocate(trace->fd, trace->offset, (off_t)trace->size)) != 0)
-        return SW_FAIL_ERRNO("cannot extend the file");
-    void *window =
-        mmap(NULL, trace->size, PROT_READ | PROT_WRITE, MAP_SHARED, trace->fd, trace->offset);
-    if (window == MAP_FAILED)
-        return SW_FAIL_ERRNO("cannot map the file");
-    madvise(window, trace->size, MADV_DONTFORK);
-    if (trace->size == LARGE_WINDOW)
-        madvise(window, trace->size, MADV_HUGEPAGE);
-#ifdef MADV_POPULATE_WRITE
-    madvise(window, trace->size, MADV_POPULATE_WRITE); /* cheaper than a fault for each page */
-#endif
-    trace->window = window;
-    return SW_OK;
-}
-
 static void release(trace_t *trace)
 {
-    if (trace->window)
-        munmap(trace->window, trace->size);
-    if (trace->fd >= 0 && ftruncate(trace->fd, trace->offset + (off_t)trace->used) != 0)
+    if (!sw_trace_file_close(&trace->file))
         sw_engine_log("the trace file keeps its zeroed tail: %m");
-    sw_fd_close(&trace->fd);
     free(trace);
     sw_engine.trace = NULL;
-}
-
-static void make_directories(char *path)
-{
-    /* Whatever fails here shows when the file is opened. */
-    for (char *slash = path; (slash = strchr(slash + 1, '/'));) {
-        *slash = 0;
-        mkdir(path, ACCESSPERMS);
-        *slash = '/';
-    }
 }
 
 /* A time namespace shifts the monotonic clock within one boot. */
@@ -73,7 +39,7 @@ static uint64_t identify_clock(void)
 {
     struct stat namespace = {0};
     stat("/proc/self/ns/time", &namespace);
-    return sw_host_identify().boot ^ namespace.st_ino;
+    return sw_engine.host.boot ^ namespace.st_ino;
 }
 
 static sw_status_t create(trace_t *trace, int job_rank)
@@ -91,13 +57,8 @@ static sw_status_t create(trace_t *trace, int job_rank)
     sw_text_t path = {""};
     sw_text_append(&path, "%s/rank-%d-%016" PRIx64 SW_TRACE_SUFFIX,
                    sw_engine.settings.trace_directory, job_rank, sw_engine.endpoint.address.id);
-    make_directories(path.chars);
-    trace->fd = sw_fd_own(open(path.chars, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, DEFFILEMODE));
-    if (trace->fd < 0)
-        return SW_FAIL_ERRNO("cannot create a file there");
-    SW_TRY(map_window(trace));
-    memcpy(trace->window, &header, trace->used = sizeof header);
-    return SW_OK;
+    SW_TRY(sw_trace_file_create(&trace->file, path.chars));
+    return sw_trace_file_append(&trace->file, &header, sizeof header);
 }
 
 sw_status_t sw_trace_open(int job_rank)
@@ -114,38 +75,51 @@ sw_status_t sw_trace_open(int job_rank)
                    sw_last_error());
 }
 
-void sw_trace_close(void)
+static void stop_early(trace_t *trace)
 {
-    int64_t now = sw_now();
-    if (sw_tracing())
-        sw_trace_write(&(sw_trace_record_t){.kind = SW_TRACE_END, .start = now, .end = now});
-    if (sw_tracing())
-        release(sw_engine.trace);
+    sw_engine_log("the trace in %s stops here: %s", sw_engine.settings.trace_directory,
+                  sw_last_error());
+    release(trace);
+    sw_engine.settings.trace_directory[0] = 0;
 }
 
-__attribute__((noinline)) static void move_window(trace_t *trace)
+void sw_trace_flush(int64_t now)
 {
-    munmap(trace->window, trace->size);
-    *trace = (trace_t){.fd = trace->fd, .offset = trace->offset + (off_t)trace->size};
+    trace_t *trace = sw_engine.trace;
+    if (!trace || trace->count == 0)
+        return;
+    size_t size = trace->count * sizeof *trace->gathered;
+    trace->count = 0;
+    trace->next_write_at =
+        SW_MAX(trace->next_write_at, now - WRITES_IN_A_BURST * WRITE_PERIOD) + WRITE_PERIOD;
+    trace->next_write_at = SW_MIN(trace->next_write_at, now + WRITE_PERIOD);
     sw_text_t error = sw_error_save(); /* a failed request may be on its way out */
-    if (map_window(trace) != SW_OK) {
-        sw_engine_log("the trace in %s stops here: %s", sw_engine.settings.trace_directory,
-                      sw_last_error());
-        release(trace);
-        sw_engine.settings.trace_directory[0] = 0;
+    if (sw_trace_file_append(&trace->file, trace->gathered, size) != SW_OK) {
+        stop_early(trace);
+        sw_error_set("%s", error.chars);
     }
-    sw_error_set("%s", error.chars);
 }
 
 void sw_trace_write(const sw_trace_record_t *record)
 {
     trace_t *trace = sw_engine.trace;
-    char *place = trace->window + trace->used;
-    memcpy(place + 1, (const char *)record + 1, sizeof *record - 1);
-    atomic_signal_fence(memory_order_release); /* a kill leaves the record whole, or absent */
-    *place = (char)record->kind;
-    if ((trace->used += sizeof *record) == trace->size)
-        move_window(trace);
+    trace->gathered[trace->count++] = *record;
+    /* After a failure the process may not last. */
+    if (record->end >= trace->next_write_at || trace->count == MOST_GATHERED ||
+        record->status != SW_OK)
+        sw_trace_flush(record->end);
+    else if (sw_engine.timers[SW_TIMER_TRACE] == SW_NEVER)
+        sw_progress_wake_by(SW_TIMER_TRACE, record->end + LONGEST_DELAY);
+}
+
+void sw_trace_close(void)
+{
+    int64_t now = sw_now();
+    if (sw_tracing())
+        sw_trace_write(&(sw_trace_record_t){.kind = SW_TRACE_END, .start = now, .end = now});
+    sw_trace_flush(now);
+    if (sw_tracing())
+        release(sw_engine.trace);
 }
 
 /* ---- Records ---- */

@@ -1,5 +1,5 @@
-/* Writes the trace that STAGEWIRE_TRACE asks for. Records go straight into a mapped window of the
- * file, so memory is bounded and a killed process loses nothing. */
+/* Writes the trace that STAGEWIRE_TRACE asks for. A killed process loses no record, but for the
+ * last moment of a burst of small messages. */
 #pragma once
 
 #include "engine/engine.h"
@@ -21,8 +21,11 @@ static inline bool sw_tracing(void)
 /* Does nothing if the setting is off or the trace is open. Release with sw_trace_close(). */
 sw_status_t sw_trace_open(int job_rank);
 void sw_trace_close(void);
+/* Write the records that have gathered, if any. */
+void sw_trace_flush(int64_t now);
 
-/* The rest are called only while sw_tracing(). If the disk fills, that ends with a warning. */
+/* The rest are called only while sw_tracing(). If the disk fills or the file is cut short, that
+ * ends with a warning. */
 
 void sw_trace_group(const sw_group_t *group, int64_t started_at);
 /* As it completes. */

@@ -20,7 +20,7 @@ typedef struct sw_trace_header {
     char version_text[16];
 } sw_trace_header_t;
 
-/* The file grows in zeroed blocks, and `kind` is written last. So the records of a killed process
+/* The file grows in zeroed blocks, so the records of a killed process
  * end at the first kind of 0. */
 typedef enum sw_trace_kind {
     SW_TRACE_GROUP = 1, /* joined `group`, of `number` members, between `start` and `end` */

@@ -3,6 +3,8 @@
 import ctypes
 import os
 import re
+import resource
+import signal
 import time
 
 import made_traces as made
@@ -10,6 +12,7 @@ import numpy as np
 import pytest
 import stagewire
 import torch.distributed as dist
+from harness import eventually
 from made_traces import MS
 from stagewire import _report
 
@@ -51,7 +54,7 @@ def test_a_real_wait_reaches_the_trace_with_its_length(traced, traces, how):
 
 
 def test_a_long_trace_holds_every_message(traced, traces):
-    messages = 60_000  # over 7 MiB, so the file is mapped in several windows of each size
+    messages = 60_000  # over 7 MiB, so the file grows many times and records are gathered
 
     @traced(1)
     def _(me):
@@ -123,3 +126,59 @@ def test_a_disk_that_fills_up_ends_the_trace_and_not_the_job(traced, traces, cap
     stop, complaint = err.splitlines()
     assert re.fullmatch(f"stagewire: the trace in {traces} stops here: .*No space left.*", stop)
     assert re.fullmatch(r"stagewire: rank-0-\S+ is truncated after 4,094 records", complaint)
+
+
+def echo(count):
+    for step in range(count):
+        stagewire.send(step, 0)
+        assert stagewire.recv(0) == step
+
+
+@pytest.mark.parametrize(("messages", "kept"), [(10, 0), (10, 300), (3000, 0), (3000, 8192)])
+def test_a_file_that_is_cut_short_ends_the_trace_and_not_the_job(
+    traced, traces, capfd, messages, kept
+):
+    @traced(1)
+    def _(me):
+        echo(messages)
+        os.truncate(next(traces.iterdir()), kept)
+        echo(messages)
+
+    assert re.fullmatch(
+        f"stagewire: the trace in {traces} stops here: its file has been cut short.*\n",
+        capfd.readouterr().err,
+    )
+    assert [file.stat().st_size for file in traces.iterdir()] == [kept]
+
+
+def test_a_limit_on_the_size_of_files_ends_the_trace_and_not_the_job(traced, traces, capfd):
+    @traced(1)
+    def _(me):
+        echo(1)  # the limit holds for a new link's memory too
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (300 << 10, 300 << 10))
+        echo(3000)
+
+    assert re.fullmatch("stagewire: the trace .* stops here: .*too large\n", capfd.readouterr().err)
+
+
+def received(traces):
+    return np.count_nonzero(records_of(traces.iterdir())["kind"] == made.RECEIVE)
+
+
+def test_a_kill_loses_none_of_the_records_just_before_it(traced, traces):
+    @traced(1, killed=[0])
+    def _(me):
+        echo(200)
+        me.die()
+
+    assert received(traces) == 200
+
+
+def test_the_end_of_a_long_burst_reaches_the_file_unasked(traced, traces):
+    @traced(1, killed=[0])
+    def _(me):
+        for bursts in (1, 2):
+            echo(5000)
+            eventually(lambda bursts=bursts: received(traces) == 5000 * bursts)
+        me.die()
