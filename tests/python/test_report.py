@@ -216,6 +216,48 @@ def test_a_stored_version_1_trace_opens_without_torch(tmp_path):
     assert len(result.arrows) == int(re.search(r"(\d+) messages", result.out)[1])
 
 
+# ---- JSON ----
+
+
+def test_json_is_all_that_is_printed_and_agrees_with_the_table():
+    document = json.loads(harness.stagewire("report", STORED, "--json", limit=60).stdout)
+    table = Report(harness.stagewire("report", STORED, limit=60).stdout, "", None, None)
+    assert document["holdups"] == [1]
+    assert table.out.endswith(document["verdict"] + "\n")
+    assert f"{document['messages']} messages" in table.out
+    assert document["bubble"] == pytest.approx(table.bubble, abs=0.0005)
+    assert [each["rank"] for each in document["ranks"]] == list(table.shares)
+    for each in document["ranks"]:
+        shares = {"busy": each["busy"], "waiting": each["waiting"]} | each["waiting_by_cause"]
+        percentages = {name: 100 * share for name, share in shares.items()}
+        assert percentages == pytest.approx(table.shares[each["rank"]], abs=0.05)
+
+
+def test_json_has_the_figures_the_problems_and_no_field_that_the_manual_lacks(traces, capsys):
+    Job(4, latency=0).train(5, 16).write(traces)
+    (traces / "notes.txt").write_text("not a trace")
+    _report.run(traces, None, None, as_json=True)
+    document = json.loads(capsys.readouterr().out)
+    assert document["began"] == "2023-11-14T22:13:20+00:00"
+    assert document["bubble"] == pytest.approx(ideal_bubble(4, 16), abs=0.001)
+    assert document["window"]["steps"] == 4
+    assert document["window"]["step_seconds"] == pytest.approx((16 + 3) * 0.03, rel=0.001)
+    assert document["ranks"][0]["waits_most_for"] == 1
+    assert document["holdups"] == []
+    assert document["problems"] == ["notes.txt is not a Stagewire trace"]
+    manual = (harness.ROOT / "docs" / "tracing.md").read_text()
+    for field in (*document, *document["window"], *document["ranks"][0]):
+        assert f"`{field}`" in manual
+
+
+def test_json_gives_null_for_a_rank_that_the_window_misses(traces, capsys):
+    paths = Job(3).train(5).write(traces)
+    os.truncate(paths[2], _report.files.HEADER.size + _report.files.RECORD.itemsize)
+    _report.run(traces, None, None, as_json=True)
+    last = json.loads(capsys.readouterr().out)["ranks"][2]
+    assert (last["traced_seconds"], last["busy"], last["waiting_by_cause"]) == (0, None, None)
+
+
 # ---- The figures ----
 
 

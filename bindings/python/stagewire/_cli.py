@@ -93,6 +93,7 @@ def make_parser() -> argparse.ArgumentParser:
     option("directory", type=Path, metavar="DIR", help="what STAGEWIRE_TRACE was set to")
     option("--html", type=Path, metavar="FILE", help="write a page with the pipeline's diagram")
     option("--perfetto", type=Path, metavar="FILE", help="write Chrome trace JSON")
+    option("--json", action="store_true", help="print JSON instead of a table")
 
     commands.add_parser("build", help="compile the shim for the installed torch, ahead of time")
     return parser
@@ -125,7 +126,7 @@ def run(options: argparse.Namespace) -> None:
     elif options.command == "report":
         from stagewire import _report
 
-        _report.run(options.directory, options.html, options.perfetto)
+        _report.run(options.directory, options.html, options.perfetto, options.json)
     else:
         from stagewire import _shim
 

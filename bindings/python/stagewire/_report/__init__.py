@@ -7,10 +7,22 @@ from pathlib import Path
 from typing import TextIO
 
 from stagewire._errors import CommandError
-from stagewire._report import analysis, clocks, files, messages, page, perfetto, runs, text
+from stagewire._report import (
+    analysis,
+    clocks,
+    document,
+    files,
+    messages,
+    page,
+    perfetto,
+    runs,
+    text,
+)
 
 
-def run(directory: Path, html_file: Path | None, perfetto_file: Path | None) -> None:
+def run(
+    directory: Path, html_file: Path | None, perfetto_file: Path | None, as_json: bool = False
+) -> None:
     outputs = {path.resolve() for path in (html_file, perfetto_file) if path}
     traces, problems = files.scan(directory, outputs)
     _warn(problems)
@@ -23,7 +35,10 @@ def run(directory: Path, html_file: Path | None, perfetto_file: Path | None) -> 
     matched = messages.match(latest)
     remarks = clocks.align(latest, matched)
     result = analysis.analyse(latest, matched)
-    print(text.render(result, remarks), flush=True)
+    if as_json:
+        print(document.render(result, remarks, problems + gaps), flush=True)
+    else:
+        print(text.render(result, remarks), flush=True)
     if html_file:
         _save(html_file, partial(page.write, result, remarks, problems + gaps))
     if perfetto_file:

@@ -45,8 +45,12 @@ def _ended(files: list[TraceFile]) -> int:
     return max(file.last + file.epoch for file in files)
 
 
+def began_date(files: list[TraceFile]) -> datetime:
+    return datetime.fromtimestamp(_began(files) // 10**9, timezone.utc)
+
+
 def began_text(files: list[TraceFile]) -> str:
-    return f"{datetime.fromtimestamp(_began(files) // 10**9, timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
+    return f"{began_date(files):%Y-%m-%d %H:%M:%S} UTC"
 
 
 def _same_job(one: list[TraceFile], other: list[TraceFile]) -> bool:

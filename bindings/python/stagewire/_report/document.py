@@ -1,0 +1,51 @@
+"""The report as JSON. docs/tracing.md defines the fields, and programs rely on them."""
+
+import json
+
+from stagewire._report.analysis import Analysis
+from stagewire._report.runs import began_date
+
+_SECOND = 1e9
+
+
+def _window(analysis: Analysis) -> dict[str, object]:
+    window = analysis.window
+    steps = None if window.steps is None else len(window.steps) - 1
+    return {
+        "start_seconds": window.start / _SECOND,
+        "seconds": window.length / _SECOND,
+        "steps": steps,
+        "step_seconds": window.length / steps / _SECOND if steps else None,
+        "reason": window.reason,
+    }
+
+
+def _rank(analysis: Analysis, rank: int) -> dict[str, object]:
+    shares = analysis.shares.get(rank)
+    return {
+        "rank": rank,
+        "host": analysis.timelines[rank].host,
+        "traced_seconds": shares.covered / _SECOND if shares else 0.0,
+        "passes_messages": shares.in_pipeline if shares else False,
+        "busy": shares.busy if shares else None,
+        "waiting": shares.waiting if shares else None,
+        "waiting_by_cause": shares.waits if shares else None,
+        "waits_most_for": shares.awaited if shares else None,
+    }
+
+
+def render(analysis: Analysis, remarks: list[str], problems: list[str]) -> str:
+    document = {
+        "began": began_date(analysis.run.files).isoformat(),
+        "seconds": analysis.run.records["end"].max() / _SECOND,
+        "messages": len(analysis.messages),
+        "window": _window(analysis),
+        "ranks": [_rank(analysis, rank) for rank in analysis.timelines],
+        "bubble": sum(analysis.bubble.values()) if analysis.bubble else None,
+        "bubble_by_cause": analysis.bubble or None,
+        "holdups": analysis.holdups,
+        "verdict": analysis.verdict,
+        "clocks": remarks,
+        "problems": problems,
+    }
+    return json.dumps(document, indent=2, allow_nan=False)
