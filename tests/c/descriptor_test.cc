@@ -10,7 +10,8 @@
 
 namespace {
 
-// Leaves this process `spare` descriptors, for as long as it lasts.
+// Leaves this process `spare` descriptors, for as long as it lasts. UBSan needs a pipe the first
+// time that it checks a polymorphic type, so no new kind of shared_ptr may be used meanwhile.
 class Shortage {
 public:
     explicit Shortage(int spare = 0)
@@ -39,11 +40,18 @@ private:
     std::vector<int> held_;
 };
 
+sw_status_t waitAndFree(Rank &me, sw_request_t *request)
+{
+    sw_status_t status = sw_request_wait_stream(request, me.stream, kPatience);
+    sw_request_free(request);
+    return status;
+}
+
 sw_status_t receive(Rank &me, const Buffer &buffer, int from)
 {
     sw_request_t *posted = nullptr;
     sw_status_t status = sw_irecv(me.group.get(), &buffer.tensor, from, 0, &posted);
-    return status == SW_OK ? me.wait(Request(posted, sw_request_free)) : status;
+    return status == SW_OK ? waitAndFree(me, posted) : status;
 }
 
 // Has rank 1 dial rank 0 and then run out, before rank 0 can dial back.
@@ -83,6 +91,7 @@ TEST_P(Descriptors, AFirstReceiveWorksOrSaysWhyHoweverFewAreLeft)
                 shortage.end();
                 EXPECT_OK(receive(me, first, 0));
             }
+            shortage.end();
             EXPECT_TRUE(first.holds(1));
             me.expect(kSmall, 2, 0);
         });
@@ -99,13 +108,13 @@ TEST_P(Descriptors, AFirstSendWorksOrIsNotPostedHoweverFewAreLeft)
                 me.expect(kLarge, 1, 1);
                 return;
             }
+            const sw_tensor_t tensor = me.buffer(kLarge, 1).tensor;
             Shortage shortage(spare);
             sw_request_t *posted = nullptr;
-            sw_status_t status =
-                sw_isend(me.group.get(), &me.buffer(kLarge, 1).tensor, 0, 0, &posted);
+            sw_status_t status = sw_isend(me.group.get(), &tensor, 0, 0, &posted);
             me.meet();
             if (status == SW_OK) {
-                EXPECT_OK(me.wait(Request(posted, sw_request_free)));
+                EXPECT_OK(waitAndFree(me, posted));
                 return;
             }
             EXPECT_ERROR(status, SW_ERR_SYSTEM, "open files") << spare << " spare";
@@ -170,11 +179,13 @@ TEST(UnacceptedLink, KeepsTheMessageOfASenderThatHasDied)
     Job{.killed = {0}}.run([](Rank &me) {
         me.meet();
         if (me.rank == 0) {
+            me.meet(); // or its receive would dial too early
             me.expect(kSmall, 1, 1);
             me.send(kSmall, 2, 1);
             me.die();
         }
         auto shortage = runOutAfter(me, [&] { me.send(kSmall, 1, 0); });
+        me.meet();
         me.outlive(0);
         EXPECT_ERROR(receive(me, me.buffer(kSmall), 0), SW_ERR_SYSTEM, "open files");
         shortage->end();
