@@ -3,14 +3,16 @@
 import contextlib
 import os
 import re
+import resource
 import socket
 import time
 from pathlib import Path
 
 import pytest
+import stagewire
 import torch
 import torch.distributed as dist
-from harness import LARGE, MIB, SMALL, run
+from harness import LARGE, MIB, SMALL, eventually, run
 from stagewire import _shim
 
 
@@ -163,4 +165,34 @@ def test_nobody_can_shrink_the_memory_that_ranks_share(device):
         assert refused >= ({"doorbell", "arena"} if device.cuda else {"doorbell"})
         dist.send(me.values(LARGE), me.peer)
         me.expect(LARGE, src=me.peer)
+        me.meet()
+
+
+@pytest.mark.parametrize("how", ["wait", "poll", "future", "value"])
+def test_a_receive_says_when_descriptors_have_run_out_and_can_be_repeated(cpu_link, how):
+    @cpu_link.ranks()
+    def _(me):
+        if me.rank == 0:
+            me.meet()
+            stagewire.send(me.values(SMALL), 1) if how == "value" else dist.send(
+                me.values(SMALL), 1
+            )
+            me.meet()
+            return
+
+        def post():  # from any source, so that no link is opened yet
+            return stagewire.irecv(out=tensor) if how == "value" else dist.irecv(tensor)
+
+        tensor, normal = me.blank(SMALL), resource.getrlimit(resource.RLIMIT_NOFILE)
+        handle = post()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, normal[1]))
+        me.meet()
+        if how == "poll":
+            eventually(handle.is_completed)
+        waited = handle.get_future() if how == "future" else handle
+        with pytest.raises(RuntimeError, match="Too many open files"):
+            waited.wait()
+        resource.setrlimit(resource.RLIMIT_NOFILE, normal)
+        post().wait()
+        me.check(tensor)
         me.meet()
