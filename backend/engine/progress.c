@@ -330,10 +330,9 @@ sw_status_t sw_progress_for(const sw_request_t *request, sw_condition_fn done, v
         start_polling();
         int64_t until = SW_MIN(deadline, now + INTERRUPT_PERIOD);
         bool finished = poll_until(done, argument, now, until, &moved_at) == SW_OK;
-        sw_status_t status = finished || !request ? SW_OK : sw_shortage_check(request);
-        if (finished || status != SW_OK || until == deadline) {
+        if (finished || until == deadline || (request && sw_shortage_stalls(request))) {
             sw_engine.polling_callers--;
-            return finished || status != SW_OK ? status : SW_ERR_TIMEOUT;
+            return finished ? SW_OK : SW_ERR_TIMEOUT;
         }
         SW_TRY(pause_for_interrupt());
     }

@@ -30,8 +30,8 @@ sw_glance_t sw_progress_glance(sw_request_t *receive);
  * SW_ERR_TIMEOUT comes without a message: the caller knows what it was waiting for. */
 typedef bool (*sw_condition_fn)(void *argument);
 sw_status_t sw_progress_until(sw_condition_fn done, void *argument, int64_t deadline);
-/* The same on behalf of a request. It gives up with SW_ERR_SYSTEM if this process lacks the
- * descriptors to move that request, which stays posted. */
+/* The same on behalf of a request. It times out early if this process lacks the descriptors to move
+ * that request; sw_shortage_check() has the message. */
 sw_status_t sw_progress_for(const sw_request_t *request, sw_condition_fn done, void *argument,
                             int64_t deadline);
 

@@ -104,17 +104,25 @@ static bool is_held_up(const sw_request_t *request)
     if (request->kind != SW_COMPOUND)
         return is_transfer_held_up(request);
     SW_LIST_EACH (node, &request->compound.parts) {
-        if (is_transfer_held_up(SW_CONTAINER(node, sw_request_t, in_whole)))
+        if (is_transfer_held_up(sw_request_part(node)))
             return true;
     }
     return false;
+}
+
+bool sw_shortage_stalls(const sw_request_t *request)
+{
+    if (!sw_engine.shortage.logged_at || !is_held_up(request))
+        return false;
+    sw_peer_retry(0); /* which may also fail it */
+    return is_held_up(request);
 }
 
 sw_status_t sw_shortage_check(const sw_request_t *request)
 {
     if (!sw_engine.shortage.logged_at || !is_held_up(request))
         return SW_OK;
-    return SW_FAIL(SW_ERR_SYSTEM, "%s is still waiting to %s: this process %s",
+    return SW_FAIL(SW_ERR_TIMEOUT, "%s gave up waiting to %s: this process %s",
                    sw_group_self_text(request->group).chars,
                    sw_request_text(sw_wait_first_part(request)).chars, sw_engine.shortage.cause);
 }
@@ -129,31 +137,38 @@ sw_status_t sw_shortage_check_accepting(void)
 
 /* ---- Failing receives ---- */
 
-/* Its message then goes to a later receive. A value's tensors can go to no other, and NCCL's kernel
- * cannot be taken back. */
-static bool can_fail_without_loss(const sw_request_t *request)
+/* A value's tensors have tags of their own, so they take no other receive's message. */
+static bool waits_in_vain(const sw_request_t *request)
 {
-    return is_unmatched_receive(request) && request->channel != SW_CHANNEL_PART && !request->lane;
+    return is_unmatched_receive(request) && request->channel != SW_CHANNEL_PART &&
+           cannot_read_source(request);
 }
 
-static bool is_watched_in_vain(const sw_request_t *request)
+/* A verb would lose what its other parts have moved, and NCCL's kernel cannot be taken back. */
+static bool can_fail_without_loss(const sw_request_t *receive)
 {
-    return can_fail_without_loss(request) &&
-           (sw_request_is_awaited(request) || request->polled || request->receive.eager) &&
-           cannot_read_source(request);
+    const sw_request_t *whole = receive->whole;
+    if (!whole)
+        return !receive->lane;
+    return whole->compound.parts.next == whole->compound.parts.prev && !whole->compound.sends &&
+           sw_list_empty(&whole->compound.received);
 }
 
 /* All of them or none: one that stayed would take the message of one that failed. */
 static void review(sw_group_t *group)
 {
-    bool hopeless = false;
-    SW_LIST_EACH (node, &group->transfers)
-        hopeless = hopeless || is_watched_in_vain(SW_CONTAINER(node, sw_request_t, in_group));
-    if (!hopeless)
-        return;
+    bool watched = false;
+    SW_LIST_EACH (node, &group->transfers) {
+        const sw_request_t *request = SW_CONTAINER(node, sw_request_t, in_group);
+        if (!waits_in_vain(request))
+            continue;
+        if (!can_fail_without_loss(request))
+            return;
+        watched |= sw_request_is_awaited(request) || request->polled || request->receive.eager;
+    }
     SW_LIST_EACH (node, &group->transfers) {
         sw_request_t *request = SW_CONTAINER(node, sw_request_t, in_group);
-        if (can_fail_without_loss(request) && cannot_read_source(request))
+        if (watched && waits_in_vain(request))
             sw_request_fail(request, blame_this_process());
     }
 }

@@ -11,7 +11,9 @@
 void sw_shortage_note(int64_t *since, sw_status_t status);
 /* After the steps have been tried again: fails the receives that someone waits for in vain. */
 void sw_shortage_review(void);
-/* An error if a shortage keeps the request from moving. The request stays as it is. */
+/* Whether a shortage keeps the request from moving, even after another try. */
+bool sw_shortage_stalls(const sw_request_t *request);
+/* If it does, SW_ERR_TIMEOUT with the cause: as after any timeout, the request is still posted. */
 sw_status_t sw_shortage_check(const sw_request_t *request);
-/* The same for a frame that a peer with no link would bring. */
+/* An error if connections cannot be accepted. */
 sw_status_t sw_shortage_check_accepting(void);
