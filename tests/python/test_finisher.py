@@ -52,3 +52,20 @@ def test_blocked_callbacks_let_their_group_go_on_and_their_threads_end_afterward
         release.set()
         torch.futures.wait_all(blocked)
         eventually(lambda: finisher_threads() <= 2)
+
+
+def test_a_groups_callbacks_hold_up_neither_unpacking_nor_another_groups(cpu):
+    @cpu.ranks(1)
+    def _(me):
+        other, hurry, ran = dist.new_group([0]), threading.Event(), []
+        # Each is too short to count as blocked, and together they take 15 s unless hurried.
+        futures = call_back(dist.group.WORLD, lambda: ran.append(hurry.wait(0.01)), 1500)
+        (elsewhere,) = call_back(other, lambda: None)
+        strided = me.blank(8)[::2]
+        unpacked = dist.group.WORLD.recv([strided], 0, 1)
+        dist.group.WORLD.send([me.values(4)], 0, 1).wait()
+        eventually(lambda: elsewhere.done() and unpacked.is_completed())
+        assert len(ran) < len(futures) - 100
+        me.check(strided)
+        hurry.set()
+        torch.futures.wait_all(futures)
