@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from harness import ROOT, SCRIPTS, run, torchrun
 
 EXAMPLES = ROOT / "docs" / "examples"
@@ -79,3 +80,26 @@ def test_generation_gives_the_unsplit_models_tokens(unsplit_tokens, size):
     output = torchrun(size, EXAMPLES / "generate.py", *PROMPTS).stdout
     assert [json.loads(line)["new_tokens"] for line in output.splitlines()] == unsplit_tokens
     assert len(set(unsplit_tokens[1])) > 10
+
+
+def test_a_replaced_stage_ends_with_the_weights_of_an_unbroken_run(tmp_path):
+    def train(name, *options):
+        output = run(
+            sys.executable, EXAMPLES / "replace_stage.py", tmp_path / name, *options, limit=120
+        ).stdout
+        weights = [
+            torch.load(tmp_path / name / f"stage-{rank}-step-8.pt")["model"] for rank in range(3)
+        ]
+        return output, weights
+
+    with ThreadPoolExecutor(2) as pool:
+        runs = pool.submit(train, "unbroken", "--kill", "none"), pool.submit(train, "broken")
+        (calm, expected), (output, weights) = (each.result() for each in runs)
+    torch.testing.assert_close(weights, expected, rtol=0, atol=0)
+    before = torch.load(tmp_path / "broken" / "stage-1-step-7.pt")["model"]
+    assert not torch.equal(before["0.weight"], weights[1]["0.weight"])
+    assert "lost" not in calm
+    assert sorted(re.findall(r"rank (\d) lost rank (\d)", output)) == [("0", "1"), ("2", "1")]
+    assert output.count("trains from step 4") == 3
+    processes = set(re.findall(r"rank (\d) \(process (\d+)\)", output))
+    assert sorted(rank for rank, _ in processes) == ["0", "1", "1", "2"]
