@@ -1,20 +1,23 @@
-/* Descriptors, shared memory and threads, held so that a forked child inherits none of them.
+/* Descriptors and shared memory, held so that a forked child inherits none of them.
  * A DataLoader worker that kept a dead rank's sockets open would hide the death. */
 #pragma once
 
 #include "base/error.h"
 
-#include <pthread.h>
+#include <stdbool.h>
 
 /* Note a new descriptor and return it; -1 passes through with errno intact. Release it with
  * sw_fd_close(). Callers serialise these calls with each other and with fork(). */
 int sw_fd_own(int fd);
 /* Closes *fd unless it is -1, and sets it to -1. */
 void sw_fd_close(int *fd);
+/* Whether `count` more could be opened just now, tried by copying `any_fd`. Sets errno if not. */
+bool sw_fd_has_room(int any_fd, int count);
 /* For a forked child. */
 void sw_fd_close_all(void);
 
-/* Zeroed, nameless memory that others can map through *fd_out. Release with sw_fd_close(). */
+/* Zeroed, nameless memory that others can map through *fd_out. Nobody can shrink it, which would
+ * raise SIGBUS in those who have. Release with sw_fd_close(). */
 sw_status_t sw_shared_create(const char *label, size_t size, int *fd_out);
 /* Does not take the descriptor. Release with munmap(). */
 sw_status_t sw_shared_map(int fd, size_t size, void **memory_out);
@@ -23,11 +26,6 @@ sw_status_t sw_shared_map(int fd, size_t size, void **memory_out);
  * malloc() might keep it. Release with sw_buffer_free() and the same size. */
 void *sw_buffer_new(size_t size);
 void sw_buffer_free(void *buffer, size_t size);
-
-/* Starts a thread that takes no signals. Release with pthread_join(), unless `thread_out` is NULL.
- */
-sw_status_t sw_thread_start(const char *name, void *(*run)(void *), void *argument,
-                            pthread_t *thread_out);
 
 typedef struct sw_symbol {
     const char *name;

@@ -2,6 +2,7 @@
 
 #include "base/lock.h"
 #include "base/system.h"
+#include "base/thread.h"
 #include "device/gpu.h"
 #include "device/sentry.h"
 #include "engine/chore.h"
@@ -131,14 +132,17 @@ static void reset(unsigned generation)
         sw_list_init(lists[i]);
 }
 
+/* The lifecycle lock also covers the threads that stop() joins. */
 static void before_fork(void)
 {
     pthread_mutex_lock(&lifecycle_lock);
     sw_engine_lock();
+    sw_thread_gate_close();
 }
 
 static void after_fork_in_parent(void)
 {
+    sw_thread_gate_open();
     sw_lock_release(&engine_lock);
     pthread_mutex_unlock(&lifecycle_lock);
 }
@@ -193,6 +197,7 @@ static sw_status_t start(void)
     for (int timer = 0; timer < SW_TIMER_COUNT; timer++)
         sw_engine.timers[timer] = SW_NEVER;
     sw_engine.next_timer = sw_engine.timer_fd_expiry = SW_NEVER;
+    sw_engine.shortage = (sw_shortage_t){0};
     sw_engine.first_loss = (sw_loss_t){0};
     sw_engine.setback = SW_OK;
     sw_engine.stranded = false;

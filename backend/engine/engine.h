@@ -37,6 +37,7 @@ typedef enum sw_timer {
     SW_TIMER_WATCHDOG, /* an inquiry or an election is under way */
     SW_TIMER_STRANDED, /* a death has failed a request */
     SW_TIMER_GPU_WAIT, /* a stream waits for a peer */
+    SW_TIMER_TRACE,    /* records have gathered */
     SW_TIMER_COUNT
 } sw_timer_t;
 
@@ -47,6 +48,15 @@ typedef struct sw_loss {
     uint64_t died;
     char cause[232];
 } sw_loss_t;
+
+/* See shortage.h. */
+typedef struct sw_shortage {
+    int64_t local_since, remote_since; /* when accepting began to fail, or 0 */
+    int64_t logged_at;
+    bool needs_review;
+    bool delays_retiring; /* some peer has ended, with frames that we cannot get at yet */
+    char cause[200];
+} sw_shortage_t;
 
 typedef struct sw_engine {
     /* Read without the lock. It changes only in a forked child, which makes older handles inert. */
@@ -96,6 +106,7 @@ typedef struct sw_engine {
     sw_list_t waits;              /* requests that have been blocked on or polled, oldest first */
     int64_t posted_at, waited_at; /* the last times, roughly */
     sw_list_t inquiries, questions;
+    sw_shortage_t shortage;
     sw_loss_t first_loss;
     int64_t first_loss_learnt_at;
     sw_status_t setback; /* a request's failure since the last post */

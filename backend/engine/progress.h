@@ -30,9 +30,15 @@ sw_glance_t sw_progress_glance(sw_request_t *receive);
  * SW_ERR_TIMEOUT comes without a message: the caller knows what it was waiting for. */
 typedef bool (*sw_condition_fn)(void *argument);
 sw_status_t sw_progress_until(sw_condition_fn done, void *argument, int64_t deadline);
+/* The same on behalf of a request. It times out early if this process lacks the descriptors to move
+ * that request; sw_shortage_check() has the message. */
+sw_status_t sw_progress_for(const sw_request_t *request, sw_condition_fn done, void *argument,
+                            int64_t deadline);
 
 /* Called without the lock. Runs the application's interrupt hook. */
 sw_status_t sw_check_interrupt(void);
 
 void *sw_progress_thread(void *unused);
 void sw_progress_kick(void);
+/* As sw_engine_wake_by(), for a caller that may drop the lock without sw_engine_leave(). */
+void sw_progress_wake_by(sw_timer_t timer, int64_t time);
