@@ -73,6 +73,10 @@ SW_API void sw_set_interrupt_hook(int (*hook)(void));
  * process. NULL removes it. */
 SW_API void sw_set_fatal_hook(void (*hook)(const char *report));
 
+/* For language bindings: start a detached thread, in such a way that a fork() on another thread
+ * cannot catch glibc halfway through starting or ending it. `name` is static. */
+SW_API sw_status_t sw_thread_spawn(const char *name, void *(*run)(void *), void *argument);
+
 /* ---- Tensors ---- */
 
 /* X(constant, value, name, bytes per element). Names are PyTorch's. Values never change. */

@@ -14,9 +14,6 @@
  * with pthread_join(), under a lock that keeps fork() out. */
 sw_status_t sw_thread_start(const char *name, void *(*run)(void *), void *argument,
                             pthread_t *thread_out);
-/* A detached thread with the caller's signal mask. It is exported for the shim, whose own fork
- * handler would run before the engine's and so take its lock in the wrong order. */
-SW_API sw_status_t sw_thread_spawn(const char *name, void *(*run)(void *), void *argument);
 
 /* For the fork handlers. Take it after every other lock, since threads are started under those.
  * Release with sw_thread_gate_open(), in parent and child. */

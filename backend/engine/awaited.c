@@ -8,6 +8,7 @@
 #include "engine/receive.h"
 #include "engine/roll_call.h"
 #include "engine/send.h"
+#include "engine/shortage.h"
 #include "engine/watchdog.h"
 
 /* A caller that polls or retries at least this often is waiting. */
@@ -112,6 +113,7 @@ static void append_own_view(const sw_request_t *request, sw_text_t *text)
 
 sw_status_t sw_wait_explain_timeout(sw_request_t *request, int64_t timeout_ms)
 {
+    SW_TRY(sw_shortage_check(request));
     sw_text_t report = {""};
     if (timeout_ms >= SHORTEST_EXPLAINED_MS || request->kind == SW_BARRIER)
         SW_TRY(sw_inquiry_run(request, &report));

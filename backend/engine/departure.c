@@ -161,7 +161,7 @@ static void depart(sw_group_t *group, sw_departure_t departure)
     member->presence = departure.how;
     if (departure.how >= SW_MEMBER_ABORTED && member->peer) {
         blame_one(member, departure.how);
-        sw_loss_note(member->peer, departure.how == SW_MEMBER_DIED, sw_error_save().chars);
+        sw_loss_note(member, departure.how == SW_MEMBER_DIED, sw_error_save().chars);
     }
     member->departed_at = sw_now();
     group->departed++;

@@ -45,7 +45,7 @@ typedef enum sw_timer {
 typedef struct sw_loss {
     uint64_t process; /* 0 if there has been none */
     int64_t realtime; /* when it was first noticed */
-    uint64_t died;
+    int32_t died, job_rank;
     char cause[232];
 } sw_loss_t;
 

@@ -3,7 +3,6 @@
 #include "engine/peer.h"
 #include "engine/wait.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 /* A group may be aborted on purpose, so an abort explains only the failures that follow it soon. */
@@ -24,10 +23,11 @@ static void adopt(const sw_loss_t *loss, int64_t now)
     sw_peer_tell_all((sw_control_t){.type = SW_FRAME_FIRST_LOSS}, loss, sizeof *loss);
 }
 
-void sw_loss_note(const sw_peer_t *peer, bool died, const char *cause)
+void sw_loss_note(const sw_member_t *member, bool died, const char *cause)
 {
     int64_t now = sw_now();
-    sw_loss_t loss = {sw_peer_id(peer), sw_read_clock(CLOCK_REALTIME), died, ""};
+    sw_loss_t loss = {sw_peer_id(member->peer), sw_read_clock(CLOCK_REALTIME), died,
+                      member->job_rank, ""};
     memccpy(loss.cause, cause, 0, sizeof loss.cause - 1);
     if (!is_relevant_at(now))
         adopt(&loss, now);
@@ -63,11 +63,6 @@ void sw_loss_blame(int job_rank)
     last_lost_rank = job_rank;
 }
 
-static int first_rank(void)
-{
-    return (int)strtol(sw_engine.first_loss.cause + strlen("rank "), NULL, 10);
-}
-
 static bool went_after_the_first(const sw_member_t *member)
 {
     int64_t time = member->presence == SW_MEMBER_PRESENT ? sw_now() : member->departed_at;
@@ -77,7 +72,7 @@ static bool went_after_the_first(const sw_member_t *member)
 
 static int rank_behind(const sw_member_t *member)
 {
-    return went_after_the_first(member) ? first_rank() : member->job_rank;
+    return went_after_the_first(member) ? sw_engine.first_loss.job_rank : member->job_rank;
 }
 
 void sw_loss_add_context(const sw_member_t *member)
@@ -99,7 +94,7 @@ int sw_loss_first_rank(const sw_group_t *group, int rank)
         return rank_behind(&group->members[rank]);
     if (group->first_leaver.how != SW_MEMBER_PRESENT)
         return rank_behind(&group->members[group->first_leaver.rank]);
-    return is_relevant_at(sw_now()) ? first_rank() : -1;
+    return is_relevant_at(sw_now()) ? sw_engine.first_loss.job_rank : -1;
 }
 
 /* ---- Stranded ranks ---- */
@@ -186,7 +181,7 @@ bool sw_loss_give_up_on_stranded(const sw_request_t *wait)
     if (!member)
         return false;
     /* Failing one transfer alone would pair that rank's next message with the wrong receive. */
-    sw_loss_blame(first_rank());
+    sw_loss_blame(sw_engine.first_loss.job_rank);
     sw_group_halt(wait->group,
                   SW_FAIL(SW_ERR_PEER_DIED, "%s; after that, rank %d failed and has not carried on",
                           sw_engine.first_loss.cause, member->job_rank));

@@ -8,7 +8,7 @@
 #include "engine/group.h"
 
 /* `cause` is a whole sentence, such as "rank 3 aborted the group". */
-void sw_loss_note(const sw_peer_t *peer, bool died, const char *cause);
+void sw_loss_note(const sw_member_t *member, bool died, const char *cause);
 /* Puts the first loss before this thread's error, if this member went after it. */
 void sw_loss_add_context(const sw_member_t *member);
 /* The job rank that a peer's failure in this group goes back to, or -1. `rank` is the member that

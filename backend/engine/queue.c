@@ -93,7 +93,7 @@ static sw_status_t await_any(sw_queue_t *queue, int64_t deadline, int64_t timeou
     atomic_fetch_add(&oldest->references, 1); /* another thread may take it */
     int64_t began_at = sw_tracing() ? sw_now() : 0;
     sw_wait_begin(oldest);
-    sw_status_t status = sw_progress_until(need_not_wait, queue, deadline);
+    sw_status_t status = sw_progress_for(oldest, need_not_wait, queue, deadline);
     if (status == SW_ERR_TIMEOUT)
         status = sw_wait_explain_timeout(oldest, timeout_ms);
     if (status == SW_ERR_TIMEOUT) {

@@ -171,7 +171,7 @@ static sw_trace_record_t describe(const sw_request_t *request, const sw_trace_no
                                .thread = thread_id(),
                                .group = note->group,
                                .number = request->number,
-                               .tag = request->tag,
+                               .tag = sw_tag_shown(request->channel, request->tag),
                                .bytes = request->layout.size,
                                .start = note->posted_at};
 }

@@ -85,7 +85,7 @@ sw_status_t sw_wait_for_laggards(sw_laggard_fn find, void *argument, int64_t tim
     sw_status_t status = SW_OK;
     while (status == SW_OK && (search.laggard = search.found)) {
         sw_wait_begin(search.laggard);
-        status = sw_progress_until(has_moved_on, &search, deadline);
+        status = sw_progress_for(search.laggard, has_moved_on, &search, deadline);
         if (status == SW_ERR_TIMEOUT)
             status = sw_wait_explain_timeout(search.laggard, timeout_ms);
         sw_wait_end(search.laggard);
@@ -141,8 +141,8 @@ __attribute__((noinline)) static sw_status_t await(sw_request_t *request, void *
             ? sw_stream_wait_begin(request, *stream, *stream == SW_OWN_STREAMS)
             : NULL;
     sw_wait_begin(request);
-    sw_status_t status = on_stream ? sw_progress_until(is_queued, &queueing, deadline)
-                                   : sw_progress_until(is_complete, request, deadline);
+    sw_status_t status = on_stream ? sw_progress_for(request, is_queued, &queueing, deadline)
+                                   : sw_progress_for(request, is_complete, request, deadline);
     if (status == SW_ERR_TIMEOUT) {
         status = sw_wait_explain_timeout(request, timeout_ms);
         if (status == SW_ERR_TIMEOUT && !request->group) /* an inquiry takes a moment */

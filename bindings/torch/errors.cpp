@@ -140,6 +140,8 @@ void installHooks()
 {
     sw_set_fatal_hook(exitWithStreamHeld);
     sw_set_interrupt_hook(runSignalHandlers);
+    // Now, because the error to raise may be that no file can be opened.
+    pybind11::module_::import("stagewire._exceptions");
     pybind11::register_exception_translator(translate);
     outerTerminate = std::set_terminate(parkAtExit);
 }

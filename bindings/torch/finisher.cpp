@@ -1,6 +1,7 @@
 #include "finisher.hpp"
 
 #include <pthread.h>
+#include <pybind11/pybind11.h>
 
 #include <chrono>
 #include <condition_variable>
@@ -8,6 +9,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -57,6 +59,18 @@ public:
         std::unique_lock lock(mutex_);
         drained_.wait_for(lock, kStopTimeout, [&] { return lines_.empty(); });
         stopped_ = true;
+        if (busy_.empty() || !Py_IsInitialized())
+            return;
+        // Python would end these threads by force, and torch's frames do not survive that.
+        std::set<pthread_t> stragglers = busy_;
+        lock.unlock();
+        {
+            pybind11::gil_scoped_acquire gil;
+            for (pthread_t thread : stragglers)
+                PyThreadState_SetAsyncExc(thread, PyExc_SystemExit);
+        }
+        lock.lock();
+        drained_.wait_for(lock, kStopTimeout, [&] { return busy_.empty(); });
     }
 
 private:
@@ -144,22 +158,25 @@ private:
         idle_--;
         if (--queued_ > 0 || !repeating_.empty())
             wake(true);
+        busy_.insert(pthread_self());
         lock.unlock();
         task();
         task = nullptr;
         lock.lock();
+        busy_.erase(pthread_self());
         idle_++;
         if (number == line.started)
             line.heldUntil = {};
         if (--line.running == 0 && line.tasks.empty())
             lines_.erase(place);
-        if (lines_.empty())
+        if (busy_.empty())
             drained_.notify_all();
     }
 
     std::mutex mutex_;
     std::condition_variable changed_, drained_;
     Lines lines_;
+    std::set<pthread_t> busy_;
     std::vector<std::function<bool()>> repeating_;
     Clock::time_point repeatAt_;
     size_t queued_ = 0;

@@ -19,7 +19,8 @@ void runCallbacks(uint64_t group, std::function<void()> task);
 void repeat(std::function<bool()> task);
 
 // Call without the GIL, at exit. Lets queued tasks finish and then starts no more, because a thread
-// that takes the GIL while Python shuts down aborts the process.
+// that takes the GIL while Python shuts down aborts the process. A callback that is still running
+// gets SystemExit.
 void stop();
 
 } // namespace stagewire::finisher

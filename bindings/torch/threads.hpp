@@ -7,9 +7,6 @@
 
 #include "stagewire.h"
 
-extern "C" SW_API sw_status_t sw_thread_spawn(const char *name, void *(*run)(void *),
-                                              void *argument);
-
 namespace stagewire {
 
 // The thread is detached, and `name` is static. On false, sw_last_error() says why.

@@ -174,6 +174,33 @@ TEST_P(Descriptors, ALinkThatIsOpenAlreadyGoesOnWorking)
     });
 }
 
+TEST_P(Descriptors, ASendAndABarrierThatWereUnderWaySayWhyAndStayPosted)
+{
+    Job{.link = GetParam()}.run([](Rank &me) {
+        me.meet();
+        if (me.rank == 0) {
+            me.meet();
+            me.expect(kLarge, 1, 1);
+            EXPECT_OK(me.wait(me.ibarrier()));
+            return;
+        }
+        Request send, barrier;
+        auto shortage = runOutAfter(me, [&] {
+            send = me.isend(me.buffer(kLarge, 1), 0);
+            barrier = me.ibarrier();
+        });
+        me.meet();
+        auto start = std::chrono::steady_clock::now();
+        EXPECT_ERROR(me.wait(send), SW_ERR_TIMEOUT, "open files");
+        EXPECT_ERROR(me.wait(barrier), SW_ERR_TIMEOUT, "open files");
+        EXPECT_TRUE(std::chrono::steady_clock::now() - start <
+                    std::chrono::milliseconds(kPatience));
+        shortage->end();
+        EXPECT_OK(me.wait(send));
+        EXPECT_OK(me.wait(barrier));
+    });
+}
+
 TEST(UnacceptedLink, KeepsTheMessageOfASenderThatHasDied)
 {
     Job{.killed = {0}}.run([](Rank &me) {

@@ -232,7 +232,7 @@ static void seed_job(void)
         tell(SW_FRAME_CLAIM, PEER_PROCESS, 1);
         control((sw_control_t){SW_FRAME_QUESTION, .count = 2}, &letter, sizeof letter);
         control((sw_control_t){SW_FRAME_TESTIMONY, 0, 1, .count = 2}, &letter, sizeof letter);
-        sw_loss_t loss = {BYSTANDER_PROCESS, 1, true, "rank 19 died"};
+        sw_loss_t loss = {BYSTANDER_PROCESS, 1, true, 19, "rank 19 died"};
         control((sw_control_t){.type = SW_FRAME_FIRST_LOSS}, &loss, sizeof loss);
         tell(SW_FRAME_STRANDED, 0, 1);
         act(POLL);

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from harness import SCRIPTS, eventually, run
+from stagewire import _shim
 
 
 def call_back(group, callback, count=1):
@@ -69,3 +70,10 @@ def test_a_groups_callbacks_hold_up_neither_unpacking_nor_another_groups(cpu):
         me.check(strided)
         hurry.set()
         torch.futures.wait_all(futures)
+
+
+def test_the_shim_starts_no_thread_by_itself():
+    imported = run("nm", "-Duj", _shim.build()).stdout
+    assert "sw_thread_spawn" in imported
+    assert "pthread_create" not in imported
+    assert "_M_start_thread" not in imported
