@@ -252,6 +252,7 @@ void Arrival::land()
 void Arrival::endLoans()
 {
     std::lock_guard lock(handingOver_);
+    landed_ = true;
     for (auto &[path, target] : targets_)
         target.loan.end();
 }

@@ -36,7 +36,7 @@ void keepUntilCompletion(sw_request_t *request, Kept kept) noexcept
 
 Transfer::~Transfer()
 {
-    if (!claimed_)
+    if (!claimed_ && !handleGone_)
         letGo();
     if (holdings_.borrowed && request_ && sw_request_status(request_) == SW_PENDING)
         keepUntilCompletion(request_, {std::move(holdings_.borrowed), std::move(loan_)});
@@ -140,62 +140,48 @@ void Transfer::afterPosting(const sw_group_t *group, const at::Tensor &dense)
         follow();
 }
 
-// The callback's reference is weak. It keeps our members, but lets a handle that is given up go.
+// Callbacks and tasks hold only weak references, so that the last strong one is the program's
+// handle. A weak one still keeps the members, so dropping the handle cancels nothing.
+c10::weak_intrusive_ptr<Transfer> Transfer::keepMembers()
+{
+    return c10::weak_intrusive_ptr<Transfer>(c10::intrusive_ptr<Transfer>::reclaim_copy(this));
+}
+
 void Transfer::follow()
 {
-    if (followed_.exchange(true))
-        return;
-    auto self = c10::intrusive_ptr<Transfer>::reclaim_copy(this);
-    c10::weak_intrusive_ptr<Transfer> weak(self);
-    {
-        std::lock_guard state(state_);
-        self_ = std::move(self);
-    }
-    check(sw_request_on_completion(request_, onCompletion, weak.release()));
+    if (!followed_.exchange(true))
+        check(sw_request_on_completion(request_, onCompletion, keepMembers().release()));
 }
 
 void Transfer::onCompletion(sw_request_t *, sw_status_t, void *context)
 {
-    auto *transfer = static_cast<Transfer *>(context);
-    auto weak = c10::weak_intrusive_ptr<Transfer>::reclaim(transfer);
-    std::unique_lock state(transfer->state_);
-    transfer->calledBack_ = true;
-    c10::intrusive_ptr<Transfer> kept = std::move(transfer->self_);
-    state.unlock();
-    if (Waiting::isFor(transfer))
+    auto *self = static_cast<Transfer *>(context);
+    auto kept = c10::weak_intrusive_ptr<Transfer>::reclaim(self);
+    if (Waiting::isFor(self))
         return; // wait() settles it, with no hand-off between threads
-    finisher::run([weak = std::move(weak), kept = std::move(kept)] {
-        c10::intrusive_ptr<Transfer> self = weak.lock();
-        if (!self)
-            return;
+    finisher::run([self, kept = std::move(kept)] {
         self->settle();
-        std::unique_lock lock(self->state_);
+        std::unique_lock state(self->state_);
         bool hasFuture = static_cast<bool>(self->future_);
-        lock.unlock();
+        state.unlock();
         if (hasFuture)
-            finisher::runCallbacks(self->group_, [self] { self->completeFuture(); });
+            finisher::runCallbacks(self->group_, [self, kept] { self->completeFuture(); });
     });
 }
 
 // ---- Withdrawing ----
 
-void Transfer::setGivenUp(bool givenUp)
+void Transfer::giveUp()
 {
-    c10::intrusive_ptr<Transfer> released;
+    retry::noteFailure();
     std::lock_guard state(state_);
-    givenUp_ = givenUp && canBeWithdrawn() && !claimed_;
-    if (givenUp_)
-        retry::noteFailure();
-    if (givenUp_ && (!future_ || futureClaimed_))
-        released = std::move(self_);
-    else if (followed_ && !calledBack_ && !self_)
-        self_ = c10::intrusive_ptr<Transfer>::reclaim_copy(this);
+    givenUp_ = canBeWithdrawn();
 }
 
 // Gives what the wait comes to.
 sw_status_t Transfer::onFailedWait(sw_status_t status)
 {
-    setGivenUp(true);
+    giveUp();
     if (!retry::BlockingCall::isActive())
         return status;
     // If the others pass a barrier, so must we.
@@ -208,28 +194,37 @@ sw_status_t Transfer::onFailedWait(sw_status_t status)
 
 void Transfer::abandon()
 {
-    if (!abandoned_.exchange(true))
-        sw_request_abandon(request_);
+    if (std::lock_guard unpacking(unpacking_); abandoned_.exchange(true))
+        return;
+    sw_request_abandon(request_);
 }
 
 void Transfer::release_resources()
 {
-    letGo();
-    future_.reset();
+    if (sw_request_status(request_) != SW_ERR_FORKED)
+        letGo();
 }
 
-// The last handle has gone.
+// The last handle has gone. A future that is pending stands in for it.
 void Transfer::letGo()
 {
-    if (givenUp_ && !claimed_)
-        abandon();
-    if (!request_ || !hasEnded(request_))
-        return;
-    // A weak reference may outlast this, and the retry must not find the memory on loan.
     Unclaimed released;
-    std::lock_guard state(state_);
-    loan_.end();
-    released = std::move(unclaimed_);
+    c10::intrusive_ptr<c10::ivalue::Future> future;
+    std::unique_lock state(state_);
+    handleGone_ = true;
+    if (future_ && !futureClaimed_)
+        return;
+    future = std::move(future_);
+    if (givenUp_ && !claimed_) {
+        state.unlock();
+        abandon();
+        state.lock();
+    }
+    // Weak references may last a moment more, and the retry must not find the memory on loan.
+    if (request_ && hasEnded(request_) && (settled_ || abandoned_ || !isStrided_)) {
+        loan_.end();
+        released = std::move(unclaimed_);
+    }
 }
 
 bool Transfer::cancel()
@@ -250,7 +245,7 @@ void Transfer::unpackOnce(bool aside)
 {
     Holdings done;
     std::lock_guard unpacking(unpacking_);
-    if (!holdings_.target.defined())
+    if (!holdings_.target.defined() || abandoned_)
         return;
     std::exception_ptr error;
     std::optional<GpuEvent> event;
@@ -277,7 +272,7 @@ void Transfer::unpackOnce(bool aside)
 void Transfer::settle()
 {
     bool received = sw_request_status(request_) == SW_OK;
-    if (received && isStrided_ && !abandoned_)
+    if (received && isStrided_)
         unpackOnce(true);
     Holdings released;
     {
@@ -299,10 +294,13 @@ void Transfer::settle()
 // Runs users' callbacks.
 void Transfer::completeFuture()
 {
+    c10::intrusive_ptr<c10::ivalue::Future> future;
     {
         std::lock_guard state(state_);
         if (!future_ || !settled_ || std::exchange(futureClaimed_, true))
             return;
+        future = handleGone_ ? std::move(future_) : future_;
+        givenUp_ = false;
     }
     // A future runs its callbacks on the device that is current when it completes.
     c10::OptionalDeviceGuard onItsGpu;
@@ -315,38 +313,45 @@ void Transfer::completeFuture()
             unpacked_->blockCurrentStream();
         std::vector<at::Tensor> tensors = result();
         claim(); // before a callback can use the tensor
-        future_->markCompleted(std::move(tensors));
+        future->markCompleted(std::move(tensors));
     } catch (...) {
         claim();
-        future_->setErrorIfNeeded(std::current_exception());
+        future->setErrorIfNeeded(std::current_exception());
     }
 }
 
 // Nothing shows when a future is being waited for, so its timeout runs from when it was asked for.
-// True while there is more to watch.
-bool Transfer::expireFuture(Clock::time_point deadline)
+void Transfer::watchFuture()
 {
-    bool due = Clock::now() >= deadline;
-    std::lock_guard state(state_);
-    if (futureClaimed_ || !due)
-        return !futureClaimed_;
-    finisher::runCallbacks(group_, [self = c10::intrusive_ptr<Transfer>::reclaim_copy(this)] {
-        char report[4096] = "";
-        sw_request_explain(self->request_, report, sizeof report);
-        {
-            std::lock_guard lock(self->state_);
-            if (hasEnded(self->request_) || std::exchange(self->futureClaimed_, true))
-                return;
-        }
-        self->setGivenUp(true);
-        if (self.use_count() == 1) // there is no handle, and the retry may follow the error at once
-            self->letGo();
-        self->future_->setErrorIfNeeded(makeError(
-            c10::str("a future timed out after ",
-                     std::chrono::duration<double>(self->timeout()).count(), " s\n", report),
-            SW_ERR_TIMEOUT));
+    if (timeout() <= Timeout::zero() || timeout() > kLongestTimeout)
+        return;
+    finisher::repeat([this, kept = keepMembers(), deadline = Clock::now() + timeout()] {
+        if (hasEnded(request_))
+            return false;
+        if (Clock::now() < deadline)
+            return true;
+        finisher::runCallbacks(group_, [this, kept] { expireFuture(); });
+        return false;
     });
-    return false;
+}
+
+void Transfer::expireFuture()
+{
+    char report[4096] = "";
+    sw_request_explain(request_, report, sizeof report);
+    giveUp();
+    std::unique_lock state(state_);
+    if (hasEnded(request_) || std::exchange(futureClaimed_, true))
+        return;
+    c10::intrusive_ptr<c10::ivalue::Future> future = future_;
+    bool handleGone = handleGone_;
+    state.unlock();
+    if (handleGone) // first, since the retry may follow the error at once
+        letGo();
+    future->setErrorIfNeeded(
+        makeError(c10::str("a future timed out after ",
+                           std::chrono::duration<double>(timeout()).count(), " s\n", report),
+                  SW_ERR_TIMEOUT));
 }
 
 // The caller has learnt of the end, or its stream follows the transfer.
@@ -386,8 +391,6 @@ bool Transfer::wait(Timeout timeout)
     std::string cause = status == SW_OK ? "" : sw_last_error();
     if (status == SW_ERR_TIMEOUT || status == SW_ERR_INTERRUPTED)
         status = onFailedWait(status);
-    else if (followed_)
-        setGivenUp(false);
     if (status == SW_OK && isStrided_)
         unpackOnce(false);
     bool ended = hasEnded(request_);
@@ -474,15 +477,8 @@ c10::intrusive_ptr<c10::ivalue::Future> Transfer::getFuture()
         if ((first = !future_))
             future_ = makeFuture(device_);
     }
-    setGivenUp(false);
-    if (first && status == SW_PENDING && timeout() > Timeout::zero() &&
-        timeout() < kLongestTimeout) {
-        c10::weak_intrusive_ptr<Transfer> weak(c10::intrusive_ptr<Transfer>::reclaim_copy(this));
-        finisher::repeat([weak, deadline = Clock::now() + timeout()] {
-            c10::intrusive_ptr<Transfer> self = weak.lock();
-            return self && self->expireFuture(deadline);
-        });
-    }
+    if (first && status == SW_PENDING)
+        watchFuture();
     completeFuture();
     return future_;
 }

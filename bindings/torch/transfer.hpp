@@ -38,7 +38,7 @@ public:
     // barrier.
     bool cancel();
     // As after a failed wait: dropping the handle will withdraw it.
-    void giveUp() { setGivenUp(true); }
+    void giveUp();
 
     bool wait(Timeout timeout) override;
     void synchronize() override;
@@ -71,14 +71,15 @@ private:
     void unpackOnce(bool aside);
     void settle();
     void completeFuture();
-    bool expireFuture(std::chrono::steady_clock::time_point deadline);
+    void watchFuture();
+    void expireFuture();
     void claim();
 
     bool canBeWithdrawn() const { return opType_ != c10d::OpType::SEND; }
-    void setGivenUp(bool givenUp);
     sw_status_t onFailedWait(sw_status_t status);
     void abandon();
     void letGo();
+    c10::weak_intrusive_ptr<Transfer> keepMembers();
 
     sw_request_t *request_ = nullptr;
     uint64_t group_ = 0; // tells groups apart
@@ -92,9 +93,7 @@ private:
     std::optional<GpuEvent> unpacked_;
     std::exception_ptr landingError_; // the message came, but the tensor cannot have it
     bool settled_ = false, claimed_ = false, givenUp_ = false;
-    // While the library has yet to call back, so that dropping the handle cancels nothing.
-    c10::intrusive_ptr<Transfer> self_;
-    bool calledBack_ = false;
+    bool handleGone_ = false;
     Unclaimed unclaimed_;
     Loan loan_; // after the storage that it needs
     std::optional<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> result_;

@@ -193,6 +193,24 @@ def test_wait_for_in_a_loop_gets_every_value_in_order(link, with_out):
                 me.check(tensor, index)
 
 
+@pytest.mark.parametrize("step", [1, 2], ids=["dense", "strided"])
+def test_dropped_handles_in_a_loop_get_every_tensor_in_order(device, step):
+    @device.ranks()
+    def _(me):
+        luck = random.Random(me.rank)
+        for index in range(300):
+            if me.rank == 0:
+                time.sleep(luck.random() * 0.003)
+                dist.send(torch.full((4,), index, device=me.device), 1)
+                continue
+            while True:
+                tensor = torch.zeros(4 * step, dtype=torch.long, device=me.device)[::step]
+                with contextlib.suppress(stagewire.TimeoutError):
+                    dist.irecv(tensor, 0).wait(seconds(0.001))
+                    break
+            assert tensor.tolist() == [index] * 4
+
+
 def test_a_saved_error_does_not_keep_a_cancelled_await_nor_end_its_task(cpu):
     @cpu.ranks(1)
     def _(me):
