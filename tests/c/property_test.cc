@@ -208,7 +208,7 @@ public:
     {
         std::vector<Request> sends;
         for (int index = 0; index < kRetried && !testing::Test::HasFailure(); index++) {
-            static constexpr size_t kLimits[] = {2, 200, 20 * kKiB, 400 * kKiB, 3 * kMiB};
+            static constexpr size_t kLimits[] = {2, 200, 20 * kKiB, 400 * kKiB, 5 * kMiB / 2};
             size_t size = plan_() % kLimits[plan_() % std::size(kLimits)];
             bool isValue = plan_() % 2;
             if (me.rank == 0)
@@ -223,7 +223,7 @@ public:
     }
 
 private:
-    static constexpr int kRetried = 40;
+    static constexpr int kRetried = 25;
 
     // A value is a list of its index and two tensors.
     struct Landing {

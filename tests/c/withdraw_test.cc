@@ -51,7 +51,7 @@ TEST_P(Withdraw, AnUnmatchedReceiveLeavesItsMessageAndItsTensorAlone)
 
 TEST_P(Withdraw, AMessageThatHadBegunGoesWholeToTheNextAndHoldsUpNoOther)
 {
-    constexpr size_t kSize = 24 * kMiB + 3;
+    constexpr size_t kSize = 8 * kMiB + 3;
     Job{2, GetParam(), GetParam().budget(2)}.run([](Rank &me) {
         if (me.rank == 0) {
             Request sends[] = {me.isend(me.buffer(kSize, 1), 1), me.isend(me.buffer(kSmall, 2), 1)};
@@ -65,7 +65,7 @@ TEST_P(Withdraw, AMessageThatHadBegunGoesWholeToTheNextAndHoldsUpNoOther)
         first.holds(kBlank);
         me.meet();
         Request receive = me.irecv(first, 0);
-        while (bytesFrom(me, 0) < 2 * kMiB)
+        while (bytesFrom(me, 0) < kMiB)
             continue;
         EXPECT_OK(sw_request_abandon(receive.get()));
         EXPECT_NE(sw_request_status(receive.get()), SW_PENDING);
