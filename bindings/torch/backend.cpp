@@ -49,7 +49,7 @@ Backend::Backend(Membership membership, Timeout timeout)
 
 c10::intrusive_ptr<Backend> Backend::create(Membership membership, Timeout timeout)
 {
-    auto backend = c10::make_intrusive<Backend>(std::move(membership), timeout);
+    auto backend = c10::make_intrusive<Backend>(std::move(membership), bounded(timeout));
     std::lock_guard lock(registry().mutex);
     std::erase_if(registry().backends, [](const auto &weak) { return weak.expired(); });
     registry().backends.emplace_back(backend);
@@ -72,26 +72,47 @@ Backend::split(const c10::intrusive_ptr<c10d::Store> &store, const std::vector<i
     return child.rank < 0 ? nullptr : create(std::move(child), options->timeout);
 }
 
-c10::intrusive_ptr<c10d::Backend::Options> Backend::getBackendOptions()
+c10::intrusive_ptr<Backend::Options> Backend::options() const
 {
-    return c10::make_intrusive<Options>(timeout());
+    auto options = c10::make_intrusive<Options>(timeout());
+    options->group_name = getGroupUid();
+    options->group_desc = getGroupDesc();
+    options->global_ranks_in_group.assign(membership_.jobRanks.begin(), membership_.jobRanks.end());
+    return options;
 }
 
 void Backend::close(bool flush)
 {
     if (getpid() != owner_)
         return;
-    if (flush)
+    if (flush) {
+        abort_hooks::removeAll(id_);
         delegates_->close(true);
+    }
     sw_status_t status = flush ? sw_group_close(group()) : sw_group_abort(group());
     std::string cause = sw_last_error();
-    if (!flush) // only now does the library give up on collectives that are still on a GPU
+    if (!flush) {
+        abort_hooks::start(id_);
+        // Only now does the library give up on collectives that are still on a GPU.
         delegates_->close(false);
+    }
     if (status == SW_ERR_INTERRUPTED)
         check(status, cause);
     // Raising here would leave torch's own tables half torn down.
     if (status != SW_OK)
         warn(cause.c_str());
+}
+
+void Backend::shutdown()
+{
+    close(true);
+    abort_hooks::wait();
+}
+
+void Backend::abort()
+{
+    close(false);
+    abort_hooks::wait();
 }
 
 Backend::~Backend()
@@ -105,10 +126,27 @@ Backend::~Backend()
         std::optional<pybind11::gil_scoped_release> noGil;
         if (Py_IsInitialized() && PyGILState_Check())
             noGil.emplace();
-        close(true);
+        Backend::shutdown();
     } catch (...) {
         warn("closing a group failed");
     }
+}
+
+void Backend::closeEach(const std::vector<c10::weak_intrusive_ptr<Backend>> &backends, bool flush)
+{
+    for (auto weak = backends.rbegin(); weak != backends.rend(); ++weak) {
+        if (auto backend = weak->lock())
+            backend->close(flush);
+    }
+    abort_hooks::wait();
+}
+
+void Backend::abortAll()
+{
+    std::unique_lock lock(registry().mutex);
+    auto backends = registry().backends;
+    lock.unlock();
+    closeEach(backends, false);
 }
 
 void Backend::closeAll(bool flush)
@@ -117,10 +155,7 @@ void Backend::closeAll(bool flush)
     std::unique_lock lock(registry().mutex);
     auto backends = std::exchange(registry().backends, {});
     lock.unlock();
-    for (auto weak = backends.rbegin(); weak != backends.rend(); ++weak) {
-        if (auto backend = weak->lock())
-            backend->close(flush);
-    }
+    closeEach(backends, flush);
     // Daemon threads whose waits have just failed must get the GIL before Python shuts down.
     if (othersWait)
         std::this_thread::sleep_for(std::chrono::milliseconds(200));
@@ -165,6 +200,7 @@ Backend::WorkPtr Backend::transfer(bool sending, const Tensors &tensors, int ran
         lastGpu_->note(tensors[0]);
         Transfer::Draft draft =
             (sending ? Transfer::send : Transfer::receive)(tensors[0], rank, tag, timeout());
+        draft.work->enrol(id_, ++transfersRun_);
         if (openBatch.backend == this && supportsCoalescing())
             return openBatch.drafts.emplace_back(std::move(draft)).work;
         Transfer::post(group(), draft);
@@ -199,9 +235,13 @@ Backend::WorkPtr Backend::barrier(const c10d::BarrierOptions &options)
         if (!options.asyncOp)
             lastGpu_->synchronize();
         std::vector<WorkPtr> parts = delegates_->unfinished();
-        parts.insert(
-            parts.begin(),
-            Transfer::barrier(group(), options.timeout.count() > 0 ? options.timeout : timeout()));
+        bool given = options.timeout != c10d::kUnsetTimeout && options.timeout != kNoTimeout;
+        auto own = c10::static_intrusive_pointer_cast<Work>(
+            Transfer::barrier(group(), given ? bounded(options.timeout) : timeout()));
+        own->enrol(id_, ++collectivesRun_);
+        if (own->exception()) // it failed before it knew its group
+            abort_hooks::start(id_);
+        parts.insert(parts.begin(), std::move(own));
         if (parts.size() == 1)
             return parts[0];
         return c10::make_intrusive<Batch>(c10d::OpType::BARRIER, parts);
@@ -222,8 +262,8 @@ Backend::WorkPtr Backend::delegate(const char *name, const Tensors &placed, Tens
         if (placed.empty())
             fail("a collective needs at least one tensor");
         lastGpu_->note(placed[0]);
-        collectivesRun_++;
-        return delegates_->run(name, placed[0].device(), std::move(outputs), collective);
+        return delegates_->run(name, ++collectivesRun_, placed[0].device(), std::move(outputs),
+                               collective);
     });
 }
 

@@ -3,9 +3,12 @@
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "abort_hooks.hpp"
 #include "delegates.hpp"
 #include "group.hpp"
 #include "last_gpu.hpp"
+#include "timeouts.hpp"
+#include "torch_version.hpp"
 
 namespace stagewire {
 
@@ -18,25 +21,43 @@ public:
     // A class of its own only so that Python can copy it.
     struct Options : c10d::Backend::Options {
         explicit Options(Timeout limit) : c10d::Backend::Options("stagewire", limit) {}
+#ifdef STAGEWIRE_HAS_TORCH_2_14
+        c10::intrusive_ptr<c10d::Backend::Options> clone() const override
+        {
+            return c10::make_intrusive<Options>(*this);
+        }
+#endif
     };
 
-    // These two are called without the GIL. The second closes every group, at exit.
+    // These three are called without the GIL. The last is for the process's exit.
     static c10::intrusive_ptr<Backend> create(Membership membership, Timeout timeout);
+    static void abortAll();
     static void closeAll(bool flush);
 
     Backend(Membership membership, Timeout timeout);
     ~Backend() override;
 
     const std::string getBackendName() const override { return "stagewire"; }
-    c10::intrusive_ptr<c10d::Backend::Options> getBackendOptions() override;
+    c10::intrusive_ptr<c10d::Backend::Options> getBackendOptions() override { return options(); }
+    c10::intrusive_ptr<Options> options() const;
     Timeout timeout() const { return delegates_->timeout(); }
-    void setTimeout(Timeout timeout) override { delegates_->setTimeout(timeout); }
+    void setTimeout(Timeout timeout) override { delegates_->setTimeout(bounded(timeout)); }
+    void enableCollectivesTiming() override { delegates_->enableTiming(); }
     void setSequenceNumberForGroup() override {}
     uint64_t getSequenceNumberForGroup() override { return collectivesRun_; }
-    void shutdown() override { close(true); }
-    void abort() override { close(false); }
+    void shutdown() override;
+    void abort() override;
     sw_group_t *group() const { return group_.get(); }
     const std::shared_ptr<LastGpu> &lastGpu() const { return lastGpu_; }
+
+#ifdef STAGEWIRE_HAS_RECORDER_HOOKS
+    bool supportsAbortHooks() const override { return true; }
+    void registerAbortHook(int64_t id, c10d::AbortHook hook) override
+    {
+        abort_hooks::add(id_, id, std::move(hook));
+    }
+    void unregisterAbortHook(int64_t id) override { abort_hooks::remove(id_, id); }
+#endif
 
     bool supportsSplitting() const override { return true; }
     c10::intrusive_ptr<c10d::Backend>
@@ -85,7 +106,7 @@ public:
                           const c10d::AllToAllOptions &options) override;
     WorkPtr alltoall(Tensors &outputs, Tensors &inputs,
                      const c10d::AllToAllOptions &options) override;
-#ifdef C10D_BACKEND_HAS_HOOKS // came with torch 2.14, as this method did
+#ifdef STAGEWIRE_HAS_TORCH_2_14
     WorkPtr gather_single(at::Tensor &output, at::Tensor &input,
                           const c10d::GatherOptions &options) override;
 #endif
@@ -100,12 +121,17 @@ private:
     // Gloo's coalesced collectives fail on CUDA tensors, so there each tensor goes by itself.
     bool needsUncoalescing(const Tensors &tensors);
     void close(bool flush);
+    // Closes them all before it waits for a dump, so that no peer does.
+    static void closeEach(const std::vector<c10::weak_intrusive_ptr<Backend>> &backends,
+                          bool flush);
 
     const Membership membership_;
     const pid_t owner_;
     std::shared_ptr<sw_group_t> group_;
+    const uint64_t id_ = sw_group_id(group_.get());
     std::shared_ptr<Delegates> delegates_;
-    std::atomic<uint64_t> collectivesRun_ = 0;
+    // Counted apart, as in NCCL, so that the first is the same on every member.
+    std::atomic<uint64_t> collectivesRun_ = 0, transfersRun_ = 0;
     const std::shared_ptr<LastGpu> lastGpu_ = std::make_shared<LastGpu>();
 };
 

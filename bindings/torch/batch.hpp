@@ -1,9 +1,9 @@
 // Several Works waited for as one.
 #pragma once
 
-#include <torch/csrc/distributed/c10d/Work.hpp>
-
 #include <algorithm>
+
+#include "work.hpp"
 
 namespace stagewire {
 
@@ -46,6 +46,42 @@ public:
             futures.push_back(part->getFuture());
         return c10::collectAll(futures);
     }
+
+    c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override
+    {
+        c10::List<c10::intrusive_ptr<c10::ivalue::Future>> futures(
+            c10::FutureType::create(c10::IntType::get()));
+        for (auto &part : parts_)
+            futures.push_back(part->getFutureResult());
+        auto result = makeResultFuture();
+        c10::collectAll(futures)->addCallback([result, futures](c10::ivalue::Future &all) {
+            bool succeeded = !all.hasError();
+            for (size_t i = 0; succeeded && i < futures.size(); i++)
+                succeeded = futures.get(i)->value() == resultValue(true);
+            result->markCompleted(resultValue(succeeded));
+        });
+        return result;
+    }
+
+    uint64_t getSequencenumber() const override
+    {
+        return parts_.empty() ? 0 : parts_.front()->getSequencenumber();
+    }
+
+#ifdef STAGEWIRE_HAS_TORCH_2_14
+    std::chrono::milliseconds getTimeout() const override
+    {
+        return parts_.empty() ? kNoTimeout : parts_.front()->getTimeout();
+    }
+#endif
+
+#ifdef STAGEWIRE_HAS_RECORDER_HOOKS
+    bool hasFutureResult() const override
+    {
+        return std::all_of(parts_.begin(), parts_.end(),
+                           [](auto &part) { return part->hasFutureResult(); });
+    }
+#endif
 
 private:
     std::vector<c10::intrusive_ptr<Work>> parts_;

@@ -102,7 +102,7 @@ Backend::WorkPtr Backend::gather(std::vector<Tensors> &outputs, Tensors &inputs,
                     [&](auto &to) { return to.gather(outputs, inputs, options); });
 }
 
-#ifdef C10D_BACKEND_HAS_HOOKS
+#ifdef STAGEWIRE_HAS_TORCH_2_14
 Backend::WorkPtr Backend::gather_single(at::Tensor &output, at::Tensor &input,
                                         const c10d::GatherOptions &options)
 {

@@ -55,6 +55,8 @@ Delegates::BackendPtr Delegates::backendFor(c10::Device device)
         cudaDecided_ = true;
         std::lock_guard lock(mutex_);
         nccl_ = std::move(nccl);
+        if (nccl_ && timing_)
+            nccl_->enableCollectivesTiming();
         startPatrol();
     }
     {
@@ -75,7 +77,7 @@ bool Delegates::usesNccl(c10::Device gpu)
 
 // ---- Running ----
 
-Delegates::WorkPtr Delegates::run(const char *name, c10::Device device,
+Delegates::WorkPtr Delegates::run(const char *name, uint64_t sequenceNumber, c10::Device device,
                                   std::vector<at::Tensor> outputs,
                                   const std::function<WorkPtr(c10d::Backend &)> &collective)
 {
@@ -86,8 +88,9 @@ Delegates::WorkPtr Delegates::run(const char *name, c10::Device device,
     c10::AutoGradMode gradients(c10::GradMode::is_enabled() && !device.is_cuda());
     WorkPtr inner = collective(*backend);
     if (backend->getBackendName() != "gloo")
-        return followNccl(inner, device, std::move(noted));
-    auto work = GlooWork::follow(inner, device, std::move(outputs), group_, std::move(noted));
+        return followNccl(inner, sequenceNumber, device, std::move(noted));
+    auto work = GlooWork::follow(inner, device, std::move(outputs), group_, std::move(noted),
+                                 timeout(), sequenceNumber);
     std::lock_guard lock(mutex_);
     running_.emplace_back(work);
     startPatrol();
@@ -95,7 +98,8 @@ Delegates::WorkPtr Delegates::run(const char *name, c10::Device device,
 }
 
 // A blocking collective may have no Work.
-Delegates::WorkPtr Delegates::followNccl(const WorkPtr &inner, c10::Device gpu, Collective noted)
+Delegates::WorkPtr Delegates::followNccl(const WorkPtr &inner, uint64_t sequenceNumber,
+                                         c10::Device gpu, Collective noted)
 {
     if (isCapturing(currentStream(gpu))) {
         captured_ = true;
@@ -109,7 +113,7 @@ Delegates::WorkPtr Delegates::followNccl(const WorkPtr &inner, c10::Device gpu, 
     startPatrol();
     if (!inner)
         return inner;
-    return c10::make_intrusive<NcclWork>(inner, std::move(progress));
+    return c10::make_intrusive<NcclWork>(inner, std::move(progress), sequenceNumber);
 }
 
 bool Delegates::isRunningInNccl()
@@ -157,6 +161,15 @@ void Delegates::setTimeout(Timeout timeout)
         if (backend)
             backend->setTimeout(timeout);
     }
+}
+
+// Gloo accepts this call too, and times nothing.
+void Delegates::enableTiming()
+{
+    std::lock_guard lock(mutex_);
+    timing_ = true;
+    if (nccl_)
+        nccl_->enableCollectivesTiming();
 }
 
 // ---- Watching ----

@@ -23,7 +23,8 @@ public:
     Delegates(Membership membership, std::shared_ptr<sw_group_t> group, Timeout timeout);
 
     // `outputs` become the value of the Work's future.
-    WorkPtr run(const char *name, c10::Device device, std::vector<at::Tensor> outputs,
+    WorkPtr run(const char *name, uint64_t sequenceNumber, c10::Device device,
+                std::vector<at::Tensor> outputs,
                 const std::function<WorkPtr(c10d::Backend &)> &collective);
 
     // For tensors on that GPU. Builds the delegate if need be.
@@ -32,6 +33,7 @@ public:
 
     Timeout timeout() const { return timeout_; }
     void setTimeout(Timeout timeout);
+    void enableTiming();
     // Call without the GIL.
     void close(bool flush);
 
@@ -40,7 +42,8 @@ private:
 
     BackendPtr backendFor(c10::Device device);
     BackendPtr build(c10::Device device);
-    WorkPtr followNccl(const WorkPtr &inner, c10::Device gpu, Collective noted);
+    WorkPtr followNccl(const WorkPtr &inner, uint64_t sequenceNumber, c10::Device gpu,
+                       Collective noted);
     std::vector<c10::intrusive_ptr<GlooWork>> runningInGloo();
     bool isRunningInNccl();
     void watchNccl(sw_status_t groupStatus, const std::string &cause);
@@ -57,7 +60,7 @@ private:
     mutable std::mutex mutex_;
     BackendPtr gloo_, nccl_;
     std::vector<c10::weak_intrusive_ptr<GlooWork>> running_;
-    bool patrolling_ = false;
+    bool patrolling_ = false, timing_ = false;
     std::deque<std::shared_ptr<NcclProgress>> onGpu_; // oldest first
     std::atomic<bool> captured_ = false; // a graph holds a collective, whose replays we do not see
     int patrolsSinceNcclError_ = 0;

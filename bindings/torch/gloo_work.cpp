@@ -29,18 +29,20 @@ c10::intrusive_ptr<c10::ivalue::Future> futureOf(c10d::Work &work)
 } // namespace
 
 GlooWork::GlooWork(c10d::OpType type, c10::Device device, std::vector<at::Tensor> outputs,
-                   std::shared_ptr<sw_group_t> group, Collective noted)
-    : Work(-1, type), device_(device), outputs_(std::move(outputs)), future_(makeFuture(device)),
-      group_(std::move(group)), noted_(std::move(noted))
+                   std::shared_ptr<sw_group_t> group, Collective noted, Timeout timeout)
+    : Work(type, nullptr, at::Tensor(), timeout), device_(device), outputs_(std::move(outputs)),
+      future_(makeFuture(device)), group_(std::move(group)), noted_(std::move(noted))
 {
 }
 
-c10::intrusive_ptr<GlooWork> GlooWork::follow(const c10::intrusive_ptr<Work> &inner,
+c10::intrusive_ptr<GlooWork> GlooWork::follow(const c10::intrusive_ptr<c10d::Work> &inner,
                                               c10::Device device, std::vector<at::Tensor> outputs,
-                                              std::shared_ptr<sw_group_t> group, Collective noted)
+                                              std::shared_ptr<sw_group_t> group, Collective noted,
+                                              Timeout timeout, uint64_t sequenceNumber)
 {
     auto self = c10::make_intrusive<GlooWork>(inner->retrieveOpType(), device, std::move(outputs),
-                                              std::move(group), std::move(noted));
+                                              std::move(group), std::move(noted), timeout);
+    self->enrol(sw_group_id(self->group_.get()), sequenceNumber);
     // A callback on a CUDA future would run on Gloo's thread, and make a context on GPU 0.
     c10::intrusive_ptr<c10::ivalue::Future> future = device.is_cpu() ? futureOf(*inner) : nullptr;
     if (!future) {
@@ -52,7 +54,7 @@ c10::intrusive_ptr<GlooWork> GlooWork::follow(const c10::intrusive_ptr<Work> &in
     return self;
 }
 
-void GlooWork::waitOnThisThread(Work &inner)
+void GlooWork::waitOnThisThread(c10d::Work &inner)
 {
     c10::OptionalStreamGuard stream;
     RelaxedCapture relaxed(device_);
@@ -104,6 +106,7 @@ void GlooWork::end(const std::exception_ptr &error)
 {
     if (ended_.exchange(true))
         return;
+    announceEnd(error);
     if (error)
         future_->setError(error);
     else
@@ -117,15 +120,18 @@ bool GlooWork::wait(std::chrono::milliseconds timeout)
     // Gloo enforces the group's timeout itself.
     sw_status_t status =
         sw_request_wait(noted_.request(), timeout == kNoTimeout ? SW_FOREVER : timeout.count());
+    std::string cause = status == SW_OK ? "" : sw_last_error();
+    if (status == SW_ERR_TIMEOUT)
+        announceTimeout(timeout);
     if (status != SW_ERR_CLOSED && status != SW_ERR_PEER_DIED) // then the patrol is about to end it
-        check(status);
+        check(status, cause);
     for (std::unique_lock lock(mutex_); !cv_.wait_for(lock, kSlice, [&] { return completed_; });
          lock.lock()) {
         lock.unlock();
         throwIfInterrupted();
     }
     if (c10d::allow_inflight_collective_as_graph_input())
-        c10d::unregister_work(c10::intrusive_ptr<Work>::unsafe_reclaim_from_nonowning(this));
+        c10d::unregister_work(c10::intrusive_ptr<c10d::Work>::unsafe_reclaim_from_nonowning(this));
     if (auto error = exception())
         std::rethrow_exception(error);
     return true;

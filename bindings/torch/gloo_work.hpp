@@ -1,24 +1,24 @@
 // A Gloo collective's Work that we can fail. Gloo's own wait cannot be interrupted or aborted.
 #pragma once
 
-#include <torch/csrc/distributed/c10d/Work.hpp>
-
 #include <atomic>
 #include <memory>
 
 #include "collective.hpp"
+#include "work.hpp"
 
 namespace stagewire {
 
-class GlooWork final : public c10d::Work {
+class GlooWork final : public Work {
 public:
     // Gloo keeps the result alive until `inner` has ended.
-    static c10::intrusive_ptr<GlooWork> follow(const c10::intrusive_ptr<Work> &inner,
+    static c10::intrusive_ptr<GlooWork> follow(const c10::intrusive_ptr<c10d::Work> &inner,
                                                c10::Device device, std::vector<at::Tensor> outputs,
-                                               std::shared_ptr<sw_group_t> group, Collective noted);
+                                               std::shared_ptr<sw_group_t> group, Collective noted,
+                                               Timeout timeout, uint64_t sequenceNumber);
 
     GlooWork(c10d::OpType type, c10::Device device, std::vector<at::Tensor> outputs,
-             std::shared_ptr<sw_group_t> group, Collective noted);
+             std::shared_ptr<sw_group_t> group, Collective noted, Timeout timeout);
 
     // The first outcome stands. Runs the future's callbacks.
     void end(const std::exception_ptr &error);
@@ -35,7 +35,7 @@ public:
 private:
     std::exception_ptr explain(const std::exception_ptr &error);
     void onGlooEnded(std::exception_ptr error);
-    void waitOnThisThread(Work &inner);
+    void waitOnThisThread(c10d::Work &inner);
 
     const c10::Device device_;
     const std::vector<at::Tensor> outputs_;

@@ -47,9 +47,9 @@ std::string describePath(const Backend &backend, int rank, bool cuda)
     return text;
 }
 
-c10::intrusive_ptr<Backend::Options> optionsWith(Backend::Timeout timeout)
+c10::intrusive_ptr<Backend::Options> copyOf(const Backend::Options &options)
 {
-    return c10::make_intrusive<Backend::Options>(timeout);
+    return c10::make_intrusive<Backend::Options>(options);
 }
 
 void define(py::module_ &module)
@@ -59,13 +59,13 @@ void define(py::module_ &module)
 
     py::class_<Backend::Options, c10d::Backend::Options, c10::intrusive_ptr<Backend::Options>>(
         module, "Options")
-        .def("__deepcopy__", [](const Backend::Options &self, const py::dict &) {
-            return optionsWith(self.timeout);
-        });
+        .def("__copy__", copyOf)
+        .def("__deepcopy__",
+             [](const Backend::Options &self, const py::dict &) { return copyOf(self); });
 
     py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
-        .def_property_readonly("options",
-                               [](const Backend &self) { return optionsWith(self.timeout()); })
+        .def_property_readonly("options", &Backend::options)
+        .def("_set_default_timeout", &Backend::setTimeout, py::arg("timeout"), NoGil())
         // torch asks this of ranks outside a new group, on any backend that can split.
         .def("perform_nocolor_split", [](const Backend &, const py::object &) {})
         .def("bytes_received", bytesReceived, NoGil())
@@ -83,6 +83,7 @@ void define(py::module_ &module)
                                    timeout);
         },
         NoGil());
+    module.def("abort_all", Backend::abortAll, NoGil());
     module.def("close_all", Backend::closeAll, NoGil());
 }
 

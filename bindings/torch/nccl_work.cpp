@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "errors.hpp"
+#include "timeouts.hpp"
 
 namespace stagewire {
 
@@ -43,8 +44,10 @@ void NcclProgress::followCurrentStream()
     }
 }
 
-NcclWork::NcclWork(c10::intrusive_ptr<Work> inner, std::shared_ptr<NcclProgress> progress)
-    : Work(-1, inner->retrieveOpType()), inner_(std::move(inner)), progress_(std::move(progress))
+NcclWork::NcclWork(c10::intrusive_ptr<Work> inner, std::shared_ptr<NcclProgress> progress,
+                   uint64_t sequenceNumber)
+    : Work(-1, inner->retrieveOpType()), inner_(std::move(inner)), progress_(std::move(progress)),
+      sequenceNumber_(sequenceNumber)
 {
 }
 
@@ -74,7 +77,7 @@ void NcclWork::waitOnHost(std::chrono::milliseconds timeout)
 bool NcclWork::wait(std::chrono::milliseconds timeout)
 {
     if (timeout != kNoTimeout)
-        waitOnHost(timeout);
+        waitOnHost(bounded(timeout));
     inner_->synchronize();
     if (c10d::allow_inflight_collective_as_graph_input())
         c10d::unregister_work(c10::intrusive_ptr<Work>::unsafe_reclaim_from_nonowning(this));

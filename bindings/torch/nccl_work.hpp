@@ -11,6 +11,7 @@
 
 #include "collective.hpp"
 #include "gpu.hpp"
+#include "torch_version.hpp"
 
 namespace stagewire {
 
@@ -37,7 +38,8 @@ private:
 
 class NcclWork final : public c10d::Work {
 public:
-    NcclWork(c10::intrusive_ptr<Work> inner, std::shared_ptr<NcclProgress> progress);
+    NcclWork(c10::intrusive_ptr<Work> inner, std::shared_ptr<NcclProgress> progress,
+             uint64_t sequenceNumber);
 
     bool wait(std::chrono::milliseconds timeout) override;
     void synchronize() override { wait(kNoTimeout); }
@@ -49,13 +51,20 @@ public:
     c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return inner_->getFuture(); }
     c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override;
     float getDuration() const override { return inner_->getDuration(); }
-    uint64_t getSequencenumber() const override { return inner_->getSequencenumber(); }
+    uint64_t getSequencenumber() const override { return sequenceNumber_; }
+#ifdef STAGEWIRE_HAS_TORCH_2_14
+    std::chrono::milliseconds getTimeout() const override { return inner_->getTimeout(); }
+#endif
+#ifdef STAGEWIRE_HAS_RECORDER_HOOKS
+    bool hasFutureResult() const override { return inner_->hasFutureResult(); }
+#endif
 
 private:
     void waitOnHost(std::chrono::milliseconds timeout);
 
     const c10::intrusive_ptr<Work> inner_;
     const std::shared_ptr<NcclProgress> progress_;
+    const uint64_t sequenceNumber_; // the group's, which counts barriers and Gloo's collectives too
 };
 
 } // namespace stagewire

@@ -1,8 +1,11 @@
 // What PyTorch's profiler and Flight Recorder ask of a Work, beyond waiting for it.
 #pragma once
 
-#include <ATen/record_function.h>
 #include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include <atomic>
+
+#include "torch_version.hpp"
 
 namespace stagewire {
 
@@ -11,26 +14,58 @@ public:
     using Timeout = std::chrono::milliseconds;
 
     // `tensor` may be undefined, and is not kept. `timeout` serves the waits that give none.
-    Work(c10d::OpType type, const char *title, const at::Tensor & /*tensor*/, Timeout timeout)
-        : c10d::Work(-1, type, at::hasCallbacks() ? title : nullptr), timeout_(timeout)
+    // Without a `title`, the profiler is not told.
+    Work(c10d::OpType type, const char *title, const at::Tensor &tensor, Timeout timeout);
+
+    // Gives it its number, and the id of the group whose abort hooks its failure starts.
+    void enrol(uint64_t group, uint64_t sequenceNumber)
     {
+        group_.store(group, std::memory_order_relaxed);
+        sequenceNumber_ = sequenceNumber;
     }
 
     Timeout timeout() const { return timeout_; }
+    uint64_t getSequencenumber() const override { return sequenceNumber_; }
+    c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override;
+#ifdef STAGEWIRE_HAS_TORCH_2_14
+    Timeout getTimeout() const override { return timeout_; }
+#endif
+#ifdef STAGEWIRE_HAS_RECORDER_HOOKS
+    bool hasFutureResult() const override;
+#endif
 
 protected:
-    // Whether someone needs to hear of the end even if nobody waits or polls.
-    bool isObserved() const { return static_cast<bool>(recordFunctionEndCallback_); }
+    // Whether someone needs to hear of the end even if nobody waits or polls. Flight Recorder does
+    // not: as on Gloo, a receive may read as pending until its caller has asked.
+    bool isObserved() const { return profiled_; }
 
-    // Call once, with no lock held, when the operation has ended. exception() says how.
-    void announceEnd()
-    {
-        if (isObserved())
-            finish();
-    }
+    // Call one of these once, with no lock held, when the operation has ended.
+    void announceEnd() { announceEnd(exception()); }
+    void announceEnd(const std::exception_ptr &error);
+    // The caller took it back, which is no failure of the group's.
+    void announceWithdrawal() { publish(false); }
+
+    // Call with no lock held when a wait of `waited` has run out. Programs poll with short ones.
+    void announceTimeout(Timeout waited) const;
 
 private:
+    void publish(bool succeeded);
+    c10::intrusive_ptr<c10::ivalue::Future> futureForRecorder();
+
     const Timeout timeout_;
+    const bool profiled_;
+    std::atomic<uint64_t> group_ = 0;
+    uint64_t sequenceNumber_ = 0;
+    mutable std::atomic<bool> recorderIsAsking_ = false;
+
+    // Null, then perhaps a future that the recorder is waiting for, then a completed one that all
+    // Works share. This is on every message's path, where a mutex shows in the latency.
+    std::atomic<c10::ivalue::Future *> recorded_ = nullptr;
+    c10::intrusive_ptr<c10::ivalue::Future> ownFuture_;
 };
+
+// A future for getFutureResult(), and the value that completes it.
+c10::intrusive_ptr<c10::ivalue::Future> makeResultFuture();
+c10::IValue resultValue(bool succeeded);
 
 } // namespace stagewire

@@ -69,7 +69,9 @@ def make_nccl(
     """Return None where NCCL cannot serve: it refuses two ranks on one GPU."""
     size = len(job_ranks)
     store.set(f"gpu/{rank}", gpu_identity(device))
-    gpus = {store.get(f"gpu/{member}") for member in range(size)}
+    keys = [f"gpu/{member}" for member in range(size)]
+    store.wait(keys, timeout)  # the store's own timeout may have overflowed
+    gpus = {store.get(key) for key in keys}
     if len(gpus) < size or not dist.is_nccl_available():
         return None
     choose_nccl_interface(address, size, dist.get_world_size())

@@ -1,0 +1,95 @@
+#include "abort_hooks.hpp"
+
+#include <pthread.h>
+
+#include <chrono>
+#include <condition_variable>
+#include <map>
+#include <mutex>
+#include <thread>
+
+#include "errors.hpp"
+
+namespace stagewire::abort_hooks {
+namespace {
+
+// Flight Recorder makes two attempts at its dump, of 15 s each.
+constexpr std::chrono::seconds kLongestHook(35);
+
+// Freeing a hook can take the GIL, so they are moved out and dropped with no lock held.
+using Hooks = std::map<int64_t, std::function<void()>>;
+
+struct Table {
+    std::mutex mutex;
+    std::condition_variable ended;
+    std::map<uint64_t, Hooks> byGroup;
+    int running = 0;
+};
+
+// Never destroyed, since it is used at exit. A forked child has none of the threads that it counts.
+Table &table()
+{
+    static Table *current = [] {
+        pthread_atfork(nullptr, nullptr, [] { current = new Table; });
+        return new Table;
+    }();
+    return *current;
+}
+
+void run(Hooks hooks) noexcept
+{
+    for (; !hooks.empty(); hooks.erase(hooks.begin())) {
+        try {
+            hooks.begin()->second();
+        } catch (...) {
+            warn("one of PyTorch's abort hooks failed");
+        }
+    }
+    std::lock_guard lock(table().mutex);
+    table().running--;
+    table().ended.notify_all();
+}
+
+} // namespace
+
+void add(uint64_t group, int64_t id, std::function<void()> hook)
+{
+    std::lock_guard lock(table().mutex);
+    table().byGroup[group][id].swap(hook);
+}
+
+void remove(uint64_t group, int64_t id)
+{
+    Hooks::node_type removed;
+    std::lock_guard lock(table().mutex);
+    if (auto found = table().byGroup.find(group); found != table().byGroup.end())
+        removed = found->second.extract(id);
+}
+
+void removeAll(uint64_t group)
+{
+    decltype(Table::byGroup)::node_type removed;
+    std::lock_guard lock(table().mutex);
+    removed = table().byGroup.extract(group);
+}
+
+void start(uint64_t group) noexcept
+{
+    try {
+        std::lock_guard lock(table().mutex);
+        if (auto found = table().byGroup.extract(group)) {
+            std::thread(run, std::move(found.mapped())).detach();
+            table().running++;
+        }
+    } catch (...) {
+        warn("cannot start a thread, so Flight Recorder will write no dump");
+    }
+}
+
+void wait()
+{
+    std::unique_lock lock(table().mutex);
+    table().ended.wait_for(lock, kLongestHook, [] { return table().running == 0; });
+}
+
+} // namespace stagewire::abort_hooks

@@ -1,0 +1,16 @@
+// Timeouts as torch hands them over.
+#pragma once
+
+#include <chrono>
+
+namespace stagewire {
+
+// timedelta.max overflows on its way to C++, and arrives negative. A century stands in for it, and
+// for anything longer, since Gloo and NCCL can add that much to a clock.
+inline std::chrono::milliseconds bounded(std::chrono::milliseconds timeout)
+{
+    constexpr std::chrono::milliseconds century = std::chrono::days(36525);
+    return timeout.count() < 0 || timeout > century ? century : timeout;
+}
+
+} // namespace stagewire
