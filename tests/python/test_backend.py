@@ -1,6 +1,9 @@
 """The ways to select the backend, and what runs beside a pipeline."""
 
 import os
+import sys
+import time
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -8,7 +11,7 @@ import stagewire
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
-from harness import LARGE, SMALL, Link, as_own_host, seconds
+from harness import LARGE, SCRIPTS, SMALL, Link, as_own_host, run, seconds
 from hosts import two_hosts
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
@@ -253,3 +256,67 @@ def test_a_peer_in_another_network_namespace_is_reached_over_tcp(tmp_path):
                 else:
                     assert path.startswith("shared memory")
             me.meet()
+
+
+def test_a_group_goes_by_the_backends_name(cpu):
+    @cpu.ranks(1)
+    def _(me):
+        assert dist.group.WORLD.name() == "stagewire"
+        assert dist.new_group(backend="gloo").name() == "gloo"
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_sharded_tensor_on_the_cpu_stays_there(device, when):
+    @device.ranks(3, init=False)
+    def _(me):
+        if when == "after":  # torch's module is adapted whether it is imported first or last
+            me.init()
+        from torch.distributed._shard import sharded_tensor, sharding_spec
+
+        if when == "before":
+            me.init()
+        places = sharding_spec.ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"])
+        tensor = sharded_tensor.empty(places, 4, 3)
+        for shard in tensor.local_shards():
+            shard.tensor.copy_(torch.arange(6).view(2, 3) + 6 * me.rank)
+        whole = torch.zeros(4, 3) if me.rank == 0 else None
+        tensor.gather(0, whole)
+        if me.rank == 0:
+            me.check(whole)
+        if torch.cuda.device_count() == 0:  # rank 2 has no shard to go by
+            assert tensor.device.type == "cpu"
+            assert tensor.to(torch.float32) is tensor
+
+
+@pytest.mark.parametrize("through", ["init", "new_group", "set_timeout", "_set_default_timeout"])
+def test_the_longest_timeout_waits(device, through):
+    @device.ranks(init=False)
+    def _(me):
+        first = timedelta.max if through == "init" else seconds(40)
+        store = dist.FileStore(me.store_path, -1)
+        dist.init_process_group("stagewire", store=store, rank=me.rank, world_size=2, timeout=first)
+        group = (
+            dist.new_group(timeout=timedelta.max) if through == "new_group" else dist.group.WORLD
+        )
+        backend = group._get_backend(me.device)
+        if through.endswith("timeout"):
+            dist.all_reduce(me.values(1))  # builds the delegate, which must take it too
+            getattr(group if through == "set_timeout" else backend, through)(timedelta.max)
+        assert backend.options._timeout > timedelta(days=10_000)
+        total = me.values(1, 1)
+        time.sleep(0.05 * me.rank)
+        dist.all_reduce(total, group=group)
+        time.sleep(0.05 * me.rank)
+        exchange(me, group)
+        dist.barrier(group)
+        assert total.item() == 2
+
+
+def test_an_uncaught_exception_aborts_before_threads_are_joined(tmp_path):
+    script = SCRIPTS / "uncaught_beside_thread.py"
+    result = run(sys.executable, script, tmp_path, environment={"TORCH_FR_DUMP_ON_TIMEOUT": "0"})
+    heard = dict(line.split(": ", 1) for line in result.stdout.splitlines())
+    assert heard.pop("healthy") == "received"
+    assert list(heard) == ["thread", "pool", "own-hook", "multiprocessing"]
+    for error in heard.values():
+        assert error.endswith("rank 1 aborted the group")

@@ -85,8 +85,32 @@ def test_groups_run_on_stagewire_under_the_name_asked_for(device, value, asked, 
         for group in groups + [ends] * (me.rank != 1):
             assert dist.get_backend(group) == asked.lower()
             assert dist.get_backend_config(group) == str(dist.BackendConfig(dist.Backend(asked)))
-            assert group.name() == name
+            assert group.name() == group._get_backend_name() == name
             check_carried(me, group)
+
+
+@pytest.mark.parametrize(
+    ("value", "asked"),
+    [
+        ("nccl,gloo", "gloo"),
+        ("nccl,gloo", "nccl"),
+        ("nccl,gloo", MIXED),
+        ("gloo", "cpu:gloo,cuda:stagewire"),
+    ],
+)
+def test_ddp_trains(device, value, asked):
+    @device.ranks(init=False)
+    def _(me):
+        switch(value)
+        me.init(asked)
+        for group in dist.group.WORLD, dist.new_group():
+            # DDP's logger would cast a backend of this type to Gloo's class.
+            with pytest.raises(RuntimeError, match="Could not find backend type"):
+                group._backend_id(dist.ProcessGroup.BackendType.GLOO)
+            layer = torch.nn.Linear(1, 1, bias=False, device=me.device)
+            model = torch.nn.parallel.DistributedDataParallel(layer, process_group=group)
+            model(me.values(1, 2 * me.rank)).sum().backward()
+            assert layer.weight.grad.item() == 1
 
 
 def test_with_no_backend_given(device):

@@ -9,6 +9,7 @@ import functools
 import importlib
 import os
 import sys
+import threading
 from typing import Any
 
 NAME = "stagewire"
@@ -57,11 +58,47 @@ def _intercept_new_groups(module: str) -> None:
     distributed_c10d._new_process_group_helper = make_instead
 
 
+def _has_crashed() -> bool:
+    """A rank that ends on an uncaught exception has failed, and its peers should hear at once."""
+    return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+
+
 def _close_groups() -> None:
-    # A rank that ends on an uncaught exception has failed, and its peers should hear that at once.
-    crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
     if shim := sys.modules.get(SHIM_MODULE):
-        shim.close_all(not crashed)
+        shim.close_all(not _has_crashed())
+
+
+def _abort_before_threads_are_joined() -> None:
+    """Python joins threads before it runs exit handlers, and one may be waiting for a peer.
+
+    sys.excepthook would not do: programs replace it, and multiprocessing does not call it.
+    """
+    private: Any = threading
+    join_threads = private._shutdown
+
+    @functools.wraps(join_threads)
+    def abort_and_join() -> None:
+        # multiprocessing calls this itself, having turned its child's exception into a status.
+        caller = sys._getframe().f_back
+        child_failed = caller and caller.f_locals.get("exitcode")
+        others = [t for t in threading.enumerate() if t is not threading.current_thread()]
+        try:
+            if _has_crashed() or (child_failed and not all(thread.daemon for thread in others)):
+                sys.modules[SHIM_MODULE].abort_all()
+        finally:
+            join_threads()
+
+    private._shutdown = abort_and_join
+
+
+@functools.cache
+def _prepare_process() -> None:
+    from stagewire import _dispatch, _names, _sharded
+
+    _abort_before_threads_are_joined()
+    _dispatch.install()
+    _names.install()
+    _sharded.install()
 
 
 def _create(options: Any, _foreign_options: object) -> Any:
@@ -77,6 +114,7 @@ def _create(options: Any, _foreign_options: object) -> Any:
         subgroup_ranks or list(range(options.group_size)),
         options.timeout,
     )
+    _prepare_process()
     if backend.uses_nccl:
         job_size = dist.get_world_size() if dist.is_initialized() else options.group_size
         _delegates.choose_nccl_interface(backend.address, options.group_size, job_size)

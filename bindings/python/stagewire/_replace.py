@@ -13,7 +13,6 @@ from torch.distributed.distributed_c10d import BackendConfig, _world
 from stagewire._register import NAME, REPLACE_VARIABLE
 from stagewire._ring_exchange import enable_ring_exchange
 
-# In torch's order of preference for the name of a group that has both.
 _REPLACEABLE = ("nccl", "gloo")
 
 
@@ -67,12 +66,16 @@ def make_group(make: Callable[..., Any], *arguments: Any, **keywords: Any) -> An
 
 
 def _restore_type(group: Any, asked: dict[str, Any], built: dict[str, Any]) -> None:
-    """Make `group.name()`, which reads the type we are filed under, give the name asked for."""
-    names = [name for name in _REPLACEABLE if name in asked.values()]
-    types = dist.Backend.backend_type_map
-    # One type for all our devices: a split makes one child for each type.
-    ours = types[next(name for name in names if name in _replaced_names())]
-    for device in group._device_types:
-        if built.get(device.type, NAME) == NAME:
-            group._register_backend(device, ours, group._get_backend(device))
-    group._set_default_backend(types[names[0]])
+    """Libraries in C++ ask whether a group's type is NCCL, and torch checks its casts to that.
+
+    Its cast to Gloo has no check, so a replaced "gloo" stays a plugin there. See _names.py.
+    """
+    if "nccl" not in asked.values():
+        return
+    nccl = dist.ProcessGroup.BackendType.NCCL
+    if "nccl" in _replaced_names():
+        # One type for all our devices: a split makes one child for each type.
+        for device in group._device_types:
+            if built.get(device.type, NAME) == NAME:
+                group._register_backend(device, nccl, group._get_backend(device))
+    group._set_default_backend(nccl)
