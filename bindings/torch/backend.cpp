@@ -69,7 +69,11 @@ Backend::split(const c10::intrusive_ptr<c10d::Store> &store, const std::vector<i
             child.rank = child.size();
         child.jobRanks.push_back(membership_.jobRanks[rank]);
     }
-    return child.rank < 0 ? nullptr : create(std::move(child), options->timeout);
+    if (child.rank < 0)
+        return nullptr;
+    auto backend = create(std::move(child), options->timeout);
+    backend->aliases_ = aliases_;
+    return backend;
 }
 
 c10::intrusive_ptr<Backend::Options> Backend::options() const
@@ -198,6 +202,7 @@ Backend::WorkPtr Backend::transfer(bool sending, const Tensors &tensors, int ran
         if (tensors.size() != 1)
             fail(c10::str("a send or receive takes one tensor, not ", tensors.size()));
         lastGpu_->note(tensors[0]);
+        Work::Alias alias(tensors[0].is_cuda() ? aliases_.cuda : aliases_.cpu);
         Transfer::Draft draft =
             (sending ? Transfer::send : Transfer::receive)(tensors[0], rank, tag, timeout());
         draft.work->enrol(id_, ++transfersRun_);
@@ -235,6 +240,7 @@ Backend::WorkPtr Backend::barrier(const c10d::BarrierOptions &options)
         if (!options.asyncOp)
             lastGpu_->synchronize();
         std::vector<WorkPtr> parts = delegates_->unfinished();
+        Work::Alias alias(aliases_.cpu);
         bool given = options.timeout != c10d::kUnsetTimeout && options.timeout != kNoTimeout;
         auto own = c10::static_intrusive_pointer_cast<Work>(
             Transfer::barrier(group(), given ? bounded(options.timeout) : timeout()));

@@ -47,6 +47,11 @@ public:
     uint64_t getSequenceNumberForGroup() override { return collectivesRun_; }
     void shutdown() override;
     void abort() override;
+    // The names that the program asked for, under STAGEWIRE_REPLACE. Call before any operation.
+    void setAliases(std::string cpu, std::string cuda)
+    {
+        aliases_ = {std::move(cpu), std::move(cuda)};
+    }
     sw_group_t *group() const { return group_.get(); }
     const std::shared_ptr<LastGpu> &lastGpu() const { return lastGpu_; }
 
@@ -130,6 +135,9 @@ private:
     std::shared_ptr<sw_group_t> group_;
     const uint64_t id_ = sw_group_id(group_.get());
     std::shared_ptr<Delegates> delegates_;
+    struct {
+        std::string cpu = "stagewire", cuda = "stagewire";
+    } aliases_;
     // Counted apart, as in NCCL, so that the first is the same on every member.
     std::atomic<uint64_t> collectivesRun_ = 0, transfersRun_ = 0;
     const std::shared_ptr<LastGpu> lastGpu_ = std::make_shared<LastGpu>();

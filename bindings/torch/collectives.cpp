@@ -1,4 +1,4 @@
-// The Backend's collectives, each passed on as it came.
+// The Backend's collectives, each passed on to a delegate.
 #include "backend.hpp"
 
 #include "batch.hpp"
@@ -12,6 +12,27 @@ Backend::Tensors flatten(const std::vector<Backend::Tensors> &lists)
     for (const auto &list : lists)
         all.insert(all.end(), list.begin(), list.end());
     return all;
+}
+
+struct Operands {
+    Backend::Tensors outputs, inputs;
+};
+
+// To gather into one tensor or scatter from one, NCCL asks only that the counts fit, and programs
+// rely on that. Gloo, which may be standing in for it, compares shapes.
+Operands shapedFor(const c10d::Backend &delegate, const Operands &given)
+{
+    if (delegate.getBackendName() != "gloo")
+        return given;
+    Operands flat = given;
+    for (auto *tensors : {&flat.outputs, &flat.inputs}) {
+        for (auto &tensor : *tensors) {
+            if (tensor.layout() != at::kStrided || !tensor.is_contiguous())
+                return given;
+            tensor = tensor.detach().view(tensor.numel());
+        }
+    }
+    return flat;
 }
 
 Backend::WorkPtr oneByOne(size_t count, const std::function<Backend::WorkPtr(size_t)> &collective)
@@ -71,8 +92,10 @@ Backend::WorkPtr Backend::allgather(std::vector<Tensors> &outputs, Tensors &inpu
 Backend::WorkPtr Backend::_allgather_base(at::Tensor &output, at::Tensor &input,
                                           const c10d::AllgatherOptions &options)
 {
-    return delegate("all_gather", {input}, {output},
-                    [&](auto &to) { return to._allgather_base(output, input, options); });
+    return delegate("all_gather", {input}, {output}, [&](auto &to) {
+        auto [outputs, inputs] = shapedFor(to, {{output}, {input}});
+        return to._allgather_base(outputs[0], inputs[0], options);
+    });
 }
 
 Backend::WorkPtr Backend::allgather_coalesced(std::vector<Tensors> &outputs, Tensors &inputs,
@@ -91,7 +114,8 @@ Backend::WorkPtr Backend::allgather_into_tensor_coalesced(Tensors &outputs, Tens
         });
     }
     return delegate("all_gather", inputs, outputs, [&](auto &to) {
-        return to.allgather_into_tensor_coalesced(outputs, inputs, options);
+        Operands shaped = shapedFor(to, {outputs, inputs});
+        return to.allgather_into_tensor_coalesced(shaped.outputs, shaped.inputs, options);
     });
 }
 
@@ -128,15 +152,18 @@ Backend::WorkPtr Backend::reduce_scatter(Tensors &outputs, std::vector<Tensors> 
 Backend::WorkPtr Backend::_reduce_scatter_base(at::Tensor &output, at::Tensor &input,
                                                const c10d::ReduceScatterOptions &options)
 {
-    return delegate("reduce_scatter", {input}, {output},
-                    [&](auto &to) { return to._reduce_scatter_base(output, input, options); });
+    return delegate("reduce_scatter", {input}, {output}, [&](auto &to) {
+        auto [outputs, inputs] = shapedFor(to, {{output}, {input}});
+        return to._reduce_scatter_base(outputs[0], inputs[0], options);
+    });
 }
 
 Backend::WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors &outputs, Tensors &inputs,
                                                           const c10d::ReduceScatterOptions &options)
 {
     return delegate("reduce_scatter", inputs, outputs, [&](auto &to) {
-        return to.reduce_scatter_tensor_coalesced(outputs, inputs, options);
+        Operands shaped = shapedFor(to, {outputs, inputs});
+        return to.reduce_scatter_tensor_coalesced(shaped.outputs, shaped.inputs, options);
     });
 }
 

@@ -68,6 +68,7 @@ void define(py::module_ &module)
         .def("_set_default_timeout", &Backend::setTimeout, py::arg("timeout"), NoGil())
         // torch asks this of ranks outside a new group, on any backend that can split.
         .def("perform_nocolor_split", [](const Backend &, const py::object &) {})
+        .def("set_aliases", &Backend::setAliases)
         .def("bytes_received", bytesReceived, NoGil())
         .def("counters", counters, NoGil())
         .def("describe_path", describePath, NoGil())

@@ -7,12 +7,7 @@
 namespace stagewire {
 namespace {
 
-std::optional<std::vector<at::Tensor>> inputsForProfiler(const at::Tensor &tensor)
-{
-    if (!tensor.defined() || !at::hasCallbacks())
-        return std::nullopt;
-    return std::vector{tensor};
-}
+thread_local const std::string *currentAlias;
 
 c10::ivalue::Future *newCompletedFuture(bool succeeded)
 {
@@ -41,8 +36,41 @@ c10::IValue resultValue(bool succeeded)
                                           : c10d::WorkResult::COMM_ERROR);
 }
 
+// ---- The profiler ----
+
+Work::Alias::Alias(const std::string &backend)
+{
+    currentAlias = &backend;
+}
+
+Work::Alias::~Alias()
+{
+    currentAlias = nullptr;
+}
+
+struct Work::Event {
+    std::string title; // "backend:operation", in Gloo's words
+    std::optional<std::vector<at::Tensor>> inputs;
+
+    Event(c10d::OpType type, const char *ownTitle, const at::Tensor &tensor)
+    {
+        if (!ownTitle || !at::hasCallbacks())
+            return;
+        title = type == c10d::OpType::RECVANYSOURCE ? "stagewire:recvAnySource" : ownTitle;
+        if (currentAlias)
+            title.replace(0, title.find(':'), *currentAlias);
+        if (tensor.defined())
+            inputs.emplace(1, tensor);
+    }
+};
+
 Work::Work(c10d::OpType type, const char *title, const at::Tensor &tensor, Timeout timeout)
-    : c10d::Work(-1, type, at::hasCallbacks() ? title : nullptr, inputsForProfiler(tensor)),
+    : Work(type, Event(type, title, tensor), timeout)
+{
+}
+
+Work::Work(c10d::OpType type, const Event &event, Timeout timeout)
+    : c10d::Work(-1, type, event.title.empty() ? nullptr : event.title.c_str(), event.inputs),
       timeout_(timeout), profiled_(recordFunctionEndCallback_)
 {
 }

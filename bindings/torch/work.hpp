@@ -4,6 +4,7 @@
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include <atomic>
+#include <string>
 
 #include "torch_version.hpp"
 
@@ -16,6 +17,15 @@ public:
     // `tensor` may be undefined, and is not kept. `timeout` serves the waits that give none.
     // Without a `title`, the profiler is not told.
     Work(c10d::OpType type, const char *title, const at::Tensor &tensor, Timeout timeout);
+
+    // While one lives, the Works that this thread makes go by that backend's name in the profiler.
+    class Alias {
+    public:
+        explicit Alias(const std::string &backend);
+        ~Alias();
+        Alias(const Alias &) = delete;
+        Alias &operator=(const Alias &) = delete;
+    };
 
     // Gives it its number, and the id of the group whose abort hooks its failure starts.
     void enrol(uint64_t group, uint64_t sequenceNumber)
@@ -49,6 +59,9 @@ protected:
     void announceTimeout(Timeout waited) const;
 
 private:
+    struct Event; // what the profiler is told
+    Work(c10d::OpType type, const Event &event, Timeout timeout);
+
     void publish(bool succeeded);
     c10::intrusive_ptr<c10::ivalue::Future> futureForRecorder();
 

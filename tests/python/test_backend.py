@@ -208,6 +208,20 @@ def test_collectives(device):
         assert torch.cat(outputs).tolist() == [0, 1, 10, 11, 0, 10]
 
 
+def test_gathering_into_one_tensor_goes_by_counts_as_on_nccl(device):
+    @device.ranks()
+    def _(me):
+        whole, part = me.blank(12), me.blank(3, 2)
+        dist.all_gather_into_tensor(whole, me.values(6, 6 * me.rank).view(2, 3))
+        me.check(whole)
+        dist.reduce_scatter_tensor(part, whole * me.rank)
+        me.check(part, 6 * me.rank)
+        stacked = me.blank(2, 3, 2)
+        with dist._coalescing_manager(device=me.device):
+            dist.all_gather_into_tensor(stacked, part)
+        me.check(stacked)
+
+
 def test_a_barrier_covers_earlier_collectives(cpu):
     @cpu.ranks()
     def _(me):

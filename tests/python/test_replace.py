@@ -113,6 +113,22 @@ def test_ddp_trains(device, value, asked):
             assert layer.weight.grad.item() == 1
 
 
+@pytest.mark.parametrize("asked", ["gloo", "nccl"])
+def test_the_profiler_shows_the_name_asked_for(cpu, asked):
+    @cpu.ranks(init=False)
+    def _(me):
+        switch("nccl,gloo")
+        me.init(asked)
+        by_name = dist.new_group(backend="stagewire")
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            for group in dist.group.WORLD, by_name:
+                dist.send(torch.ones(1), me.peer, group)
+                dist.recv(torch.ones(1), group=group)
+        assert [event.name for event in profile.events() if event.is_async] == [
+            f"{name}:{call}" for name in (asked, "stagewire") for call in ("send", "recvAnySource")
+        ]
+
+
 def test_with_no_backend_given(device):
     @device.ranks(init=False)
     def _(me):

@@ -62,7 +62,17 @@ def make_group(make: Callable[..., Any], *arguments: Any, **keywords: Any) -> An
         _world.pg_map[group] = asked, store
         _world.pg_backend_config[group] = str(config)
         _restore_type(group, by_device, built)
+        _name_profiler_events(group, by_device, built)
     return group, store
+
+
+def _name_profiler_events(group: Any, asked: dict[str, Any], built: dict[str, Any]) -> None:
+    names = [asked.get(device) or next(iter(asked.values())) for device in ("cpu", "cuda")]
+    for device in group._device_types:
+        if built.get(device.type, NAME) == NAME:
+            backend = group._get_backend(device)
+            # TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper around it.
+            getattr(backend, "wrapped_pg", backend).set_aliases(*names)
 
 
 def _restore_type(group: Any, asked: dict[str, Any], built: dict[str, Any]) -> None:
