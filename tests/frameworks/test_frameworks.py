@@ -8,6 +8,7 @@ from harness import Link, torchrun
 
 SCRIPTS = Path(__file__).parent / "scripts"
 CUDA = Link("cuda")  # for the frameworks that hard-code it
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled"}
 
 MEGATRON_ARGUMENTS = """
     --distributed-backend nccl --pipeline-model-parallel-size 2 --exit-signal-handler
@@ -19,7 +20,7 @@ MEGATRON_ARGUMENTS = """
 
 
 def passed(link, size, script, *arguments, replace=""):
-    environment = {"STAGEWIRE_REPLACE": replace}
+    environment = OFFLINE | {"STAGEWIRE_REPLACE": replace}
     if not link.cuda:
         environment["CUDA_VISIBLE_DEVICES"] = ""  # or DeepSpeed would take a GPU that it finds
     result = torchrun(size, SCRIPTS / script, link.device, *arguments, environment=environment)
@@ -92,3 +93,9 @@ def test_megatrons_command_line_with_the_switch(schedule):
 @pytest.mark.gpu
 def test_torchtitan_with_the_switch(tmp_path):
     assert passed(CUDA, 2, "torchtitan_start.py", tmp_path, replace="nccl,gloo") == ["training"]
+
+
+@pytest.mark.parametrize("framework", ["accelerate", "hugging_face", "lightning"])
+def test_data_parallel_trainers_with_the_switch(device, framework, tmp_path):
+    script = f"{framework}_training.py"
+    assert passed(device, 2, script, tmp_path, replace="nccl,gloo") == ["training"]
