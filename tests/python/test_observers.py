@@ -178,8 +178,8 @@ def check_numbers_and_timeouts(me):
     for work in sends + collectives:
         work.wait()
         assert torch.__version__ < "2.14" or work.timeout == seconds(40)
-    assert world._get_sequence_number_for_group() == 2  # whatever each rank has sent
-    if torch.__version__ >= "2.16":
+    if torch.__version__ >= "2.16":  # 2.11 does not pass these questions on to a plugin
+        assert world._get_sequence_number_for_group() == 2  # whatever each rank has sent
         assert [work._get_sequence_number() for work in collectives] == [1, 2]
         assert [work._get_sequence_number() for work in sends] == [1, 2] * me.rank
     return collectives[1]
