@@ -3,8 +3,6 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <signal.h>
-#include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -43,6 +41,19 @@ void sw_fd_close(int *fd)
     *fd = -1;
 }
 
+bool sw_fd_has_room(int any_fd, int count)
+{
+    enum { MOST = 8 };
+    int copies[MOST], made = 0;
+    while (made < count && made < MOST && (copies[made] = fcntl(any_fd, F_DUPFD_CLOEXEC, 0)) >= 0)
+        made++;
+    int error = errno;
+    for (int i = 0; i < made; i++)
+        close(copies[i]);
+    errno = error;
+    return made == count || made == MOST;
+}
+
 void sw_fd_close_all(void)
 {
     for (int fd = 0; fd < owned_size; fd++) {
@@ -53,8 +64,9 @@ void sw_fd_close_all(void)
 
 sw_status_t sw_shared_create(const char *label, size_t size, int *fd_out)
 {
-    int fd = sw_fd_own(memfd_create(label, MFD_CLOEXEC));
-    if (fd < 0 || ftruncate(fd, (off_t)size) != 0) {
+    int fd = sw_fd_own(memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING));
+    if (fd < 0 || ftruncate(fd, (off_t)size) != 0 ||
+        fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL) != 0) {
         sw_status_t status = SW_FAIL_ERRNO("cannot create shared memory");
         sw_fd_close(&fd);
         return status;
@@ -65,6 +77,9 @@ sw_status_t sw_shared_create(const char *label, size_t size, int *fd_out)
 
 sw_status_t sw_shared_map(int fd, size_t size, void **memory_out)
 {
+    int seals = fcntl(fd, F_GET_SEALS);
+    if (seals < 0 || !(seals & F_SEAL_SHRINK))
+        return SW_FAIL(SW_ERR_SYSTEM, "shared memory is missing, or not sealed against shrinking");
     struct stat file;
     if (fstat(fd, &file) != 0 || (size_t)file.st_size < size)
         return SW_FAIL(SW_ERR_SYSTEM, "shared memory is smaller than announced");
@@ -95,27 +110,6 @@ void sw_buffer_free(void *buffer, size_t size)
         free(buffer);
     else
         munmap(buffer, size);
-}
-
-sw_status_t sw_thread_start(const char *name, void *(*run)(void *), void *argument,
-                            pthread_t *thread_out)
-{
-    sigset_t all, previous;
-    pthread_t thread;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
-    int error = pthread_create(&thread, NULL, run, argument);
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
-    if (error) {
-        errno = error;
-        return SW_FAIL_ERRNO("cannot start a thread");
-    }
-    pthread_setname_np(thread, name);
-    if (thread_out)
-        *thread_out = thread;
-    else
-        pthread_detach(thread);
-    return SW_OK;
 }
 
 const char *sw_symbols_find(void *library, const sw_symbol_t *symbols)

@@ -107,6 +107,7 @@ py::list Exchange::wait(std::optional<Timeout> timeout)
         py::gil_scoped_release noGil;
         int64_t milliseconds = std::max<int64_t>(timeout.value_or(timeout_).count(), 0);
         sw_status_t status;
+        LateSignals signals;
         {
             Waiting waiting(this);
             // With several GPUs, or CUDA not yet started, there is no one stream to order.
@@ -115,6 +116,8 @@ py::list Exchange::wait(std::optional<Timeout> timeout)
                                                   milliseconds)
                          : sw_request_wait(request_, milliseconds);
         }
+        if (status == SW_OK && !arrivals_.empty())
+            status = signals.poll();
         std::string cause = status == SW_OK ? "" : sw_last_error();
         bool ended = hasEnded(request_);
         if (status == SW_ERR_TIMEOUT || status == SW_ERR_INTERRUPTED)
@@ -194,8 +197,7 @@ bool Exchange::cancel()
 void Exchange::abandon()
 {
     // A failure that the caller has been told of has used its message up.
-    if (arrivals_.empty() || (claimed_ && sw_request_status(request_) > SW_PENDING) ||
-        abandoned_.exchange(true))
+    if ((claimed_ && sw_request_status(request_) > SW_PENDING) || abandoned_.exchange(true))
         return;
     py::gil_scoped_release noGil;
     int withdrawn = 0;
@@ -215,7 +217,7 @@ void Exchange::onHandleDropped()
 {
     if (claimed_)
         return;
-    if (givenUp_)
+    if (givenUp_ && !arrivals_.empty())
         abandon();
     else if (hasEnded(request_)) // the finisher may let go only after the next post
         isCompleted();
