@@ -6,9 +6,9 @@
 #include <condition_variable>
 #include <map>
 #include <mutex>
-#include <thread>
 
 #include "errors.hpp"
+#include "threads.hpp"
 
 namespace stagewire::abort_hooks {
 namespace {
@@ -73,16 +73,18 @@ void removeAll(uint64_t group)
     removed = table().byGroup.extract(group);
 }
 
-void start(uint64_t group) noexcept
+void start(uint64_t group)
 {
-    try {
-        std::lock_guard lock(table().mutex);
-        if (auto found = table().byGroup.extract(group)) {
-            std::thread(run, std::move(found.mapped())).detach();
-            table().running++;
-        }
-    } catch (...) {
+    std::unique_lock lock(table().mutex);
+    auto found = table().byGroup.extract(group);
+    if (!found)
+        return;
+    table().running++;
+    lock.unlock();
+    auto task = [hooks = std::move(found.mapped())]() mutable { run(std::move(hooks)); };
+    if (!startThread("sw-abort-hooks", std::move(task))) {
         warn("cannot start a thread, so Flight Recorder will write no dump");
+        run({});
     }
 }
 

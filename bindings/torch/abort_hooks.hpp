@@ -14,7 +14,7 @@ void removeAll(uint64_t group);
 
 // Runs a group's hooks, which uses them up. A dump takes seconds, and the error must not wait for
 // that, so they get a thread.
-void start(uint64_t group) noexcept;
+void start(uint64_t group);
 // Waits for those threads. Call without the GIL, which a dump needs.
 void wait();
 

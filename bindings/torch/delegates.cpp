@@ -205,10 +205,11 @@ bool Delegates::patrol()
         work->countAsAwaited();
     sw_status_t status = sw_group_check(group_.get());
     std::string cause = sw_last_error();
+    auto error = status == SW_OK ? nullptr : makeError("a collective failed: " + cause, status);
     watchNccl(status, cause);
-    if (status != SW_OK) {
+    if (error) {
         for (auto &work : works)
-            work->end(makeError("a collective failed: " + cause));
+            work->end(error);
     }
     std::lock_guard lock(mutex_);
     // One that started meanwhile has not been ended, and so gets another round.

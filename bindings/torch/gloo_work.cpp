@@ -81,7 +81,8 @@ std::exception_ptr GlooWork::explain(const std::exception_ptr &error)
     sw_request_explain(noted_.request(), report, sizeof report);
     for (int slice = 0; !ended_ && slice < kSlicesToNameTheDead; slice++) {
         if (sw_group_check(group_.get()) == SW_ERR_PEER_DIED)
-            return makeError(std::string("a collective failed: ") + sw_last_error());
+            return makeError(std::string("a collective failed: ") + sw_last_error(),
+                             SW_ERR_PEER_DIED);
         std::this_thread::sleep_for(kSlice);
     }
     try {
@@ -90,7 +91,8 @@ std::exception_ptr GlooWork::explain(const std::exception_ptr &error)
         std::string text = currentErrorText();
         return text.find("Timed out") == std::string::npos
                    ? error
-                   : makeError(c10::str("a collective timed out: ", text, "\n", report));
+                   : makeError(c10::str("a collective timed out: ", text, "\n", report),
+                               SW_ERR_TIMEOUT);
     }
 }
 

@@ -67,7 +67,8 @@ void NcclWork::waitOnHost(std::chrono::milliseconds timeout)
             if (progress_->hasFinished())
                 return;
             fail(c10::str("a collective timed out after ", duration<double>(timeout).count(),
-                          " s\n", report));
+                          " s\n", report),
+                 SW_ERR_TIMEOUT);
         }
         std::this_thread::sleep_for(milliseconds(1));
         throwIfInterrupted();
