@@ -22,7 +22,7 @@ using Hooks = std::map<int64_t, std::function<void()>>;
 struct Table {
     std::mutex mutex;
     std::condition_variable ended;
-    std::map<uint64_t, Hooks> byGroup;
+    std::map<uint32_t, Hooks> byGroup;
     int running = 0;
 };
 
@@ -52,13 +52,13 @@ void run(Hooks hooks) noexcept
 
 } // namespace
 
-void add(uint64_t group, int64_t id, std::function<void()> hook)
+void add(uint32_t group, int64_t id, std::function<void()> hook)
 {
     std::lock_guard lock(table().mutex);
     table().byGroup[group][id].swap(hook);
 }
 
-void remove(uint64_t group, int64_t id)
+void remove(uint32_t group, int64_t id)
 {
     Hooks::node_type removed;
     std::lock_guard lock(table().mutex);
@@ -66,14 +66,14 @@ void remove(uint64_t group, int64_t id)
         removed = found->second.extract(id);
 }
 
-void removeAll(uint64_t group)
+void removeAll(uint32_t group)
 {
     decltype(Table::byGroup)::node_type removed;
     std::lock_guard lock(table().mutex);
     removed = table().byGroup.extract(group);
 }
 
-void start(uint64_t group)
+void start(uint32_t group)
 {
     std::unique_lock lock(table().mutex);
     auto found = table().byGroup.extract(group);

@@ -1,5 +1,5 @@
 // What PyTorch wants run when a group fails. Flight Recorder writes its dump from such a hook.
-// `group` is the library's id of the group.
+// `group` is the low half of the library's random id of the group.
 #pragma once
 
 #include <cstdint>
@@ -7,14 +7,14 @@
 
 namespace stagewire::abort_hooks {
 
-void add(uint64_t group, int64_t id, std::function<void()> hook);
-void remove(uint64_t group, int64_t id);
+void add(uint32_t group, int64_t id, std::function<void()> hook);
+void remove(uint32_t group, int64_t id);
 // For an orderly close: the operations that it ends are no failure.
-void removeAll(uint64_t group);
+void removeAll(uint32_t group);
 
 // Runs a group's hooks, which uses them up. A dump takes seconds, and the error must not wait for
 // that, so they get a thread.
-void start(uint64_t group);
+void start(uint32_t group);
 // Waits for those threads. Call without the GIL, which a dump needs.
 void wait();
 
