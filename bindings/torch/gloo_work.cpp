@@ -8,6 +8,7 @@
 
 #include "errors.hpp"
 #include "tensors.hpp"
+#include "threads.hpp"
 
 namespace stagewire {
 namespace {
@@ -46,7 +47,8 @@ c10::intrusive_ptr<GlooWork> GlooWork::follow(const c10::intrusive_ptr<c10d::Wor
     // A callback on a CUDA future would run on Gloo's thread, and make a context on GPU 0.
     c10::intrusive_ptr<c10::ivalue::Future> future = device.is_cpu() ? futureOf(*inner) : nullptr;
     if (!future) {
-        std::thread([self, inner] { self->waitOnThisThread(*inner); }).detach();
+        if (!startThread("sw-gloo", [self, inner] { self->waitOnThisThread(*inner); }))
+            fail(sw_last_error());
         return self;
     }
     future->addCallback(

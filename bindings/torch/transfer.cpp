@@ -12,10 +12,6 @@ namespace stagewire {
 
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
-constexpr std::chrono::years kLongestTimeout(100); // a longer one could overflow the clock
-
 struct Kept {
     c10::Storage storage;
     Loan loan;
@@ -169,75 +165,6 @@ void Transfer::onCompletion(sw_request_t *, sw_status_t, void *context)
     });
 }
 
-// ---- Withdrawing ----
-
-void Transfer::giveUp()
-{
-    retry::noteFailure();
-    std::lock_guard state(state_);
-    givenUp_ = canBeWithdrawn();
-}
-
-// Gives what the wait comes to.
-sw_status_t Transfer::onFailedWait(sw_status_t status)
-{
-    giveUp();
-    if (!retry::BlockingCall::isActive())
-        return status;
-    // If the others pass a barrier, so must we.
-    if (opType_ == c10d::OpType::BARRIER && status == SW_ERR_TIMEOUT && !cancel() &&
-        sw_request_status(request_) == SW_OK)
-        return SW_OK;
-    abandon();
-    return status;
-}
-
-void Transfer::abandon()
-{
-    if (std::lock_guard unpacking(unpacking_); abandoned_.exchange(true))
-        return;
-    sw_request_abandon(request_);
-}
-
-void Transfer::release_resources()
-{
-    if (sw_request_status(request_) != SW_ERR_FORKED)
-        letGo();
-}
-
-// The last handle has gone. A future that is pending stands in for it.
-void Transfer::letGo()
-{
-    Unclaimed released;
-    c10::intrusive_ptr<c10::ivalue::Future> future;
-    std::unique_lock state(state_);
-    handleGone_ = true;
-    if (future_ && !futureClaimed_)
-        return;
-    future = std::move(future_);
-    if (givenUp_ && !claimed_) {
-        state.unlock();
-        abandon();
-        state.lock();
-    }
-    // Weak references may last a moment more, and the retry must not find the memory on loan.
-    if (request_ && hasEnded(request_) && (settled_ || abandoned_ || !isStrided_)) {
-        loan_.end();
-        released = std::move(unclaimed_);
-    }
-}
-
-bool Transfer::cancel()
-{
-    int withdrawn = 0;
-    check(sw_request_cancel(request_, &withdrawn));
-    if (withdrawn && hasEnded(request_)) {
-        settle();
-        claim();
-    }
-    return withdrawn;
-}
-
 // ---- Ending ----
 
 // Unless it goes `aside`, the current stream must already follow the transfer.
@@ -288,70 +215,10 @@ void Transfer::settle()
             landingError_ = Loan::movedError();
         released = std::move(holdings_);
     }
-    announceEnd();
-}
-
-// Runs users' callbacks.
-void Transfer::completeFuture()
-{
-    c10::intrusive_ptr<c10::ivalue::Future> future;
-    {
-        std::lock_guard state(state_);
-        if (!future_ || !settled_ || std::exchange(futureClaimed_, true))
-            return;
-        future = handleGone_ ? std::move(future_) : future_;
-        givenUp_ = false;
-    }
-    // A future runs its callbacks on the device that is current when it completes.
-    c10::OptionalDeviceGuard onItsGpu;
-    try {
-        if (device_.is_cuda())
-            onItsGpu.reset_device(device_);
-        if (auto error = exception())
-            std::rethrow_exception(error);
-        if (unpacked_)
-            unpacked_->blockCurrentStream();
-        std::vector<at::Tensor> tensors = result();
-        claim(); // before a callback can use the tensor
-        future->markCompleted(std::move(tensors));
-    } catch (...) {
-        claim();
-        future->setErrorIfNeeded(std::current_exception());
-    }
-}
-
-// Nothing shows when a future is being waited for, so its timeout runs from when it was asked for.
-void Transfer::watchFuture()
-{
-    if (timeout() <= Timeout::zero() || timeout() > kLongestTimeout)
-        return;
-    finisher::repeat([this, kept = keepMembers(), deadline = Clock::now() + timeout()] {
-        if (hasEnded(request_))
-            return false;
-        if (Clock::now() < deadline)
-            return true;
-        finisher::runCallbacks(group_, [this, kept] { expireFuture(); });
-        return false;
-    });
-}
-
-void Transfer::expireFuture()
-{
-    char report[4096] = "";
-    sw_request_explain(request_, report, sizeof report);
-    giveUp();
-    std::unique_lock state(state_);
-    if (hasEnded(request_) || std::exchange(futureClaimed_, true))
-        return;
-    c10::intrusive_ptr<c10::ivalue::Future> future = future_;
-    bool handleGone = handleGone_;
-    state.unlock();
-    if (handleGone) // first, since the retry may follow the error at once
-        letGo();
-    future->setErrorIfNeeded(
-        makeError(c10::str("a future timed out after ",
-                           std::chrono::duration<double>(timeout()).count(), " s\n", report),
-                  SW_ERR_TIMEOUT));
+    if (sw_request_status(request_) == SW_ERR_CANCELLED)
+        announceWithdrawal();
+    else
+        announceEnd();
 }
 
 // The caller has learnt of the end, or its stream follows the transfer.
@@ -389,6 +256,8 @@ bool Transfer::wait(Timeout timeout)
     if (status == SW_OK)
         status = signals.poll();
     std::string cause = status == SW_OK ? "" : sw_last_error();
+    if (status == SW_ERR_TIMEOUT)
+        announceTimeout(Timeout(milliseconds));
     if (status == SW_ERR_TIMEOUT || status == SW_ERR_INTERRUPTED)
         status = onFailedWait(status);
     if (status == SW_OK && isStrided_)
@@ -459,28 +328,6 @@ std::vector<at::Tensor> Transfer::result()
 {
     auto alive = result_ ? result_->lock() : decltype(result_->lock())();
     return alive ? std::vector{at::Tensor(std::move(alive))} : std::vector<at::Tensor>();
-}
-
-c10::intrusive_ptr<c10::ivalue::Future> Transfer::getFuture()
-{
-    // Someone will wait for it, so an unmatched send should not linger.
-    sw_status_t status = sw_request_test(request_);
-    if (status == SW_ERR_FORKED)
-        check(status);
-    if (status == SW_PENDING)
-        follow();
-    else if (!followed_)
-        settle();
-    bool first;
-    {
-        std::lock_guard state(state_);
-        if ((first = !future_))
-            future_ = makeFuture(device_);
-    }
-    if (first && status == SW_PENDING)
-        watchFuture();
-    completeFuture();
-    return future_;
 }
 
 } // namespace stagewire

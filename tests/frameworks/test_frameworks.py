@@ -70,8 +70,9 @@ def test_olmo_cores_schedules(device, size):
     assert passed(device, size, "olmo_schedules.py") == cases
 
 
-def test_olmo_cores_trainer_with_the_switch(device, tmp_path):
-    assert passed(device, 2, "olmo_trainer.py", tmp_path, replace="nccl,gloo") == ["trainer"]
+@pytest.mark.parametrize("size", [2, 4])
+def test_olmo_cores_trainer_with_the_switch(device, tmp_path, size):
+    assert passed(device, size, "olmo_trainer.py", tmp_path, replace="nccl,gloo") == ["trainer"]
     assert (tmp_path / "step4" / "model_and_optim" / ".metadata").exists()
 
 

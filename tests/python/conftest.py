@@ -89,6 +89,7 @@ def traced(cpu, traces):
 @pytest.fixture(scope="session", autouse=True)
 def _prepare():
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    os.environ["TORCH_FR_DUMP_ON_TIMEOUT"] = "0"  # a dump takes seconds, and leaves a file
     _shim.load()
 
 

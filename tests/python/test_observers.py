@@ -1,6 +1,7 @@
 """What Flight Recorder, the profiler and a Work's lesser methods show."""
 
 import copy
+import gc
 import json
 import pickle
 from datetime import timedelta
@@ -137,6 +138,23 @@ def test_polling_and_closing_write_no_dump(cpu, tmp_path):
         assert result.wait() == COMM_ERROR
 
     assert not list(tmp_path.iterdir())
+
+
+@needs_the_recorder
+def test_the_groups_timeout_writes_the_dump_and_a_withdrawal_does_not(cpu, tmp_path):
+    @cpu.ranks(environment=dumps_to(tmp_path))
+    def _(me):
+        dist.group.WORLD.set_timeout(seconds(0.05))
+        with pytest.raises(dist.DistBackendError, match="timed out"):
+            dist.irecv(torch.ones(1), me.peer).wait(seconds(0.01 if me.rank else 0))
+        gc.collect()
+        dist.group.WORLD.set_timeout(seconds(40))
+        me.meet()
+        dist.send(torch.ones(1), me.peer)
+        dist.recv(torch.ones(1), me.peer)  # gets the message only if the first was withdrawn
+
+    assert dumped(tmp_path, 0)[0] == ("stagewire:recv 0<-1", "scheduled")
+    assert not (tmp_path / "dump_1").exists()
 
 
 def test_the_profiler_shows_shapes(cpu):

@@ -25,6 +25,19 @@ def _as_duration(timeout: Timeout) -> timedelta | None:
     return timedelta(seconds=min(max(seconds, 0), _FOR_EVER.total_seconds()))
 
 
+def _received(values: list[Any]) -> Any:
+    return values[0] if len(values) == 1 else tuple(values) or None
+
+
+def finish(exchange: Any, timeout: Timeout) -> Any:
+    """Handle.wait(), for a blocking call, whose caller gets no handle to wait on again."""
+    try:
+        return _received(exchange.wait(_as_duration(timeout)))
+    except BaseException:
+        exchange.abandon()
+        raise
+
+
 class Handle:
     """A send, receive or stage verb in flight.
 
@@ -46,15 +59,7 @@ class Handle:
         values = self._exchange.wait(_as_duration(timeout))
         if self._values is None:
             self._values = values
-        return self._values[0] if len(self._values) == 1 else tuple(self._values) or None
-
-    def _finish(self, timeout: Timeout) -> Any:
-        """wait(), for a caller that never sees this handle."""
-        try:
-            return self.wait(timeout)
-        except BaseException:
-            self._exchange.abandon()
-            raise
+        return _received(self._values)
 
     def cancel(self) -> bool:
         """Withdraw a pending receive, so that its value goes to the next. Says whether it did.

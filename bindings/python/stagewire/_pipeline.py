@@ -7,7 +7,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from stagewire import _groups, _shim
-from stagewire._handles import Handle, Timeout
+from stagewire._handles import Handle, Timeout, finish
 
 
 class Placement:
@@ -109,8 +109,7 @@ class Stage:
             transfers,
             torch.cuda.is_initialized(),
         )
-        handle = Handle(exchange, self._group)
-        return handle if async_op else handle._finish(timeout)
+        return Handle(exchange, self._group) if async_op else finish(exchange, timeout)
 
     def send_forward(self, value: Any, *, async_op: bool = False, timeout: Timeout = None) -> Any:
         return self._exchange(async_op, timeout, send_forward=value)

@@ -83,7 +83,7 @@ def _abort_before_threads_are_joined() -> None:
         child_failed = caller and caller.f_locals.get("exitcode")
         others = [t for t in threading.enumerate() if t is not threading.current_thread()]
         try:
-            if _has_crashed() or (child_failed and not all(thread.daemon for thread in others)):
+            if (_has_crashed() or child_failed) and not all(thread.daemon for thread in others):
                 sys.modules[SHIM_MODULE].abort_all()
         finally:
             join_threads()

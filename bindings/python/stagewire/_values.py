@@ -6,13 +6,22 @@ import torch
 from torch.distributed import ProcessGroup
 
 from stagewire import _groups, _shim
-from stagewire._handles import Handle, Timeout
+from stagewire._handles import Handle, Timeout, finish
+
+
+def _post_send(value: Any, dst: int, group: _groups.Group, tag: int) -> Any:
+    return _shim.load().send(group.backend, value, group.group_rank(dst, "dst"), tag)
+
+
+def _post_receive(src: int | None, group: _groups.Group, tag: int, out: Any) -> Any:
+    source = None if src is None else group.group_rank(src, "src")
+    return _shim.load().receive(group.backend, source, tag, out, torch.cuda.is_initialized())
 
 
 def isend(value: Any, dst: int, group: ProcessGroup | None = None, tag: int = 0) -> Handle:
     """Start sending `value` to the global rank `dst`. Leave its tensors unchanged until wait()."""
     found = _groups.find(group)
-    return Handle(_shim.load().send(found.backend, value, found.group_rank(dst, "dst"), tag), found)
+    return Handle(_post_send(value, dst, found, tag), found)
 
 
 def irecv(
@@ -23,9 +32,7 @@ def irecv(
     With `out`, its tensors are filled instead of new ones. They must sit where the value's do.
     """
     found = _groups.find(group)
-    source = None if src is None else found.group_rank(src, "src")
-    exchange = _shim.load().receive(found.backend, source, tag, out, torch.cuda.is_initialized())
-    return Handle(exchange, found)
+    return Handle(_post_receive(src, found, tag, out), found)
 
 
 def send(
@@ -37,7 +44,7 @@ def send(
     timeout: Timeout = None,
 ) -> None:
     """isend(), and wait. After a timeout the value is still on its way."""
-    isend(value, dst, group, tag)._finish(timeout)
+    finish(_post_send(value, dst, _groups.find(group), tag), timeout)
 
 
 def recv(
@@ -49,4 +56,4 @@ def recv(
     timeout: Timeout = None,
 ) -> Any:
     """irecv(), and wait for the value. After a timeout or Ctrl-C it goes to the next receive."""
-    return irecv(src, group, tag, out=out)._finish(timeout)
+    return finish(_post_receive(src, _groups.find(group), tag, out), timeout)

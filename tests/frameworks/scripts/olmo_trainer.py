@@ -2,6 +2,7 @@
 
 import sys
 
+import torch
 import torch.distributed as dist
 from common import (
     LENGTH,
@@ -34,7 +35,7 @@ from olmo_core.train.train_module import (
 )
 
 MODEL = TransformerConfig.llama_like(
-    d_model=WIDTH, vocab_size=VOCABULARY, n_layers=4, n_heads=2, hidden_size_multiple_of=16
+    d_model=WIDTH, vocab_size=VOCABULARY, n_layers=8, n_heads=2, hidden_size_multiple_of=16
 )
 # With a skip-step optimiser, OLMo-core relays the loss with an isend that nobody waits for.
 OPTIMIZER = SkipStepAdamWConfig(lr=0.003)
@@ -69,6 +70,9 @@ class Losses(Callback):
         if "train/CE loss" in metrics:
             losses.append(metrics["train/CE loss"])
 
+    def post_step(self):
+        relayed.append(module.optimizers[0].latest_loss.item())
+
 
 def one_process(model):
     optimizer = OPTIMIZER.build(model)
@@ -98,7 +102,7 @@ for part in module.model_parts:  # each stage has drawn its own weights
     for name, parameter in part.named_parameters():
         get_local_tensor(parameter.data).copy_(whole.get_parameter(name).data)
 
-losses, folder = [], sys.argv[2]
+losses, relayed, folder = [], [], sys.argv[2]
 loader = Loader(work_dir=folder, global_batch_size=MICROBATCHES * ROWS * LENGTH)
 TrainerConfig(
     save_folder=folder,
@@ -109,5 +113,7 @@ TrainerConfig(
         "checkpointer": CheckpointerCallback(pre_train_checkpoint=False),
     },
 ).build(module, loader).fit()
-compare("trainer", losses, list(one_process(whole)))
+expected = list(one_process(whole))
+torch.testing.assert_close(relayed, expected, rtol=1e-5, atol=0)
+compare("trainer", losses, expected)
 teardown_training_environment()

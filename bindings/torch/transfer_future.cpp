@@ -1,0 +1,96 @@
+// A Transfer's future, and its timeout.
+#include "transfer.hpp"
+
+#include "errors.hpp"
+#include "finisher.hpp"
+#include "tensors.hpp"
+
+namespace stagewire {
+
+// Runs users' callbacks.
+void Transfer::completeFuture()
+{
+    c10::intrusive_ptr<c10::ivalue::Future> future;
+    {
+        std::lock_guard state(state_);
+        if (!future_ || !settled_ || std::exchange(futureClaimed_, true))
+            return;
+        future = handleGone_ ? std::move(future_) : future_;
+        givenUp_ = false;
+    }
+    // A future runs its callbacks on the device that is current when it completes.
+    c10::OptionalDeviceGuard onItsGpu;
+    try {
+        if (device_.is_cuda())
+            onItsGpu.reset_device(device_);
+        if (auto error = exception())
+            std::rethrow_exception(error);
+        if (unpacked_)
+            unpacked_->blockCurrentStream();
+        std::vector<at::Tensor> tensors = result();
+        claim(); // before a callback can use the tensor
+        future->markCompleted(std::move(tensors));
+    } catch (...) {
+        claim();
+        future->setErrorIfNeeded(std::current_exception());
+    }
+}
+
+// Nothing shows when a future is being waited for, so its timeout runs from when it was asked for.
+void Transfer::watchFuture()
+{
+    if (timeout() <= Timeout::zero())
+        return;
+    finisher::repeat(
+        [this, kept = keepMembers(), deadline = std::chrono::steady_clock::now() + timeout()] {
+            if (hasEnded(request_))
+                return false;
+            if (std::chrono::steady_clock::now() < deadline)
+                return true;
+            finisher::runCallbacks(group_, [this, kept] { expireFuture(); });
+            return false;
+        });
+}
+
+void Transfer::expireFuture()
+{
+    char report[4096] = "";
+    sw_request_explain(request_, report, sizeof report);
+    giveUp();
+    std::unique_lock state(state_);
+    if (hasEnded(request_) || std::exchange(futureClaimed_, true))
+        return;
+    c10::intrusive_ptr<c10::ivalue::Future> future = future_;
+    bool handleGone = handleGone_;
+    state.unlock();
+    if (handleGone) // first, since the retry may follow the error at once
+        letGo();
+    future->setErrorIfNeeded(
+        makeError(c10::str("a future timed out after ",
+                           std::chrono::duration<double>(timeout()).count(), " s\n", report),
+                  SW_ERR_TIMEOUT));
+}
+
+c10::intrusive_ptr<c10::ivalue::Future> Transfer::getFuture()
+{
+    // Someone will wait for it, so an unmatched send should not linger.
+    sw_status_t status = sw_request_test(request_);
+    if (status == SW_ERR_FORKED)
+        check(status);
+    if (status == SW_PENDING)
+        follow();
+    else if (!followed_)
+        settle();
+    bool first;
+    {
+        std::lock_guard state(state_);
+        if ((first = !future_))
+            future_ = makeFuture(device_);
+    }
+    if (first && status == SW_PENDING)
+        watchFuture();
+    completeFuture();
+    return future_;
+}
+
+} // namespace stagewire
