@@ -36,10 +36,10 @@ pybind11::object toPython(const Error &error)
                                                         : "DistBackendError")(message);
 }
 
-void translate(std::exception_ptr thrown) // NOLINT(performance-unnecessary-value-param)
+void translate(std::exception_ptr thrown)
 {
     try {
-        std::rethrow_exception(thrown);
+        std::rethrow_exception(std::move(thrown));
     } catch (const Error &error) {
         pybind11::object raised = toPython(error);
         if (error.status == SW_ERR_TIMEOUT)

@@ -18,8 +18,12 @@ public:
     Handle(Handle &&) = default;
     ~Handle()
     {
-        if (exchange_)
-            exchange_->onHandleDropped();
+        try {
+            if (exchange_)
+                exchange_->onHandleDropped();
+        } catch (...) {
+            warn("withdrawing a dropped receive failed");
+        }
     }
 
     Exchange *operator->() const { return exchange_.get(); }

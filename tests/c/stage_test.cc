@@ -156,7 +156,7 @@ TEST_P(Stages, OfDifferentPipelinesShareNoQueue)
     Job{2, GetParam()}.run([](Rank &me) {
         sw_stage_t stage = stageOf(me, 1, true, me.rank);
         const char *names[] = {nullptr, nullptr, "draft", "target"};
-        uint64_t pipelines[4];
+        uint64_t pipelines[4] = {};
         for (int i : {0, 1, 2 + me.rank, 3 - me.rank})
             ASSERT_OK(sw_pipeline_open(me.group.get(), names[i], &stage.placement, &pipelines[i]));
         for (int i = 0; i < 4; i++)
