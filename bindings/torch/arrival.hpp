@@ -26,6 +26,8 @@ public:
     // The GPUs that CUDA tensors would land on; none before CUDA has started.
     std::vector<c10::Device> gpus() const;
 
+    bool hasOut() const { return hasOut_; }
+
     // Once it has been posted.
     void notePosted() const;
     // Once the transfer has ended well: fills the strided tensors of `out`, on a stream of our own.

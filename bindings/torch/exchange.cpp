@@ -2,6 +2,8 @@
 
 #include <ATen/record_function.h>
 
+#include <algorithm>
+
 #include "errors.hpp"
 #include "finisher.hpp"
 #include "retry.hpp"
@@ -34,6 +36,7 @@ sw_value_t Exchange::addSend(Flattened &value)
 const sw_placer_t *Exchange::addReceive(py::handle out, bool cudaStarted)
 {
     retry::dropStaleHandles();
+    attempt_.joinBatch();
     const Arrival &arrival = *arrivals_.emplace_back(std::make_unique<Arrival>(out, cudaStarted));
     for (c10::Device gpu : arrival.gpus())
         useGpu(gpu);
@@ -108,6 +111,7 @@ py::list Exchange::wait(std::optional<Timeout> timeout)
         int64_t milliseconds = std::max<int64_t>(timeout.value_or(timeout_).count(), 0);
         sw_status_t status;
         LateSignals signals;
+        retry::Attempt::beginWait();
         {
             Waiting waiting(this);
             // With several GPUs, or CUDA not yet started, there is no one stream to order.
@@ -121,12 +125,12 @@ py::list Exchange::wait(std::optional<Timeout> timeout)
         std::string cause = status == SW_OK ? "" : sw_last_error();
         bool ended = hasEnded(request_);
         if (status == SW_ERR_TIMEOUT || status == SW_ERR_INTERRUPTED)
-            giveUp();
+            attempt_.fail();
         else if (ended || status == SW_OK)
-            claimed_ = true;
+            attempt_.claim();
         if (ended)
             settle();
-        if (ended && claimed_ && status != SW_OK)
+        if (ended && attempt_.isClaimed() && status != SW_OK)
             endLoans();
         check(status, cause);
         if (std::lock_guard lock(mutex_); !ended) {
@@ -152,13 +156,17 @@ bool Exchange::isCompleted()
     if (!hasEnded(request_))
         return sw_request_status(request_) != SW_PENDING;
     settle();
-    if (!givenUp_)
+    // Tensors in `out` may be used now. New ones are lost unless the handle is waited for.
+    if (std::ranges::all_of(arrivals_, &Arrival::hasOut) && !abandoned_)
+        attempt_.claim();
+    if (!attempt_.isGivenUp())
         endLoans();
     return true;
 }
 
 uint64_t Exchange::beginAwait(py::function callback)
 {
+    retry::Attempt::beginWait();
     check(sw_request_begin_wait(request_));
     if (std::lock_guard lock(mutex_); !settled_) {
         callbacks_.emplace(++tickets_, std::move(callback));
@@ -197,7 +205,8 @@ bool Exchange::cancel()
 void Exchange::abandon()
 {
     // A failure that the caller has been told of has used its message up.
-    if ((claimed_ && sw_request_status(request_) > SW_PENDING) || abandoned_.exchange(true))
+    if ((attempt_.isClaimed() && sw_request_status(request_) > SW_PENDING) ||
+        abandoned_.exchange(true))
         return;
     py::gil_scoped_release noGil;
     int withdrawn = 0;
@@ -207,17 +216,11 @@ void Exchange::abandon()
         endLoans();
 }
 
-void Exchange::giveUp()
-{
-    givenUp_ = true;
-    retry::noteFailure();
-}
-
 void Exchange::onHandleDropped()
 {
-    if (claimed_)
+    if (attempt_.isClaimed())
         return;
-    if (givenUp_ && !arrivals_.empty())
+    if (attempt_.isGivenUp() && !arrivals_.empty())
         abandon();
     else if (hasEnded(request_)) // the finisher may let go only after the next post
         isCompleted();

@@ -10,6 +10,7 @@
 
 #include "arrival.hpp"
 #include "backend.hpp"
+#include "retry.hpp"
 #include "values.hpp"
 
 namespace stagewire {
@@ -39,8 +40,8 @@ public:
     bool cancel();
     // For a blocking call that has failed: withdraws them, even if the values have come.
     void abandon();
-    // As after a failed wait: onHandleDropped() will abandon them.
-    void giveUp();
+    // If it has been given up, onHandleDropped() abandons them.
+    retry::Attempt &attempt() { return attempt_; }
     void onHandleDropped();
 
     sw_request_t *request() const { return request_; }
@@ -61,7 +62,8 @@ private:
 
     std::mutex mutex_;
     bool settled_ = false;
-    std::atomic<bool> givenUp_ = false, claimed_ = false, abandoned_ = false;
+    retry::Attempt attempt_;
+    std::atomic<bool> abandoned_ = false;
     std::vector<at::Tensor> toSend_; // until the post
     std::vector<c10::Storage> sent_;
     std::vector<Loan> loans_; // of those

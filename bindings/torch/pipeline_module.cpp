@@ -115,6 +115,7 @@ public:
     {
         Waiting waiting(this);
         LateSignals signals;
+        retry::Attempt::beginWait();
         sw_request_t *request = nullptr;
         void *key = nullptr;
         sw_status_t status = sw_queue_wait_any(
@@ -213,7 +214,8 @@ void definePipeline(py::module_ &module)
         .def("end_await", [](const Handle &self, uint64_t ticket) { self->endAwait(ticket); })
         .def("cancel", [](const Handle &self) { return self->cancel(); })
         .def("abandon", [](const Handle &self) { self->abandon(); })
-        .def("_give_up", [](const Handle &self) { self->giveUp(); })
+        .def("_give_up", [](const Handle &self) { self->attempt().fail(); })
+        .def("doubt", [](const Handle &self) { self->attempt().doubt(); })
         .def("source", [](const Handle &self) { return sw_request_source(self->request()); });
     py::class_<Transfer, c10d::Work, c10::intrusive_ptr<Transfer>>(module, "Work")
         .def("cancel", &Transfer::cancel, py::call_guard<py::gil_scoped_release>())

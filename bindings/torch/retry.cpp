@@ -64,6 +64,43 @@ bool BlockingCall::isActive()
     return function == "send" || function == "recv" || function == "barrier";
 }
 
+void Attempt::joinBatch()
+{
+    static thread_local c10::intrusive_ptr<Batch> current;
+    bool continues = std::exchange(open_, true);
+    if (!current || current->failed > 0 || !(continues || current.unique()))
+        current = c10::make_intrusive<Batch>();
+    batch_ = current;
+}
+
+void Attempt::fail()
+{
+    beginWait();
+    noteFailure();
+    for (State state : {State::Posted, State::Doubted}) {
+        if (state_.compare_exchange_strong(state, State::Failed) && batch_)
+            batch_->failed++;
+    }
+}
+
+void Attempt::claim()
+{
+    if (state_.exchange(State::Claimed) == State::Failed && batch_)
+        batch_->failed--;
+}
+
+void Attempt::doubt()
+{
+    noteFailure();
+    State posted = State::Posted;
+    state_.compare_exchange_strong(posted, State::Doubted);
+}
+
+bool Attempt::isGivenUp() const
+{
+    return state_ == State::Posted ? batch_ && batch_->failed > 0 : !isClaimed();
+}
+
 void noteFailure()
 {
     hasFailures = true;

@@ -32,7 +32,7 @@ void keepUntilCompletion(sw_request_t *request, Kept kept) noexcept
 
 Transfer::~Transfer()
 {
-    if (!claimed_ && !handleGone_)
+    if (!attempt_.isClaimed() && !handleGone_)
         letGo();
     if (holdings_.borrowed && request_ && sw_request_status(request_) == SW_PENDING)
         keepUntilCompletion(request_, {std::move(holdings_.borrowed), std::move(loan_)});
@@ -67,6 +67,7 @@ Transfer::Draft Transfer::receive(const at::Tensor &tensor, int source, int tag,
                                               "stagewire:recv", tensor, timeout);
     self->remember(tensor);
     retry::dropStaleHandles();
+    self->attempt_.joinBatch();
     Holdings &holdings = self->holdings_;
     self->isStrided_ = !isDense(tensor);
     Loan::Use use = self->isStrided_ ? Loan::Use::Unpack : Loan::Use::Receive;
@@ -226,9 +227,10 @@ void Transfer::claim()
 {
     Unclaimed released;
     std::lock_guard state(state_);
-    if (!std::exchange(claimed_, true) && unclaimed_.result.defined() && !abandoned_ &&
+    if (!attempt_.isClaimed() && unclaimed_.result.defined() && !abandoned_ &&
         sw_request_status(request_) <= SW_PENDING)
         noteWriteEnded(unclaimed_.result);
+    attempt_.claim();
     if (settled_)
         loan_.end();
     else
@@ -246,6 +248,7 @@ bool Transfer::wait(Timeout timeout)
     int64_t milliseconds = (timed ? timeout : this->timeout()).count();
     sw_status_t status;
     LateSignals signals;
+    retry::Attempt::beginWait();
     {
         Waiting waiting(this);
         status = device_.is_cuda() && !timed

@@ -6,6 +6,7 @@
 
 #include "gpu.hpp"
 #include "loan.hpp"
+#include "retry.hpp"
 #include "stagewire.h"
 #include "work.hpp"
 
@@ -38,7 +39,7 @@ public:
     // barrier.
     bool cancel();
     // As after a failed wait: dropping the handle will withdraw it.
-    void giveUp();
+    void giveUp() { attempt_.fail(); }
 
     bool wait(Timeout timeout) override;
     void synchronize() override;
@@ -92,13 +93,15 @@ private:
     Holdings holdings_;
     std::optional<GpuEvent> unpacked_;
     std::exception_ptr landingError_; // the message came, but the tensor cannot have it
-    bool settled_ = false, claimed_ = false, givenUp_ = false;
+    retry::Attempt attempt_;
+    bool settled_ = false;
     bool handleGone_ = false;
     Unclaimed unclaimed_;
     Loan loan_; // after the storage that it needs
     std::optional<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> result_;
     c10::intrusive_ptr<c10::ivalue::Future> future_;
     bool futureClaimed_ = false;
+    bool delivered_ = false; // the future is getting the outcome
 };
 
 } // namespace stagewire

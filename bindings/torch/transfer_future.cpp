@@ -16,7 +16,7 @@ void Transfer::completeFuture()
         if (!future_ || !settled_ || std::exchange(futureClaimed_, true))
             return;
         future = handleGone_ ? std::move(future_) : future_;
-        givenUp_ = false;
+        delivered_ = true;
     }
     // A future runs its callbacks on the device that is current when it completes.
     c10::OptionalDeviceGuard onItsGpu;

@@ -6,13 +6,6 @@
 
 namespace stagewire {
 
-void Transfer::giveUp()
-{
-    retry::noteFailure();
-    std::lock_guard state(state_);
-    givenUp_ = canBeWithdrawn();
-}
-
 // Gives what the wait comes to.
 sw_status_t Transfer::onFailedWait(sw_status_t status)
 {
@@ -50,7 +43,7 @@ void Transfer::letGo()
     if (future_ && !futureClaimed_)
         return;
     future = std::move(future_);
-    if (givenUp_ && !claimed_) {
+    if (canBeWithdrawn() && !delivered_ && attempt_.isGivenUp()) {
         state.unlock();
         abandon();
         state.lock();

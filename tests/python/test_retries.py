@@ -122,6 +122,50 @@ def test_a_blocking_receive_that_failed_writes_nothing_later(link):
         assert "timed out" in str(kept.value) + str(kept_too.value)
 
 
+def test_a_batch_that_failed_at_its_first_wait_can_be_retried_whole(device):
+    @device.ranks()
+    def _(me):
+        def attempt(timeout):
+            tensors = [me.blank(4) for _ in range(3)]
+            batch = [dist.P2POp(dist.irecv, each, 0, tag=i % 2) for i, each in enumerate(tensors)]
+            handles = [*dist.batch_isend_irecv(batch), stagewire.irecv(0)]
+            return tensors, [handle.wait(seconds(timeout)) for handle in handles][-1]
+
+        if me.rank == 0:
+            dist.send(me.values(4, 1), 1, tag=1)
+            stagewire.send("value", 1)
+            me.meet()
+            for seed in 0, 2, 3:
+                dist.send(me.values(4, seed), 1)
+            return
+        with pytest.raises(stagewire.TimeoutError):
+            attempt(0.2)
+        me.meet()
+        tensors, value = attempt(20)
+        assert value == "value"
+        for seed, tensor in enumerate(tensors):
+            me.check(tensor, seed)
+        forgotten = me.blank(4)  # with no failure in its batch, dropping it cancels nothing
+        dist.irecv(forgotten, 0)
+        eventually(lambda: forgotten[3] == 6)
+
+
+def test_what_was_polled_is_not_given_back_with_its_batch(cpu):
+    @cpu.ranks(1)
+    def _(me):
+        tensors = me.blank(2, 4)
+        listener = stagewire.irecv(0, tag=9)
+        handles = [stagewire.irecv(0, out=tensors[0]), dist.irecv(tensors[1])]
+        with pytest.raises(stagewire.TimeoutError):
+            listener.wait(0)
+        stagewire.send(me.values(4), 0)
+        dist.group.WORLD.send([me.values(4, 4)], 0, 0).wait()
+        eventually(lambda: all(handle.is_completed() for handle in handles))
+        handles.clear()
+        me.check(tensors)
+        assert stagewire.counters(0).unreceived_messages == 0
+
+
 def test_a_handle_that_is_kept_keeps_its_place(device):
     @device.ranks()
     def _(me):

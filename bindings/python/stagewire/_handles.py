@@ -81,7 +81,7 @@ class Handle:
     @property
     def _asyncio_future_blocking(self) -> None:
         """asyncio.isfuture() reads this before a task is made, which may then never start."""
-        self._exchange._give_up()
+        self._exchange.doubt()
 
     def __await__(self) -> Generator[Any, None, Any]:
         if self.is_completed():
