@@ -342,7 +342,7 @@ SW_API sw_status_t sw_request_wait_stream(sw_request_t *request, void *stream, i
  * have ended. It is 0, and nothing changes, for a send, for a request that has completed, and for a
  * receive that NCCL carries, that a CUDA stream is bound to, or that a send waits for.
  *
- * Can block for a second. */
+ * Can block for a second, and for as long as its placer runs. */
 SW_API sw_status_t sw_request_cancel(sw_request_t *request, int *withdrawn_out);
 
 /* For a request whose outcome you will never look at, so that its retry can take its place. As

@@ -10,7 +10,7 @@
 #include "engine/receive.h"
 #include "engine/resend.h"
 
-/* For a barrier's tree to answer, or for a placer or a queued copy to finish. */
+/* For a barrier's tree to answer, or for a queued copy to finish. */
 #define PATIENCE (750 * SW_MS)
 /* Too short for a wait to run the interrupt hook, and a GPU's progress wakes nobody. */
 #define LOOK_PERIOD SW_MS
@@ -177,6 +177,9 @@ static bool bring_to_rest(sw_request_t *request)
     if (request->failure != SW_OK || !all_pending(request, may_stop))
         return false;
     bool stopped = await_briefly(has_stopped, request);
+    /* A placer needs no peer, but may be starting CUDA. */
+    while (!stopped && is_being_placed(request))
+        stopped = await_briefly(has_stopped, request);
     all_pending(request, resume_copies);
     return stopped && request->failure == SW_OK && all_pending(request, may_stop);
 }

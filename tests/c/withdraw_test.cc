@@ -117,6 +117,40 @@ TEST_P(Withdraw, AMismatchThatNobodySawFailsTheRetry)
     });
 }
 
+TEST(Value, WhosePlacerIsSlowIsStillGivenBack)
+{
+    Job{}.run([](Rank &me) {
+        static std::atomic<bool> placing;
+        sw_value_t *placed = nullptr;
+        sw_placer_t placer{[](void *context, sw_value_t *value) -> const char * {
+                               if (!placing.exchange(true))
+                                   sleepMs(1000);
+                               *static_cast<sw_value_t **>(context) = value;
+                               return nullptr;
+                           },
+                           &placed};
+        sw_item_t item{.kind = SW_KIND_INT, .integer = 7};
+        sw_value_t value{&item, 1};
+        sw_request_t *first = nullptr, *retry = nullptr;
+        if (me.rank == 1)
+            sw_irecv_value(me.group.get(), &placer, 0, 0, &first);
+        me.meet();
+        if (me.rank == 0) {
+            ASSERT_OK(sw_isend_value(me.group.get(), &value, 1, 0, &first));
+            EXPECT_OK(me.wait({first, sw_request_free}));
+            return;
+        }
+        ASSERT_TRUE(eventually([] { return placing.load(); }));
+        EXPECT_OK(sw_request_abandon(first));
+        sw_request_free(first);
+        sw_value_free(placed);
+        ASSERT_OK(sw_irecv_value(me.group.get(), &placer, 0, 0, &retry));
+        ASSERT_OK(me.wait({retry, sw_request_free}));
+        EXPECT_EQ(placed->items[0].integer, 7);
+        sw_value_free(placed);
+    });
+}
+
 // ---- Barriers ----
 
 TEST(Barrier, ThatIsWithdrawnLetsNobodyThrough)

@@ -386,6 +386,18 @@ def test_a_future_has_the_groups_timeout_and_loses_nothing(device):
             me.expect(4, src=1)
 
 
+def test_a_timeout_that_is_no_time_posts_nothing(cpu):
+    @cpu.ranks(1)
+    def _(me):
+        (stage,) = stagewire.Pipeline(ring=True).stages
+        for timeout in "soon", float("nan"):
+            with pytest.raises((TypeError, ValueError)):
+                stagewire.send(1, 0, timeout=timeout)
+            with pytest.raises((TypeError, ValueError)):
+                stage.send_forward(1, timeout=timeout)
+        assert stagewire.counters(0).messages_sent == 0
+
+
 def test_the_longest_timedelta_waits(cpu):
     @cpu.ranks(1)
     def _(me):

@@ -18,7 +18,7 @@ Timeout = float | timedelta | None
 _FOR_EVER = timedelta(days=36_500)  # infinity does not convert, and timedelta.max overflows
 
 
-def _as_duration(timeout: Timeout) -> timedelta | None:
+def as_duration(timeout: Timeout) -> timedelta | None:
     if timeout is None:
         return None
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
@@ -29,10 +29,10 @@ def _received(values: list[Any]) -> Any:
     return values[0] if len(values) == 1 else tuple(values) or None
 
 
-def finish(exchange: Any, timeout: Timeout) -> Any:
+def finish(duration: timedelta | None, exchange: Any) -> Any:
     """Handle.wait(), for a blocking call, whose caller gets no handle to wait on again."""
     try:
-        return _received(exchange.wait(_as_duration(timeout)))
+        return _received(exchange.wait(duration))
     except BaseException:
         exchange.abandon()
         raise
@@ -56,7 +56,7 @@ class Handle:
         `timeout` is in seconds, and defaults to the group's. After it expires the transfer is still
         posted. CUDA tensors are ready for work on the current stream.
         """
-        values = self._exchange.wait(_as_duration(timeout))
+        values = self._exchange.wait(as_duration(timeout))
         if self._values is None:
             self._values = values
         return _received(self._values)
@@ -157,13 +157,13 @@ class WaitQueue:
 
         If it failed, its error is raised instead, with the handle as the error's `handle`.
         """
-        _, handle, _ = self._take(_as_duration(timeout))
+        _, handle, _ = self._take(as_duration(timeout))
         self._result(handle)
         return handle
 
     def wait_all(self, timeout: Timeout = None) -> list[Any]:
         """Empty the queue, and return what each handle received, in the order they were added."""
-        duration, start = _as_duration(timeout), time.monotonic()
+        duration, start = as_duration(timeout), time.monotonic()
         taken: dict[int, Handle | dist.Work] = {}
         try:
             while self._handles:
