@@ -239,7 +239,8 @@ TEST(GpuWaitOnALane, ATransferThatNobodyWaitsForTimesOutToo)
                 EXPECT_TRUE(eventually([] { return simOpenCommunicators() == 0; }));
                 EXPECT_ERROR(sw_group_check(me.group.get()), SW_ERR_TIMEOUT,
                              "its GPU timed out after 0.2 s\nrank ");
-                EXPECT_ERROR(me.wait(request), SW_ERR_TIMEOUT, "its GPU timed out");
+                EXPECT_ERROR(sw_request_wait(request.get(), kPatience), SW_ERR_TIMEOUT,
+                             "its GPU timed out");
             }
             me.meet();
         });

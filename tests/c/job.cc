@@ -170,10 +170,11 @@ void forbidSystemCall(int number, int error, std::optional<unsigned> request)
 
 // ---- Buffers ----
 
-// Its period is a prime, so that a piece in the wrong place shows.
+// Its period is a prime, so that a piece in the wrong place shows. A longer buffer repeats the
+// result, since fresh memory is slow under the sanitizers.
 static std::string pattern(int seed, int64_t length)
 {
-    std::string bytes(static_cast<size_t>(length), '\0');
+    std::string bytes(std::min<size_t>(length, size_t{32} * 4099), '\0');
     const size_t period = std::min<size_t>(4099, bytes.size());
     auto state = static_cast<uint32_t>(seed) * 2654435761U;
     for (size_t i = 0; i < period; i++, state = state * 1664525U + 1013904223U)
@@ -207,24 +208,43 @@ Buffer::~Buffer()
 
 void Buffer::fill(int seed, void *stream)
 {
-    std::string bytes = pattern(seed, length);
-    if (tensor.memory == SW_MEMORY_CPU)
-        std::memcpy(tensor.data, bytes.data(), bytes.size());
+    bool onGpu = tensor.memory == SW_MEMORY_CUDA;
+    auto write = [onGpu, to = static_cast<char *>(tensor.data), size = static_cast<size_t>(length),
+                  bytes = pattern(seed, length)] {
+        for (size_t at = 0; at < size; at += bytes.size()) {
+            size_t count = std::min(bytes.size(), size - at);
+            if (onGpu)
+                sim::copy(to + at, bytes.data(), count);
+            else
+                std::memcpy(to + at, bytes.data(), count);
+        }
+    };
+    if (onGpu)
+        sim::launch(stream, write);
     else
-        sim::launch(stream, [to = tensor.data, bytes = std::move(bytes)] {
-            sim::copy(to, bytes.data(), bytes.size());
-        });
+        write();
 }
 
 bool Buffer::holds(int seed, void *stream) const
 {
-    std::string expected = pattern(seed, length);
-    if (tensor.memory == SW_MEMORY_CPU)
-        return std::memcmp(tensor.data, expected.data(), expected.size()) == 0;
-    std::string found(expected.size(), '\0');
-    sim::launch(stream, [&] { sim::copy(found.data(), tensor.data, found.size()); });
-    sim::synchronize(stream);
-    return found == expected;
+    bool onGpu = tensor.memory == SW_MEMORY_CUDA, same = true;
+    std::string expected = pattern(seed, length), copied(onGpu ? expected.size() : 0, '\0');
+    auto compare = [&] {
+        for (size_t at = 0, size = static_cast<size_t>(length); at < size; at += expected.size()) {
+            size_t count = std::min(expected.size(), size - at);
+            const char *found = static_cast<char *>(tensor.data) + at;
+            if (onGpu)
+                sim::copy(copied.data(), found, count);
+            same &= std::memcmp(onGpu ? copied.data() : found, expected.data(), count) == 0;
+        }
+    };
+    if (onGpu) {
+        sim::launch(stream, compare);
+        sim::synchronize(stream);
+    } else {
+        compare();
+    }
+    return same;
 }
 
 // ---- Ranks ----
@@ -396,6 +416,17 @@ static void setEnvironment(const Job &job, int rank)
     }
 }
 
+// An engine that outlasted its groups stops on a thread, whose join an exit would cut short.
+static bool engineIsStopping()
+{
+    for (const auto &task : std::filesystem::directory_iterator("/proc/self/task")) {
+        std::string name;
+        if (std::ifstream(task.path() / "comm") >> name && name == "sw-stop")
+            return true;
+    }
+    return false;
+}
+
 [[noreturn]] static void runRank(const Job &job, int rank, Shared &shared,
                                  const std::string &directory,
                                  const std::function<void(Rank &)> &body)
@@ -413,6 +444,7 @@ static void setEnvironment(const Job &job, int rank)
             me.provePaths();
         body(me);
     }
+    EXPECT_TRUE(eventually([] { return !engineIsStopping(); }));
     bool failed = testing::Test::HasFailure();
 #ifdef __SANITIZE_ADDRESS__
     failed |= __lsan_do_recoverable_leak_check() != 0;
