@@ -121,6 +121,13 @@ void Loan::check(const at::Tensor &tensor, Use use)
         checkOverlap(tensor, use);
 }
 
+bool Loan::covers(const at::Tensor &tensor)
+{
+    const void *memory = tensor.storage().data();
+    std::lock_guard lock(ledger().mutex);
+    return ledger().blocks.contains(memory);
+}
+
 Loan::Loan(const at::Tensor &tensor, Use use)
 {
     if (tensor.numel() == 0)

@@ -28,6 +28,9 @@ public:
     // the library would not put in order.
     static void check(const at::Tensor &tensor, Use use);
 
+    // Whether any of its storage is on loan.
+    static bool covers(const at::Tensor &tensor);
+
     Loan() = default;
     // Ended by end() or the destructor. Both may free memory, but take no GIL.
     Loan(const at::Tensor &tensor, Use use);

@@ -2,8 +2,9 @@
 
 #include <frameobject.h>
 
-#include <string>
 #include <unordered_set>
+
+#include "callers.hpp"
 
 namespace stagewire::retry {
 namespace {
@@ -52,16 +53,8 @@ void clearFramesOf(py::handle exception, std::unordered_set<PyObject *> &seen)
 
 bool BlockingCall::isActive()
 {
-    if (depth_ > 0 || !Py_IsInitialized())
-        return depth_ > 0;
-    py::gil_scoped_acquire gil;
-    py::handle frame = reinterpret_cast<PyObject *>(PyEval_GetFrame());
-    if (!frame || !frame.attr("f_globals")
-                       .attr("get")("__name__")
-                       .equal(py::str("torch.distributed.distributed_c10d")))
-        return false;
-    auto function = frame.attr("f_code").attr("co_name").cast<std::string>();
-    return function == "send" || function == "recv" || function == "barrier";
+    return depth_ > 0 ||
+           isCalledFrom("torch.distributed.distributed_c10d", {"send", "recv", "barrier"}, 1);
 }
 
 void Attempt::joinBatch()

@@ -2,6 +2,7 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include "callers.hpp"
 #include "errors.hpp"
 #include "finisher.hpp"
 #include "retry.hpp"
@@ -24,6 +25,16 @@ void keepUntilCompletion(sw_request_t *request, Kept kept) noexcept
         finisher::run([context] { delete static_cast<Kept *>(context); });
     };
     sw_request_on_completion(request, release, new (std::nothrow) Kept(std::move(kept)));
+}
+
+// The schedules of torch 2.11 greet both neighbours with receives into one number that they never
+// read. Any other program's overlapping receives are refused.
+bool isSecondGreeting(const at::Tensor &tensor)
+{
+    constexpr int kDepth = 8;
+    return tensor.numel() == 1 && Loan::covers(tensor) &&
+           isCalledFrom("torch.distributed.pipelining.schedules",
+                        {"_initialize_stage", "_initialize_stages"}, kDepth);
 }
 
 } // namespace
@@ -66,6 +77,8 @@ Transfer::Draft Transfer::receive(const at::Tensor &tensor, int source, int tag,
                                                                       : c10d::OpType::RECV,
                                               "stagewire:recv", tensor, timeout);
     self->remember(tensor);
+    if (isSecondGreeting(tensor))
+        return receive(at::empty_like(tensor), source, tag, timeout);
     retry::dropStaleHandles();
     self->attempt_.joinBatch();
     Holdings &holdings = self->holdings_;

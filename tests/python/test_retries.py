@@ -445,13 +445,13 @@ def test_a_monitored_barrier_passes_on_all_ranks_or_on_none(cpu, late):
         for turn in False, True:
             if (me.rank == late) == turn:
                 with pytest.raises(stagewire.TimeoutError, match="Not in the barrier") as error:
-                    dist.monitored_barrier(timeout=seconds(0 if turn else 0.3))
+                    dist.group.WORLD.monitored_barrier(seconds(0 if turn else 0.3))
                 missing = {0, 1, 2} - {late} if turn else {late}
                 names = ", ".join(f"rank {rank}" for rank in sorted(missing))
                 assert f"Not in the barrier: {names}\n" in str(error.value)
             time.sleep(0.05)
             me.meet()
-        dist.monitored_barrier(timeout=seconds(30))
+        dist.group.WORLD.monitored_barrier(seconds(30))
 
 
 # ---- The errors' types ----
