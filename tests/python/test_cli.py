@@ -81,12 +81,14 @@ def test_ranks_build_once_and_a_killed_build_blocks_nobody(tmp_path, slow_compil
     with subprocess.Popen(
         command, env=os.environ | slow_compiler, start_new_session=True
     ) as killed:
-        eventually(runs.exists, 120)
+        eventually(lambda: runs.exists() and runs.read_text(), 120)
         os.killpg(killed.pid, signal.SIGKILL)
     with ThreadPoolExecutor(2) as pool:
         builds = [pool.submit(stagewire, "build", environment=slow_compiler) for _ in range(2)]
-        eventually(lambda: runs.read_text() == "xx", 120)
-        (tmp_path / "go").touch()
+        try:
+            eventually(lambda: runs.read_text() == "xx", 120)
+        finally:
+            (tmp_path / "go").touch()
     (built,) = {Path(build.result().stdout.strip()) for build in builds}
     assert runs.read_text() == "xx"
     assert sum("compiling its shim" in build.result().stderr for build in builds) == 1
