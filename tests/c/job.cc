@@ -216,7 +216,7 @@ void Buffer::fill(int seed, void *stream)
             if (onGpu)
                 sim::copy(to + at, bytes.data(), count);
             else
-                std::memcpy(to + at, bytes.data(), count);
+                bytes.copy(to + at, count);
         }
     };
     if (onGpu)
