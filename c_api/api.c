@@ -251,7 +251,7 @@ sw_status_t sw_request_abandon(sw_request_t *request)
     REQUIRE_HANDLE(request);
     SW_TRY(check_may_block());
     sw_engine_lock();
-    sw_withdraw_for_good(request);
+    sw_withdraw_for_good(request, true);
     return sw_engine_leave(SW_OK);
 }
 
@@ -259,7 +259,7 @@ sw_status_t sw_request_begin_wait(sw_request_t *request)
 {
     REQUIRE_HANDLE(request);
     sw_engine_lock();
-    sw_outside_wait_begin(request, sw_now());
+    sw_outside_wait_begin(request);
     return sw_engine_leave(SW_OK);
 }
 

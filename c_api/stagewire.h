@@ -13,7 +13,7 @@
 extern "C" {
 #endif
 
-#define SW_VERSION "0.2.0"
+#define SW_VERSION "0.3.0"
 #define SW_API __attribute__((visibility("default")))
 
 #define SW_ANY_SOURCE (-1) /* as the source of a receive */
@@ -373,16 +373,16 @@ SW_API sw_status_t sw_request_wait_stream(sw_request_t *request, void *stream, i
  *
  * *withdrawn_out is 1 if so, and the request then ends with SW_ERR_CANCELLED as soon as its sends
  * have ended. It is 0, and nothing changes, for a send, for a request that has completed, and for a
- * receive that NCCL carries, that a CUDA stream is bound to, or that a send waits for.
+ * receive that NCCL carries, that a GPU has begun to copy, or that a send waits for.
  *
- * Can block for a second, and for as long as its placer runs. */
+ * Can block for a second, and for as long as its placer runs or its bytes are being copied. */
 SW_API sw_status_t sw_request_cancel(sw_request_t *request, int *withdrawn_out);
 
 /* For a request whose outcome you will never look at, so that its retry can take its place. As
  * sw_request_cancel(), but it also undoes one that has completed, whose tensors and value must
  * still be as they arrived. If a message cannot be put back, the next matching receive fails with
  * SW_ERR_UNDELIVERED. A send goes on, so the next one with its destination and tag is refused,
- * once. Tensors stay borrowed until the request completes, as ever. */
+ * and so is every later one. Tensors stay borrowed until the request completes, as ever. */
 SW_API sw_status_t sw_request_abandon(sw_request_t *request);
 
 /* Between these two, the request counts as waited for in hang reports, status and traces. They are
@@ -409,6 +409,65 @@ SW_API sw_status_t sw_request_on_completion(sw_request_t *request, sw_callback_t
 /* Release the handle. This cancels nothing: a transfer in flight goes on, and its data stays
  * borrowed until it ends. NULL is ignored. */
 SW_API void sw_request_free(sw_request_t *request);
+
+/* ---- For language bindings: handles that a program gives up by dropping them ---- */
+
+/* The request's wait has failed, and the program may yet wait again or retry. Meanwhile a send on
+ * one of its routes is refused. May be repeated. Release with sw_request_resume(), once the
+ * program has the outcome, or the request has been cancelled or abandoned. */
+SW_API sw_status_t sw_request_suspend(sw_request_t *request);
+SW_API sw_status_t sw_request_resume(sw_request_t *request);
+/* As sw_request_abandon(), where the program has written to the tensors since the post. A message
+ * that has reached them is not put back. */
+SW_API sw_status_t sw_request_spend(sw_request_t *request);
+/* Nobody will look at the request's outcome. If it was in flight when some request was suspended, a
+ * retry would skip its message, so later receives on its routes are refused. */
+SW_API sw_status_t sw_request_drop_unread(sw_request_t *request);
+/* Nonzero if the request receives on a route whose earlier receive was suspended at the post. */
+SW_API int sw_request_may_be_retry(const sw_request_t *request);
+/* An error for such a request if it has a later message than that receive has since given back. */
+SW_API sw_status_t sw_request_check_order(sw_request_t *request);
+/* Nonzero if one of the group's barriers or collectives is suspended. */
+SW_API int sw_group_has_suspended_collective(const sw_group_t *group);
+/* A barrier's place among its group's, from 1. A retry has that of the one that was withdrawn. */
+SW_API uint64_t sw_request_barrier_number(const sw_request_t *request);
+
+/* ---- For language bindings: memory that the library does not see ---- */
+
+/* A tensor with any strides that are not negative. */
+typedef struct sw_view {
+    const void *data;
+    const int64_t *shape, *strides; /* strides count elements, and are NULL for a dense tensor */
+    int ndim;
+    sw_dtype_t dtype;
+} sw_view_t;
+
+typedef enum sw_use {
+    SW_USE_SEND = 0,    /* a transfer or a collective reads it */
+    SW_USE_READ = 1,    /* you read it now, as to pack it */
+    SW_USE_RECEIVE = 2, /* a transfer or a collective writes it */
+    SW_USE_PLACE = 3,   /* a placer will give it to a value */
+    SW_USE_WRITE = 4    /* you will write it, as to unpack into it */
+} sw_use_t;
+
+/* SW_ERR_INVALID if that use overlaps a pending transfer or a reservation in a way that the library
+ * cannot put in order. Posts check their own tensors, except those of values and collectives. */
+SW_API sw_status_t sw_memory_check(const sw_view_t *view, sw_use_t use);
+/* Have later checks and posts see that use. The view is copied. You own *reservation_out, which is
+ * NULL for an empty view; release it with sw_memory_release(), also in a forked child. */
+typedef struct sw_reservation sw_reservation_t;
+SW_API sw_status_t sw_memory_reserve(const sw_view_t *view, sw_use_t use,
+                                     sw_reservation_t **reservation_out);
+SW_API void sw_memory_release(sw_reservation_t *reservation);
+
+/* ---- For language bindings: the CUDA driver, without its headers ---- */
+
+/* A new stream of the highest priority on that device, which lasts as long as the process. */
+SW_API sw_status_t sw_cuda_stream_create(int device, void **stream_out);
+/* As cuStreamIsCapturing() and cuThreadExchangeStreamCaptureMode(). Without a driver, the first
+ * gives 0 and the second does nothing. */
+SW_API int sw_cuda_is_capturing(void *stream);
+SW_API void sw_cuda_exchange_capture_mode(int *mode);
 
 /* ---- Collectives ---- */
 
@@ -514,8 +573,8 @@ SW_API sw_status_t sw_queue_wait_any(sw_queue_t *queue, int64_t timeout_ms,
 SW_API sw_status_t sw_queue_wait_all(sw_queue_t *queue, int64_t timeout_ms);
 
 /* A descriptor for poll() or epoll, readable exactly while the queue holds a completed request.
- * The queue owns it until sw_queue_destroy(); do not read or close it. While the thread that last
- * used the queue sleeps in select(), poll() or epoll, its oldest request counts as waited for. */
+ * The queue owns it until sw_queue_destroy(); do not read or close it. For reports and traces to
+ * count a sleep on it as a wait, put sw_request_begin_wait() and its partner around the sleep. */
 SW_API sw_status_t sw_queue_fd(sw_queue_t *queue, int *fd_out);
 
 /* ---- Values ---- */
@@ -583,6 +642,13 @@ SW_API sw_status_t sw_isend_value(sw_group_t *group, const sw_value_t *value, in
                                   int64_t tag, sw_request_t **request_out);
 SW_API sw_status_t sw_irecv_value(sw_group_t *group, const sw_placer_t *placer, int source,
                                   int64_t tag, sw_request_t **request_out);
+
+/* Call `visit` for each of a well-formed value's tensors, in order, with where it sits, such as
+ * "['cache'][0]". The path is not terminated, and is valid during that call. An object's contents
+ * sit where the object does, and a tensor beside them has the path NULL. */
+typedef void (*sw_path_visitor_t)(void *context, const char *path, size_t size);
+SW_API sw_status_t sw_value_visit_paths(const sw_value_t *value, sw_path_visitor_t visit,
+                                        void *context);
 
 /* Release a value that a placer was given: its items, strings and shapes, not its tensors' data. */
 SW_API void sw_value_free(sw_value_t *value);

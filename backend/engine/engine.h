@@ -2,7 +2,7 @@
  *
  * One lock covers the engine and everything that hangs off it. Functions in this folder and in
  * those above it expect it held, unless they say otherwise. No step taken under it copies more than
- * a slice, or waits for a peer longer than SW_RETURN_TIME. */
+ * SW_SLICE, waits for a GPU, or waits for a peer longer than SW_RETURN_TIME. */
 #pragma once
 
 #include "base/clock.h"
@@ -10,6 +10,8 @@
 #include "base/state.h"
 #include "base/table.h"
 #include "link/endpoint.h"
+
+enum { SW_SLICE = 512 << 10 }; /* the most bytes that one step copies */
 
 typedef struct sw_peer sw_peer_t;
 typedef struct sw_message sw_message_t;

@@ -133,11 +133,12 @@ struct sw_group {
         bool from_any; /* there has been a receive from any source */
     } matching;
 
-    sw_list_t messages;                  /* transfer/message.c */
-    struct sw_resend_note *resend_notes; /* transfer/resend.c */
-    struct sw_scheduler *scheduler;      /* collective/scheduler.c: NULL until it is needed */
-    struct sw_agreements *agreements; /* pipeline/agreement.c: NULL until a pipeline is declared */
-    _Atomic int64_t parts_sent;       /* pipeline/value_transfer.c, without the lock */
+    sw_list_t messages;                     /* transfer/message.c */
+    struct sw_retry_guard *retry_guards[2]; /* transfer/retry.c: of sends, and of receives */
+    _Atomic int suspended_collectives; /* the same file; with barriers, and read without the lock */
+    struct sw_scheduler *scheduler;    /* collective/scheduler.c: NULL until it is needed */
+    struct sw_agreements *agreements;  /* pipeline/agreement.c: NULL until a pipeline is declared */
+    _Atomic int64_t parts_sent;        /* pipeline/value_transfer.c, without the lock */
 
     sw_member_t members[];
 };
@@ -181,6 +182,13 @@ static inline uint64_t sw_member_count_received(sw_member_t *member)
 static inline void sw_group_count_bytes(sw_group_t *group, int source, sw_path_t path, size_t size)
 {
     group->members[source].bytes_received[path] += size;
+}
+
+/* The group of a request, even of one that has ended. NULL once it can take no more posts. */
+static inline sw_group_t *sw_request_open_group(const sw_request_t *request)
+{
+    sw_group_t *group = sw_engine.running ? sw_group_find(request->group_key) : NULL;
+    return group && group->state == SW_GROUP_OPEN ? group : NULL;
 }
 
 /* For a request with a rank at its other end. */

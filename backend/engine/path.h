@@ -76,7 +76,7 @@ struct sw_path_ops {
     /* The earlier transfer on its memory has ended. */
     void (*unblock)(sw_request_t *request);
     /* Let a send go on from a copy, so that a receive may overwrite its tensor. False without
-     * memory. */
+     * memory. May drop the lock, and the send may end meanwhile. */
     bool (*send_from_copy)(sw_request_t *request);
 
     /* ---- Ending ---- */
@@ -92,12 +92,19 @@ struct sw_path_ops {
 
     /* ---- Giving a message back, unless it is out of band ---- */
 
-    /* Stop or resume the copies into a receive's tensor. True if none is still to run. */
-    bool (*pause)(sw_request_t *request, bool paused);
-    /* Part a receive from its message, which keeps what has come. False without memory. */
+    /* Get a pending receive ready to be unmatched, one bounded step at a time. SW_OK once it is,
+     * SW_PENDING to be called again, and an error if it never will be. The withdrawal began at
+     * `since`. The receive may instead complete between two calls. */
+    sw_status_t (*rewind)(sw_request_t *request, int64_t since);
+    /* Part a receive that is rewound from its message, which keeps what has come. False without
+     * memory. */
     bool (*unmatch)(sw_request_t *request);
-    /* Fill the message's buffer from the tensor of a receive that has completed. False if it
-     * cannot. */
+    /* Without the lock: copy the tensor of a completed receive to host memory. */
+    sw_status_t (*copy_out)(const sw_request_t *receive, void *to);
+    /* The receive has matched a message that was given back. Finish it before its post returns, or
+     * retries with a timeout shorter than the copy would never get it. May drop the lock. */
+    void (*redeliver)(sw_request_t *request);
+    bool (*pause)(sw_request_t *request, bool paused);
     bool (*read_back)(sw_message_t *message, const sw_request_t *receive);
 };
 

@@ -150,6 +150,11 @@ struct sw_request {
     sw_claim_t claim; /* transfer/overlap.c */
     bool abandoned;   /* transfer/withdraw.c */
 
+    /* transfer/retry.c. The last is set during the post, and then read without the lock. */
+    bool suspended;
+    bool saw_failed_wait; /* it was in flight when a wait failed */
+    bool may_be_retry;    /* it was posted behind a suspended receive */
+
     /* waits.c */
     int waiters; /* callers blocked on it */
     bool polled;

@@ -118,7 +118,7 @@ sw_status_t sw_stage_finish(const sw_stage_t *stage, sw_request_t *request)
     if (status != SW_ERR_TIMEOUT && status != SW_ERR_INTERRUPTED)
         return status;
     sw_text_t error = sw_error_save();
-    sw_withdraw_for_good(request);
+    sw_withdraw_for_good(request, true);
     SW_EACH_PART (part, &request->compound.parts) {
         if (!sw_request_has(part, SW_QUEUED) || (part->lent && status == SW_ERR_TIMEOUT))
             sw_group_halt(stage->group, SW_FAIL(status, "%s", error.chars));

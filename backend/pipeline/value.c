@@ -17,12 +17,6 @@ typedef struct received {
     sw_item_t items[];
 } received_t;
 
-static bool has_bytes(sw_kind_t kind)
-{
-    return kind == SW_KIND_STRING || kind == SW_KIND_BYTES || kind == SW_KIND_BIG_INT ||
-           kind == SW_KIND_OBJECT;
-}
-
 static bool is_container(sw_kind_t kind)
 {
     return kind == SW_KIND_LIST || kind == SW_KIND_TUPLE || kind == SW_KIND_DICT ||
@@ -46,7 +40,7 @@ static size_t words_for(size_t bytes)
 /* The words that follow the kind's and mirror the start of the item's union. */
 static size_t plain_words(sw_kind_t kind)
 {
-    if (kind == SW_KIND_NONE || kind == SW_KIND_TENSOR || has_bytes(kind))
+    if (kind == SW_KIND_NONE || kind == SW_KIND_TENSOR || sw_kind_has_bytes(kind))
         return 0;
     return kind == SW_KIND_COMPLEX ? 2 : 1;
 }
@@ -84,7 +78,7 @@ static sw_status_t measure_item(const sw_item_t *item, size_t *words, size_t *te
     if (item->kind == SW_KIND_TENSOR) {
         SW_TRY(sw_layout_of(&item->tensor, &(sw_layout_t){0}));
         *words += (size_t)item->tensor.ndim;
-    } else if (has_bytes(item->kind)) {
+    } else if (sw_kind_has_bytes(item->kind)) {
         if (item->bytes.size > SW_MAX_VALUE_BYTES - *text_size)
             return SW_FAIL(SW_ERR_INVALID,
                            "strings and bytes may total 1 GiB; send more as a tensor");
@@ -132,7 +126,7 @@ static uint64_t *put_item(uint64_t *at, const sw_item_t *item)
         return put(put(at, &word, WORD), tensor->shape, (size_t)tensor->ndim * WORD);
     }
     at = put(at, &word, WORD);
-    if (!has_bytes(item->kind))
+    if (!sw_kind_has_bytes(item->kind))
         return put(at, item->real, plain_words(item->kind) * WORD);
     *at = item->bytes.size;
     return put(at + 1, item->bytes.data, item->bytes.size);
@@ -196,9 +190,9 @@ static bool take_item(reader_t *reader, sw_item_t *item)
     item->kind = (sw_kind_t)word.kind;
     if (item->kind == SW_KIND_TENSOR)
         return take_tensor(reader, word, &item->tensor);
-    if (!(words = take(reader, has_bytes(item->kind) ? 1 : plain_words(item->kind))))
+    if (!(words = take(reader, sw_kind_has_bytes(item->kind) ? 1 : plain_words(item->kind))))
         return false;
-    if (!has_bytes(item->kind)) {
+    if (!sw_kind_has_bytes(item->kind)) {
         memcpy(item->real, words, plain_words(item->kind) * WORD);
         return true;
     }

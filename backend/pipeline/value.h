@@ -11,6 +11,14 @@
 
 #include "stagewire.h"
 
+#include <stdbool.h>
+
+static inline bool sw_kind_has_bytes(sw_kind_t kind)
+{
+    return kind == SW_KIND_STRING || kind == SW_KIND_BYTES || kind == SW_KIND_BIG_INT ||
+           kind == SW_KIND_OBJECT;
+}
+
 /* Checks the value. Release *bytes_out with sw_buffer_free(). */
 sw_status_t sw_value_encode(const sw_value_t *value, int64_t first_tag, void **bytes_out,
                             size_t *size_out);

@@ -81,11 +81,11 @@ static const sw_frame_handler_t frame_handlers[SW_FRAME_COUNT] = {
     X(loss)                                                                                        \
     X(departure) X(liveness) X(close)                                                              \
     X(failure) X(scheduler)                                                                        \
-    X(message) X(match) X(send) X(resend)                                                          \
+    X(message) X(match) X(send) X(retry)                                                           \
     X(watchdog) X(inquiry)                                                                         \
     X(outside_wait) X(queue)                                                                       \
     X(capture) X(replay) X(captured) X(marks)                                                      \
-    X(gpu_wait) X(outbox) X(staged_send) X(gpu) X(pieces) X(inbox) X(salvage) X(staging)           \
+    X(gpu_wait) X(outbox) X(staged_send) X(gpu) X(pieces) X(inbox) X(staging)                      \
     X(ride) X(nccl_lane) X(nccl_launch) X(parking) X(stream_trace) X(offload)                      \
     X(starvation) X(agreement) X(runtime)
 /* clang-format on */

@@ -179,6 +179,14 @@ sw_message_t *sw_match_take_message(const sw_request_t *request)
     return message;
 }
 
+bool sw_match_has_overtaken(sw_group_t *group, const sw_request_t *receive)
+{
+    queue_t *queue = receive->number ? find_queue(group, receive_key(receive)) : NULL;
+    const sw_message_t *first =
+        queue ? SW_LIST_FIRST(&queue->messages, sw_message_t, in_queue.node) : NULL;
+    return first && first->header.number < receive->number;
+}
+
 const sw_message_t *sw_match_oldest_message(sw_group_t *group, sw_channel_t channel, int64_t tag)
 {
     queue_t *queue = find_queue(group, make_key(SW_ANY_SOURCE, channel, tag, SW_MEMORY_CPU));

@@ -14,6 +14,10 @@ const sw_message_t *sw_match_oldest_message(sw_group_t *group, sw_channel_t chan
 /* Whether the next message under this receive's own source and tag is sure to be its. */
 bool sw_match_is_next(const sw_request_t *receive);
 
+/* Whether a message that was given back waits on the route of this receive, which has taken a later
+ * one. The receive may have ended. */
+bool sw_match_has_overtaken(sw_group_t *group, const sw_request_t *receive);
+
 /* Leave one to be found. False without memory. Release with the remove function, which is harmless
  * if it has been taken or was never added. */
 bool sw_match_add_receive(sw_request_t *request);

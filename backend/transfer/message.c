@@ -27,17 +27,33 @@ static sw_message_t *new_message(const sw_message_header_t *header, size_t extra
     return message;
 }
 
+static char *inline_payload(sw_message_t *message)
+{
+    return (char *)(message->shape + message->header.layout.ndim);
+}
+
+static void hold_whole(sw_message_t *message, char *bytes)
+{
+    message->held = bytes;
+    message->arrived = message->header.layout.size;
+    message->header.peer->budget.buffered += sw_budget_cost(&message->header.layout);
+}
+
 sw_message_t *sw_message_new_inline(const sw_message_header_t *header, const void *payload)
 {
-    size_t size = header->layout.size;
-    sw_message_t *message = new_message(header, size);
-    if (!message)
-        return NULL;
-    message->held = (char *)(message->shape + header->layout.ndim);
-    message->arrived = size;
-    header->peer->budget.buffered += sw_budget_cost(&header->layout);
-    if (payload)
-        sw_copy(message->held, payload, size);
+    sw_message_t *message = new_message(header, header->layout.size);
+    if (message) {
+        hold_whole(message, inline_payload(message));
+        sw_copy(message->held, payload, header->layout.size);
+    }
+    return message;
+}
+
+sw_message_t *sw_message_new_held(const sw_message_header_t *header, char *buffer)
+{
+    sw_message_t *message = new_message(header, 0);
+    if (message && buffer)
+        hold_whole(message, buffer);
     return message;
 }
 
@@ -140,9 +156,22 @@ bool sw_message_on_buffer(const sw_inbound_t *inbound)
 
 /* ---- Ending ---- */
 
-static void drop_payload(sw_message_t *message)
+char *sw_message_take_buffer(sw_message_t *message)
 {
     sw_peer_t *peer = message->header.peer;
+    char *held = message->held;
+    if (!held)
+        return NULL;
+    message->held = NULL;
+    peer->budget.buffered -= sw_budget_cost(&message->header.layout);
+    while (!sw_list_empty(&peer->budget.waiting) &&
+           try_to_hold(SW_CONTAINER(peer->budget.waiting.next, sw_message_t, task.node)))
+        continue;
+    return held == inline_payload(message) ? NULL : held;
+}
+
+static void drop_payload(sw_message_t *message)
+{
     sw_list_remove(&message->task.node);
     if (message->offer.id) {
         sw_list_remove(&message->buffering.task.node);
@@ -150,15 +179,7 @@ static void drop_payload(sw_message_t *message)
         if (message->header.path->drop_payload)
             message->header.path->drop_payload(message);
     }
-    if (!message->held)
-        return;
-    if (message->offer.id)
-        sw_buffer_free(message->held);
-    message->held = NULL;
-    peer->budget.buffered -= sw_budget_cost(&message->header.layout);
-    while (!sw_list_empty(&peer->budget.waiting) &&
-           try_to_hold(SW_CONTAINER(peer->budget.waiting.next, sw_message_t, task.node)))
-        continue;
+    sw_buffer_free(sw_message_take_buffer(message));
 }
 
 static void mark_lost(sw_message_t *message)

@@ -28,10 +28,10 @@ struct sw_message {
      * its receive, which would otherwise take the next message. */
     bool lost;
 
-    bool given_back; /* by a receive that was withdrawn */
-    bool spent;    /* a stand-in for one that a withdrawn receive could not give back; it fails the
-                      next receive */
-    bool refunded; /* its sender has had its share of the budget back */
+    bool over_budget; /* its sender had no room to buffer or stage it */
+    bool given_back;  /* by a receive that was withdrawn */
+    bool spent;       /* a withdrawn receive could not give its bytes back, so it fails the next */
+    bool refunded;    /* its sender has had its share of the budget back */
 
     /* Bytes that came before the receive. Later ones go straight to the receive's tensor. */
     char *held;
@@ -46,9 +46,10 @@ struct sw_message {
     int64_t shape[]; /* then the payload, if it came inline */
 };
 
-/* Release either with sw_message_free(). NULL without memory. With no payload, the caller fills
- * `held`. */
+/* Release each with sw_message_free(). NULL without memory. The first copies the payload, and the
+ * second takes over `buffer`, which is NULL or from sw_buffer_new(), unless it fails. */
 sw_message_t *sw_message_new_inline(const sw_message_header_t *header, const void *payload);
+sw_message_t *sw_message_new_held(const sw_message_header_t *header, char *buffer);
 sw_message_t *sw_message_new_announced(const sw_message_header_t *header, const sw_offer_t *offer);
 /* If the sender still waits to send it, it is told `answer`: TAKEN or REFUSED. */
 void sw_message_free(sw_message_t *message, sw_frame_type_t answer);
@@ -68,3 +69,5 @@ void sw_message_unmatch(sw_message_t *message);
 
 /* Give it a buffer whatever the budget says. False without memory. */
 bool sw_message_make_room(sw_message_t *message);
+/* Take its buffer away. Release the result, which may be NULL, with sw_buffer_free(). */
+char *sw_message_take_buffer(sw_message_t *message);

@@ -3,7 +3,7 @@
 #include "member/roll_call.h"
 #include "transfer/overlap.h"
 #include "transfer/receive.h"
-#include "transfer/resend.h"
+#include "transfer/retry.h"
 #include "transfer/send.h"
 
 void sw_transfer_init(sw_request_t *request, sw_request_kind_t kind, sw_group_t *group,
@@ -79,8 +79,9 @@ static sw_status_t prepare(sw_request_t *request)
 {
     if (request->rank != SW_ANY_SOURCE)
         SW_TRY(sw_request_reach_peer(request));
-    SW_TRY(sw_overlap_claim(request));
-    sw_status_t status = request->path->prepare ? request->path->prepare(request) : SW_OK;
+    sw_status_t status = sw_overlap_claim(request);
+    if (status == SW_OK && request->path->prepare)
+        status = request->path->prepare(request);
     if (status != SW_OK)
         sw_transfer_unprepare(request);
     return status;
@@ -92,7 +93,7 @@ sw_status_t sw_transfer_prepare_all(sw_group_t *group, sw_list_t *parts)
     bool sends = false;
     SW_EACH_PART (part, parts) {
         sends |= part->kind == SW_SEND;
-        SW_TRY(sw_resend_check(part, sends));
+        SW_TRY(sw_retry_check(part, sends));
     }
     SW_TRY(select_paths(group, parts));
     SW_EACH_PART (part, parts)
@@ -129,8 +130,7 @@ sw_status_t sw_transfer_post(sw_request_t *request)
 {
     sw_group_t *group = request->group;
     SW_TRY(sw_group_usable(group));
-    if (group->resend_notes)
-        SW_TRY(sw_resend_check(request, false));
+    SW_TRY(sw_retry_check(request, false));
     if (!select_default(request)) {
         sw_list_t alone;
         sw_list_init(&alone);

@@ -5,8 +5,9 @@
 #include "transfer/budget.h"
 #include "transfer/match.h"
 #include "transfer/overlap.h"
-#include "transfer/resend.h"
+#include "transfer/retry.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 /* A message that does not fit is still used up, so that later ones keep their receives. */
@@ -22,7 +23,9 @@ static sw_status_t check_fit(sw_request_t *request, const sw_message_header_t *h
         request->owns_data = true;
         return (request->data = sw_buffer_new(header->layout.size)) ? SW_OK : SW_FAIL_MEMORY();
     }
-    if (request->channel == SW_CHANNEL_COLLECTIVE) { /* keeps the other's, to be explained */
+    /* On a mismatch, store the sender's signature in the request, so that the error can name both
+     * calls. */
+    if (request->channel == SW_CHANNEL_COLLECTIVE) {
         size_t size = (1 + SW_SIGNATURE_WORDS) * sizeof *request->shape;
         if (memcmp(request->shape, header->layout.shape, size) == 0)
             return SW_OK;
@@ -34,6 +37,32 @@ static sw_status_t check_fit(sw_request_t *request, const sw_message_header_t *h
     return SW_FAIL(SW_ERR_MISMATCH, "rank %d sent %s",
                    header->group->members[header->source].job_rank,
                    sw_layout_text(&header->layout).chars);
+}
+
+typedef struct redelivery {
+    sw_task_t task;
+    sw_request_t *request;
+} redelivery_t;
+
+static void redeliver(sw_task_t *task)
+{
+    sw_request_t *request = SW_CONTAINER(task, redelivery_t, task)->request;
+    free(task);
+    sw_engine_lock();
+    if (request->receive.message)
+        request->path->redeliver(request);
+    sw_engine_leave(SW_OK);
+    sw_request_release(request);
+}
+
+/* Runs as this thread drops the lock. Without memory, ordinary progress delivers the message. */
+static void redeliver_soon(sw_request_t *request)
+{
+    redelivery_t *redelivery = malloc(sizeof *redelivery);
+    if (!redelivery)
+        return;
+    sw_request_hold(redelivery->request = request);
+    sw_engine_defer(&redelivery->task, redeliver);
 }
 
 static void pair(sw_request_t *request, sw_message_t *message)
@@ -59,6 +88,8 @@ static void pair(sw_request_t *request, sw_message_t *message)
     }
     request->receive.message = message;
     message->request = request;
+    if (message->given_back && message->held)
+        redeliver_soon(request);
     if (message->parked)
         message->parked->matched(message->parked, request);
     else
@@ -68,8 +99,8 @@ static void pair(sw_request_t *request, sw_message_t *message)
 void sw_receive_start(sw_request_t *request)
 {
     sw_request_begin(request);
-    if (request->group->resend_notes)
-        sw_resend_on_receive(request);
+    if (request->group->retry_guards[SW_RECEIVE])
+        sw_retry_on_receive(request);
     const sw_request_t *whole = request->whole;
     if (request->layout.size > request->path->inline_max ||
         (whole && (whole->kind == SW_COMPOUND || whole->collective.urgent))) {
@@ -155,11 +186,13 @@ static void on_announce(const sw_message_header_t *header, const sw_offer_t *off
     }
     sw_message_t *message = sw_message_new_announced(header, offer);
     sw_request_t *request = message ? sw_match_take_receive(header) : NULL;
+    if (message)
+        message->over_budget = flags & SW_FLAG_BUFFER;
     if (request)
         pair(request, message);
     else if (!message || !sw_match_add_message(message))
         halt_for_memory(header->group);
-    else if (flags & SW_FLAG_BUFFER)
+    else if (message->over_budget)
         sw_message_buffer(message);
 }
 

@@ -45,11 +45,17 @@ void sw_send_announce(sw_request_t *request, uint8_t flags, bool lend)
     post_envelope(request, &offer, flags);
 }
 
-void sw_send_retract(sw_request_t *request)
+void sw_send_revoke_reads(sw_request_t *request)
 {
     /* Pairs with a transport's `read`: one that overlaps the buffer's reuse finds the guard gone.
-     */
-    atomic_store(&request->send.guard, 0);
+     * On AArch64 only the fence keeps the program's later stores to the buffer behind this one. */
+    atomic_store_explicit(&request->send.guard, 0, memory_order_relaxed);
+    atomic_thread_fence(memory_order_seq_cst);
+}
+
+void sw_send_retract(sw_request_t *request)
+{
+    sw_send_revoke_reads(request);
     sw_table_remove(&announced, &request->send.by_id);
     sw_list_remove(&request->task.node);
     sw_peer_detach(sw_request_peer(request), &request->send.source);
@@ -74,8 +80,8 @@ static void hurry(sw_request_t *request)
 void sw_request_hurry(sw_request_t *request)
 {
     hurry(request);
-    if (request->kind ==
-        SW_COLLECTIVE) /* its sends go unbuffered, as their receives are on the way */
+    /* A collective's sends are not buffered, since their receives are on the way. */
+    if (request->kind == SW_COLLECTIVE)
         sw_request_make_urgent(request);
     if (request->kind != SW_COMPOUND)
         return;

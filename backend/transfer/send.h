@@ -17,6 +17,8 @@ sw_status_t sw_send_start(sw_request_t *request);
 void sw_send_inline(sw_request_t *request);
 void sw_send_announce(sw_request_t *request, uint8_t flags, bool lend);
 void sw_send_retract(sw_request_t *request);
+/* Make the receiver discard whatever it reads from the tensor from now on. */
+void sw_send_revoke_reads(sw_request_t *request);
 
 bool sw_send_on_answer(const sw_inbound_t *inbound);
 

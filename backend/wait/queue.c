@@ -6,7 +6,6 @@
 #include "hang/timeout.h"
 #include "transfer/send.h"
 #include "wait/errand.h"
-#include "wait/outside_wait.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -19,7 +18,6 @@ sw_queue_t *sw_queue_new(void)
         *queue = (sw_queue_t){.generation = sw_engine.generation, .event_fd = -1};
         sw_list_init(&queue->pending);
         sw_list_init(&queue->completed);
-        sw_list_init(&queue->in_watched);
     }
     return queue;
 }
@@ -31,15 +29,8 @@ static sw_request_t *pop_request(sw_list_t *list)
     return request;
 }
 
-static void note_use(sw_queue_t *queue)
-{
-    if (queue->event_fd >= 0)
-        sw_outside_wait_watch(queue);
-}
-
 void sw_queue_delete(sw_queue_t *queue)
 {
-    sw_outside_wait_forget(queue);
     sw_list_append_all(&queue->completed, &queue->pending);
     while (!sw_list_empty(&queue->completed))
         sw_request_release(pop_request(&queue->completed));
@@ -55,7 +46,6 @@ static void on_completion(sw_request_t *request)
     if (queue->event_fd >= 0 && sw_list_empty(&queue->completed))
         eventfd_write(queue->event_fd, 1);
     sw_list_move_to_end(&queue->completed, &request->in_queue);
-    sw_outside_wait_forget(queue);
     sw_wake_waiters_of(queue);
 }
 
@@ -72,7 +62,6 @@ sw_status_t sw_queue_insert(sw_queue_t *queue, sw_request_t *request, void *cont
         sw_request_hurry(request);
     else
         on_completion(request);
-    note_use(queue);
     return SW_OK;
 }
 
@@ -81,7 +70,6 @@ sw_status_t sw_queue_open_fd(sw_queue_t *queue)
     if (queue->event_fd < 0)
         queue->event_fd =
             sw_fd_own(eventfd(!sw_list_empty(&queue->completed), EFD_CLOEXEC | EFD_NONBLOCK));
-    note_use(queue);
     return queue->event_fd < 0 ? SW_FAIL_ERRNO("cannot create an eventfd") : SW_OK;
 }
 
@@ -138,7 +126,6 @@ static sw_status_t take_next(sw_queue_t *queue, int64_t deadline, int64_t timeou
     *request_out = sw_list_empty(&queue->completed) ? NULL : pop_request(&queue->completed);
     if (queue->event_fd >= 0 && sw_list_empty(&queue->completed))
         eventfd_read(queue->event_fd, &(eventfd_t){0});
-    note_use(queue);
     return SW_OK;
 }
 

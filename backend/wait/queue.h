@@ -7,12 +7,6 @@ struct sw_queue {
     unsigned generation;
     sw_list_t pending, completed;
     int event_fd; /* made on demand: keeping it up to date costs system calls */
-
-    /* With a descriptor; see outside_wait.h. */
-    sw_list_t in_watched;
-    int user; /* the thread that used it last */
-    int64_t used_at;
-    sw_request_t *selected; /* stands for the queue while that thread selects */
 };
 
 /* Needs no lock. Release with sw_queue_delete(). NULL without memory. */

@@ -5,7 +5,6 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include <complex>
 #include <span>
 #include <unordered_map>
 
@@ -18,85 +17,18 @@ namespace {
 
 using Paths = std::vector<std::optional<std::string>>;
 
-// Where each tensor sits, such as "['cache'][0]", whatever the order of a dict's keys. An object's
-// contents sit where the object does. A tensor of its context, such as an array's data, has no
-// path.
-class PathFinder {
-public:
-    static Paths tensorPaths(const sw_value_t &value)
-    {
-        PathFinder finder(value.items);
-        finder.paths_.reserve(value.count);
-        finder.walk("", true);
-        return std::move(finder.paths_);
-    }
-
-private:
-    explicit PathFinder(const sw_item_t *items) : next_(items) {}
-
-    void walk(const std::string &path, bool hasPath)
-    {
-        const sw_item_t &item = *next_++;
-        bool isDict = item.kind == SW_KIND_DICT;
-        if (item.kind == SW_KIND_TENSOR) {
-            paths_.push_back(hasPath ? std::optional(path) : std::nullopt);
-        } else if (item.kind == SW_KIND_OBJECT) {
-            walk(path, hasPath);
-            walk(path, false);
-        } else if (isDict || item.kind == SW_KIND_LIST || item.kind == SW_KIND_TUPLE) {
-            for (size_t i = 0; i < item.length; i++)
-                walk(path + "[" + (isDict ? keyText() : std::to_string(i)) + "]", hasPath);
-        }
-    }
-
-    static std::string quote(const sw_item_t &item)
-    {
-        std::string text = "'";
-        for (char each : std::span(item.bytes.data, item.bytes.size)) {
-            if (each == '\'' || each == '\\')
-                text += '\\';
-            text += each;
-        }
-        return text + "'";
-    }
-
-    std::string keyText()
-    {
-        const sw_item_t &item = *next_++;
-        // A string stream is slow to make, so the usual keys go without.
-        if (item.kind == SW_KIND_BOOL || item.kind == SW_KIND_INT)
-            return std::to_string(item.integer);
-        if (item.kind == SW_KIND_STRING)
-            return quote(item);
-        std::ostringstream text;
-        text.precision(17);
-        if (item.kind == SW_KIND_NONE) {
-            text << "None";
-        } else if (item.kind == SW_KIND_FLOAT || item.kind == SW_KIND_COMPLEX) {
-            text << std::complex(item.real[0], item.kind == SW_KIND_COMPLEX ? item.real[1] : 0);
-        } else if (item.kind == SW_KIND_OBJECT) {
-            text << std::string_view(item.bytes.data, item.bytes.size) << keysText(2);
-        } else if (item.kind >= SW_KIND_LIST && item.kind <= SW_KIND_DICT) {
-            text << keysText(item.kind == SW_KIND_DICT ? 2 * item.length : item.length);
-        } else if (item.kind <= SW_KIND_BYTES) {
-            text << (item.kind == SW_KIND_BYTES ? "b" : "int") << quote(item);
-        } else {
-            throw std::invalid_argument("a key of the value holds a tensor");
-        }
-        return text.str();
-    }
-
-    std::string keysText(size_t count)
-    {
-        std::string text = "(";
-        for (size_t i = 0; i < count; i++)
-            text += keyText() + ",";
-        return text + ")";
-    }
-
-    const sw_item_t *next_;
-    Paths paths_;
-};
+Paths tensorPaths(const sw_value_t &value)
+{
+    Paths paths;
+    auto add = [](void *context, const char *path, size_t size) {
+        auto &added = static_cast<Paths *>(context)->emplace_back();
+        if (path)
+            added.emplace(path, size);
+    };
+    if (sw_value_visit_paths(&value, add, &paths) != SW_OK)
+        throw std::invalid_argument(sw_last_error());
+    return paths;
+}
 
 void lend(const at::Tensor &dense, const std::optional<c10::Stream> &stream, sw_tensor_t &item)
 {
@@ -121,7 +53,7 @@ Arrival::Arrival(Holdings &holdings, py::handle out, bool cudaStarted)
     Flattened flattened(out, "out", false);
     auto tensor = flattened.tensors().begin();
     targets_.reserve(flattened.tensors().size());
-    for (std::optional<std::string> &path : PathFinder::tensorPaths(flattened.value())) {
+    for (std::optional<std::string> &path : tensorPaths(flattened.value())) {
         if (!path)
             throw py::type_error("stagewire: out holds a numpy array, or a tensor beside an "
                                  "object's contents, which cannot be filled. Put None there");
@@ -131,9 +63,10 @@ Arrival::Arrival(Holdings &holdings, py::handle out, bool cudaStarted)
 
 void Arrival::addTarget(std::string path, const at::Tensor &tensor)
 {
-    Loan::Use use = isDense(tensor) ? Loan::Use::Place : Loan::Use::Unpack;
+    sw_use_t use = isDense(tensor) ? SW_USE_PLACE : SW_USE_WRITE;
+    check(checkUse(tensor, use));
     targets_.push_back(
-        {std::move(path), holdings_.addOutput(tensor, use), currentStreamOf(tensor)});
+        {std::move(path), holdings_.addOutput(tensor, use, true), currentStreamOf(tensor)});
 }
 
 std::vector<c10::Device> Arrival::gpus() const
@@ -189,7 +122,7 @@ void Arrival::placeAll()
 // One for each of the value's tensors; null for those with no path.
 std::vector<const Arrival::Target *> Arrival::matchTargets() const
 {
-    const Paths paths = PathFinder::tensorPaths(*value_);
+    const Paths paths = tensorPaths(*value_);
     std::vector<const Target *> matched;
     matched.reserve(paths.size());
     // Usually `out` is in the value's order, and needs no table.
@@ -239,11 +172,11 @@ void Arrival::placeIn(const Target &target, sw_tensor_t &item)
     const Holdings::Item &output = holdings_.output(target.index);
     const at::Tensor &tensor = output.tensor;
     sw_tensor_t ours = describeShape(tensor);
-    if (output.loan.hasMoved() || !tensor.storage().is_alias_of(output.storage) ||
-        Footprint(tensor).end() > static_cast<int64_t>(output.storage.nbytes()))
+    if (output.hold.hasMoved() || !tensor.storage().is_alias_of(output.storage))
         throw std::invalid_argument(
             c10::str("the storage of out", path,
                      " was freed, resized or replaced while the receive was pending"));
+    checkStorage(tensor);
     if (!sw_tensor_fits(&ours, &item))
         throw std::invalid_argument(c10::str("value", path, " is ", tensorText(item), ", but out",
                                              path, " is ", tensorText(ours)));

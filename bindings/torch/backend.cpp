@@ -1,15 +1,15 @@
 #include "backend.hpp"
 
-#include <pybind11/pybind11.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <optional>
+#include <map>
 #include <thread>
 
 #include "batch.hpp"
 #include "errors.hpp"
 #include "finisher.hpp"
+#include "gil.hpp"
 #include "tensors.hpp"
 #include "transfer.hpp"
 #include "waiting.hpp"
@@ -29,12 +29,11 @@ Registry &registry()
 }
 
 struct OpenBatch {
-    const Backend *backend = nullptr;
     std::vector<Backend::WorkPtr> works;
     std::vector<Transfer::Draft> drafts;
 };
 
-thread_local OpenBatch openBatch;
+thread_local std::map<uint64_t, OpenBatch> openBatches; // by the group's id
 
 } // namespace
 
@@ -128,9 +127,7 @@ Backend::~Backend()
         return;
     }
     try {
-        std::optional<pybind11::gil_scoped_release> noGil;
-        if (Py_IsInitialized() && PyGILState_Check())
-            noGil.emplace();
+        WithoutGil noGil;
         Backend::shutdown();
     } catch (...) {
         warn("closing a group failed");
@@ -171,31 +168,35 @@ void Backend::closeAll(bool flush)
 
 void Backend::startCoalescing()
 {
-    openBatch = {this, {}, {}};
+    openBatches[id_] = {};
 }
 
 Backend::WorkPtr Backend::endCoalescing()
 {
-    OpenBatch batch = std::exchange(openBatch, {});
-    Transfer::post(group(), batch.drafts);
-    return c10::make_intrusive<Batch>(c10d::OpType::COALESCED, std::move(batch.works));
+    return posted([&]() -> WorkPtr {
+        auto open = openBatches.extract(id_);
+        if (!open)
+            fail("this batch was dropped, because a call inside it failed");
+        Transfer::post(group(), open.mapped().drafts);
+        return c10::make_intrusive<Batch>(c10d::OpType::COALESCED, std::move(open.mapped().works));
+    });
 }
 
 bool Backend::isBatching() const
 {
-    return openBatch.backend == this;
+    return openBatches.contains(id_);
 }
 
 Backend::WorkPtr Backend::addToBatch(WorkPtr work) const
 {
     if (work && isBatching())
-        openBatch.works.push_back(work);
+        openBatches[id_].works.push_back(work);
     return work;
 }
 
-void Backend::dropBatch()
+void Backend::dropBatches()
 {
-    openBatch = {};
+    std::ignore = std::exchange(openBatches, {});
 }
 
 Backend::Timeout Backend::timeoutOf(Timeout given) const
@@ -212,11 +213,13 @@ Backend::WorkPtr Backend::transfer(bool sending, const Tensors &tensors, int ran
             fail(c10::str("a send or receive takes one tensor, not ", tensors.size()));
         lastGpu_->note(tensors[0]);
         Work::Alias alias(tensors[0].is_cuda() ? aliases_.cuda : aliases_.cpu);
-        Transfer::Draft draft =
-            (sending ? Transfer::send : Transfer::receive)(tensors[0], rank, tag, timeout());
+        bool later = isBatching() && supportsCoalescing();
+        Transfer::Draft draft = sending
+                                    ? Transfer::send(tensors[0], rank, tag, timeout())
+                                    : Transfer::receive(tensors[0], rank, tag, timeout(), later);
         draft.work->enrol(id_, ++transfersRun_);
-        if (isBatching() && supportsCoalescing())
-            return openBatch.drafts.emplace_back(std::move(draft)).work;
+        if (later)
+            return openBatches[id_].drafts.emplace_back(std::move(draft)).work;
         Transfer::post(group(), draft);
         return std::move(draft.work);
     });
@@ -230,7 +233,7 @@ Backend::WorkPtr Backend::send(Tensors &tensors, int destination, int tag)
 Backend::WorkPtr Backend::recv(Tensors &tensors, int source, int tag)
 {
     if (source == SW_ANY_SOURCE) {
-        dropBatch();
+        dropBatches();
         fail(c10::str("the source is -1, but the group's ranks are 0 to ", getSize() - 1));
     }
     return transfer(false, tensors, source, tag);
@@ -241,29 +244,19 @@ Backend::WorkPtr Backend::recvAnysource(Tensors &tensors, int tag)
     return transfer(false, tensors, SW_ANY_SOURCE, tag);
 }
 
-// A retry takes the number of the barrier that was withdrawn, so that the members' stay alike.
-uint64_t Backend::numberBarrier(const c10::intrusive_ptr<RequestWork> &barrier)
-{
-    std::lock_guard lock(numbering_);
-    auto last = std::exchange(lastBarrier_, barrier);
-    const RequestWork *members = last ? last->_unsafe_get_target() : nullptr;
-    bool isRetry =
-        members && members->isWithdrawn() && members->getSequencenumber() == collectivesRun_;
-    return isRetry ? collectivesRun_.load() : ++collectivesRun_;
-}
-
 // Programs count on a barrier to cover earlier collectives, as Gloo's does, and the work on the
 // current stream, as NCCL's does.
-Backend::WorkPtr Backend::barrier(const c10d::BarrierOptions &options)
+Backend::WorkPtr Backend::barrier(const c10d::BarrierOptions &options, bool blocks)
 {
     return posted([&]() -> WorkPtr {
         if (!options.asyncOp)
             lastGpu_->synchronize();
-        unfinished_->dropStale();
         std::vector<WorkPtr> parts = unfinished_->all();
         Work::Alias alias(aliases_.cpu);
-        auto own = Transfer::barrier(group(), timeoutOf(options.timeout));
-        own->enrol(id_, numberBarrier(own));
+        auto own = Transfer::barrier(group(), timeoutOf(options.timeout), blocks);
+        // A retry has the number of the barrier that was withdrawn, so the members' stay alike.
+        uint64_t number = sw_request_barrier_number(own->request());
+        own->enrol(id_, collectivesRun_ += number > barriersRun_.exchange(number));
         if (own->exception()) // it failed before it knew its group
             abort_hooks::start(id_);
         parts.insert(parts.begin(), std::move(own));
@@ -271,6 +264,15 @@ Backend::WorkPtr Backend::barrier(const c10d::BarrierOptions &options)
             return parts[0];
         return c10::make_intrusive<Batch>(c10d::OpType::BARRIER, parts);
     });
+}
+
+// A blocking barrier already passes on all ranks or on none, and names the missing.
+void Backend::monitoredBarrier(const c10d::BarrierOptions &options, bool)
+{
+    c10d::BarrierOptions timed = options;
+    if (timed.timeout == Timeout::zero()) // which to barrier() means none was given
+        timed.timeout = Timeout(1);
+    barrier(timed, true)->wait();
 }
 
 } // namespace stagewire

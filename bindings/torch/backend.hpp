@@ -79,7 +79,10 @@ public:
     WorkPtr send(Tensors &tensors, int destination, int tag) override;
     WorkPtr recv(Tensors &tensors, int source, int tag) override;
     WorkPtr recvAnysource(Tensors &tensors, int tag) override;
-    WorkPtr barrier(const c10d::BarrierOptions &options) override;
+    WorkPtr barrier(const c10d::BarrierOptions &options) override
+    {
+        return barrier(options, false);
+    }
     void monitoredBarrier(const c10d::BarrierOptions &options, bool waitAllRanks) override;
 
     // Newer versions of torch have other names for some of these, which forward to the ones here.
@@ -126,17 +129,17 @@ private:
         try {
             return addToBatch(post());
         } catch (...) {
-            dropBatch(); // torch does not end a batch in which a call has thrown
+            dropBatches(); // torch ends none of those that an exception passes through
             throw;
         }
     }
     bool isBatching() const;
     WorkPtr addToBatch(WorkPtr work) const;
-    static void dropBatch();
+    static void dropBatches();
     Timeout timeoutOf(Timeout given) const;
 
     WorkPtr transfer(bool sending, const Tensors &tensors, int rank, int tag);
-    uint64_t numberBarrier(const c10::intrusive_ptr<RequestWork> &barrier);
+    WorkPtr barrier(const c10d::BarrierOptions &options, bool blocks);
 
     // The first of `placed` says where the collective runs.
     template <class OnNccl, class OnOurs>
@@ -167,8 +170,7 @@ private:
     } aliases_;
     // Counted apart, as in NCCL, so that the first is the same on every member.
     std::atomic<uint64_t> collectivesRun_ = 0, transfersRun_ = 0;
-    std::mutex numbering_;
-    std::optional<c10::weak_intrusive_ptr<RequestWork>> lastBarrier_;
+    std::atomic<uint64_t> barriersRun_ = 0; // those among the collectives
     const std::shared_ptr<LastGpu> lastGpu_ = std::make_shared<LastGpu>();
 };
 

@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "work.hpp"
+#include "transfer.hpp"
 
 namespace stagewire {
 
@@ -20,8 +20,20 @@ public:
 
     bool wait(std::chrono::milliseconds timeout) override
     {
-        for (auto &part : parts_)
-            part->wait(timeout);
+        using namespace std::chrono;
+        auto began = steady_clock::now();
+        try {
+            for (auto &part : parts_) {
+                auto left = timeout - duration_cast<milliseconds>(steady_clock::now() - began);
+                part->wait(timeout <= kNoTimeout ? timeout : std::max(left, milliseconds(1)));
+            }
+        } catch (...) { // the program has one handle, so this was the wait of every part
+            for (auto &part : parts_) {
+                if (auto *transfer = dynamic_cast<Transfer *>(part.get()))
+                    transfer->abandonIfDropped();
+            }
+            throw;
+        }
         if (c10d::allow_inflight_collective_as_graph_input())
             c10d::unregister_work(c10::intrusive_ptr<Work>::unsafe_reclaim_from_nonowning(this));
         return true;

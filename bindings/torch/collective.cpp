@@ -14,44 +14,38 @@ void Unfinished::add(c10::intrusive_ptr<Collective> work)
     works_.push_back(std::move(work));
 }
 
-void Unfinished::remove(const Collective *work)
+c10::intrusive_ptr<Collective> Unfinished::remove(const Collective *work)
 {
-    c10::intrusive_ptr<Collective> released; // freeing its tensors can take the GIL
     std::lock_guard lock(mutex_);
     auto found = std::ranges::find(works_, work, &c10::intrusive_ptr<Collective>::get);
-    if (found != works_.end()) {
-        released = std::move(*found);
-        works_.erase(found);
+    if (found == works_.end())
+        return {};
+    c10::intrusive_ptr<Collective> removed = std::move(*found);
+    works_.erase(found);
+    return removed;
+}
+
+void Unfinished::weaken(const Collective *work)
+{
+    if (auto removed = remove(work)) {
+        std::lock_guard lock(mutex_);
+        weakened_.emplace_back(removed);
     }
 }
 
 Unfinished::Works Unfinished::all()
 {
+    decltype(weakened_) before; // dropped after the lock, as the result is
+    Works all;
     std::lock_guard lock(mutex_);
-    return {works_.begin(), works_.end()};
-}
-
-void Unfinished::dropStale()
-{
-    retry::dropStaleHandles();
-    std::vector<c10::intrusive_ptr<Collective>>
-        stale; // dropping them, after the lock, abandons them
-    std::lock_guard lock(mutex_);
-    if (!std::exchange(hasFailedWaits_, false))
-        return;
-    for (auto &work : works_) {
-        if (work->isGivenUp() && work.use_count() == 1)
-            stale.push_back(std::move(work));
-        else
-            hasFailedWaits_ |= work->isGivenUp();
+    for (auto &weak : before = std::exchange(weakened_, {})) {
+        if (auto work = weak.lock()) {
+            weakened_.push_back(weak);
+            all.push_back(std::move(work));
+        }
     }
-    std::erase(works_, nullptr);
-}
-
-void Unfinished::noteFailedWait()
-{
-    std::lock_guard lock(mutex_);
-    hasFailedWaits_ = true;
+    all.insert(all.end(), works_.begin(), works_.end());
+    return all;
 }
 
 // ---- One collective ----
@@ -71,6 +65,8 @@ void Collective::release_resources()
 void Collective::post(sw_group_t *group, sw_collective_t call, Operands &operands,
                       const std::shared_ptr<Unfinished> &unfinished)
 {
+    if (sw_group_has_suspended_collective(group))
+        refuseRetryBehindTraceback();
     device_ = operands.device();
     call.struct_size = sizeof call;
     call.is_awaited = blocks_;
@@ -80,20 +76,20 @@ void Collective::post(sw_group_t *group, sw_collective_t call, Operands &operand
         call.device = static_cast<unsigned char>(device_.index());
         call.stream = currentStream(device_).native_handle();
     }
-    operands.lendTo(holdings_);
+    operands.lendTo(holdings_, !blocks_);
     sw_request_t *request = nullptr;
     check(sw_icollective(group, &call, &request));
     if (!blocks_) {
         unfinished_ = unfinished;
         unfinished->add(c10::intrusive_ptr<Collective>::reclaim_copy(this));
     }
-    afterPosting(group, request, !blocks_ || isObserved());
+    onPosted(request, !blocks_ || isObserved(), !blocks_);
 }
 
 // Nothing is given back once it has ended, so its outputs need not wait for the program to ask.
 void Collective::retire()
 {
-    holdings_.endOutputLoans();
+    holdings_.releaseOutputs();
     if (auto unfinished = unfinished_.lock())
         unfinished->remove(this);
 }
@@ -108,7 +104,7 @@ void Collective::onSettled()
         return;
     }
     finisher::repeat([this, kept = keepMembers()] {
-        bool ready = attempt_.isClaimed() || holdings_.isReady();
+        bool ready = isConsumed() || holdings_.isReady();
         if (ready)
             retire();
         return !ready;
@@ -128,7 +124,7 @@ bool Collective::onFailedWait(sw_status_t status, Timeout waited)
 void Collective::onGivenUp()
 {
     if (auto unfinished = unfinished_.lock())
-        unfinished->noteFailedWait();
+        unfinished->weaken(this);
 }
 
 // Hang reports then count it as a wait, as DDP's are.

@@ -16,16 +16,18 @@ public:
     using Works = std::vector<c10::intrusive_ptr<c10d::Work>>;
 
     void add(c10::intrusive_ptr<Collective> work);
-    void remove(const Collective *work);
+    // Gives it, if it was there: freeing its tensors can take the GIL, so not under our lock.
+    c10::intrusive_ptr<Collective> remove(const Collective *work);
     Works all();
-    // Before a post: gives up those whose wait has failed and whose handle the program has dropped.
-    void dropStale();
-    void noteFailedWait();
+    // After a failed wait: keep it only for as long as the program does, so that dropping its
+    // handle gives it up.
+    void weaken(const Collective *work);
+    void dropStale() {}
 
 private:
     std::mutex mutex_;
     std::deque<c10::intrusive_ptr<Collective>> works_; // oldest first
-    bool hasFailedWaits_ = false;
+    std::vector<c10::weak_intrusive_ptr<Collective>> weakened_;
 };
 
 class Collective final : public RequestWork {
@@ -38,7 +40,6 @@ public:
 
     void post(sw_group_t *group, sw_collective_t call, Operands &operands,
               const std::shared_ptr<Unfinished> &unfinished);
-    bool isGivenUp() const { return attempt_.isGivenUp(); }
 
     bool wait(Timeout timeout) override;
     std::vector<at::Tensor> result() override { return outputs_; }

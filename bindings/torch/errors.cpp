@@ -8,8 +8,6 @@
 #include <cstdio>
 #include <utility>
 
-#include "retry.hpp"
-
 namespace stagewire {
 namespace {
 
@@ -42,8 +40,6 @@ void translate(std::exception_ptr thrown)
         std::rethrow_exception(std::move(thrown));
     } catch (const Error &error) {
         pybind11::object raised = toPython(error);
-        if (error.status == SW_ERR_TIMEOUT)
-            retry::noteFailure(raised);
         PyErr_SetObject(reinterpret_cast<PyObject *>(Py_TYPE(raised.ptr())), raised.ptr());
     }
 }

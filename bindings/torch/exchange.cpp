@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "errors.hpp"
+#include "gil.hpp"
 #include "tensors.hpp"
 
 namespace stagewire {
@@ -17,17 +18,17 @@ Exchange::Exchange(const Backend &backend)
 
 void Exchange::release_resources()
 {
-    if (attempt_.isClaimed() || !loseHandle())
+    if (isConsumed() || !loseHandle())
         return;
-    py::gil_scoped_release noGil;
-    if (!attempt_.isGivenUp() && hasEnded(request()))
+    WithoutGil noGil;
+    if (!isGivenUp() && hasEnded(request()))
         settle(); // the finisher may unpack only after the next post
-    letGo(!arrivals_.empty());
+    onDropped();
 }
 
 sw_value_t Exchange::addSend(Flattened &value)
 {
-    sendsValues_ = true;
+    sends_ = true;
     for (const at::Tensor &tensor : value.tensors()) {
         holdings_.addInput(tensor);
         lastGpu_->note(tensor);
@@ -39,8 +40,6 @@ sw_value_t Exchange::addSend(Flattened &value)
 
 const sw_placer_t *Exchange::addReceive(py::handle out, bool cudaStarted)
 {
-    retry::dropStaleHandles();
-    attempt_.joinBatch();
     const Arrival &arrival =
         *arrivals_.emplace_back(std::make_unique<Arrival>(holdings_, out, cudaStarted));
     for (c10::Device gpu : arrival.gpus())
@@ -62,6 +61,7 @@ void Exchange::post(const std::function<sw_status_t(sw_request_t **)> &call)
     sw_request_t *posted = nullptr;
     check(call(&posted));
     onPosted(posted, true);
+    checkRetry();
 }
 
 void Exchange::onSettled()
@@ -123,20 +123,20 @@ bool Exchange::isCompleted()
     sw_request_test(request());
     if (!hasEnded(request()))
         return sw_request_status(request()) != SW_PENDING;
+    checkOrder();
     settle();
     if (!holdings_.isReady())
         return false;
     // Tensors in `out` may be used now. New ones are lost unless the handle is waited for.
     if (std::ranges::all_of(arrivals_, &Arrival::hasOut) && !abandoned_)
-        claim();
-    else if (!attempt_.isGivenUp())
-        holdings_.endOutputLoans();
+        consume();
+    else if (!isGivenUp())
+        holdings_.releaseOutputs();
     return true;
 }
 
 uint64_t Exchange::beginAwait(py::function callback)
 {
-    retry::Attempt::beginWait();
     check(sw_request_begin_wait(request()));
     if (std::lock_guard lock(mutex_); !holdings_.hasEnded()) {
         callbacks_.emplace(++tickets_, std::move(callback));

@@ -39,7 +39,6 @@ public:
     // then. Release with endAwait(), which takes the result and drops the callback.
     uint64_t beginAwait(py::function callback);
     void endAwait(uint64_t ticket);
-    void doubt() { attempt_.doubt(); }
 
     Timeout timeout() const { return timeout_; }
 

@@ -160,7 +160,7 @@ private:
             wake(true);
         busy_.insert(pthread_self());
         lock.unlock();
-        task();
+        runAndWarn(task);
         task = nullptr;
         lock.lock();
         busy_.erase(pthread_self());

@@ -7,12 +7,19 @@
 
 #include <optional>
 
+#include "stagewire.h"
+
 namespace stagewire {
 
 c10::Stream currentStream(c10::Device device);
 // Lasts as long as the process. Torch's own streams come from a pool that the whole program shares.
 c10::Stream privateStream(c10::Device gpu);
-bool isCapturing(c10::Stream stream);
+
+// The default stream cannot be captured, which saves asking the driver.
+inline bool isCapturing(c10::Stream stream)
+{
+    return stream.native_handle() && sw_cuda_is_capturing(stream.native_handle());
+}
 
 // While it lives, this thread's CUDA calls cannot break a graph capture. Does nothing for a CPU.
 class RelaxedCapture {
@@ -23,7 +30,11 @@ public:
     RelaxedCapture &operator=(const RelaxedCapture &) = delete;
 
 private:
-    void exchange() noexcept;
+    void exchange() noexcept
+    {
+        if (cuda_)
+            sw_cuda_exchange_capture_mode(&mode_);
+    }
 
     const bool cuda_;
     int mode_ = 2; // CU_STREAM_CAPTURE_MODE_RELAXED

@@ -1,18 +1,13 @@
 #include "holdings.hpp"
 
+#include "errors.hpp"
 #include "tensors.hpp"
 
 namespace stagewire {
 
-size_t Holdings::addOutput(const at::Tensor &output, Loan::Use use)
+size_t Holdings::addOutput(const at::Tensor &output, sw_use_t use, bool reserves)
 {
-    Loan::check(output, use);
-    return addCheckedOutput(output, use);
-}
-
-size_t Holdings::addCheckedOutput(const at::Tensor &output, Loan::Use use)
-{
-    outputs_.push_back({output, output.storage(), {}, {}, Loan(output, use)});
+    outputs_.push_back({output, output.storage(), {}, {}, StorageHold(output, use, reserves)});
     return outputs_.size() - 1;
 }
 
@@ -25,23 +20,25 @@ void Holdings::unpackFrom(size_t index, at::Tensor packed, std::optional<c10::St
     needsUnpacking_ = true;
 }
 
-void Holdings::onPosted(bool pending)
+void Holdings::onPosted(bool pending, bool reservesInputs)
 {
     for (const Item &output : outputs_)
         noteWritePosted(output.tensor);
     for (size_t i = 0; pending && i < inputs_.size(); i++)
-        inputs_[i].loan = Loan(std::exchange(inputs_[i].tensor, {}), Loan::Use::Send);
+        inputs_[i].hold =
+            StorageHold(std::exchange(inputs_[i].tensor, {}), SW_USE_SEND, reservesInputs);
 }
 
 void Holdings::unpackOnce(bool aside)
 {
-    if (state_ != State::Awaited)
+    if (state_ != State::Pending)
         return;
-    state_ = State::Landed;
+    state_ = State::Unpacked;
     try {
         for (const Item &output : outputs_) {
-            if (output.loan.hasMoved())
-                std::rethrow_exception(Loan::movedError());
+            if (output.hold.hasMoved())
+                fail("the storage of a receiving tensor was freed, resized or moved while the "
+                     "receive was pending");
             if (!output.packed.defined())
                 continue;
             if (auto copied = unpack(output.packed, output.target, aside))
@@ -50,11 +47,42 @@ void Holdings::unpackOnce(bool aside)
         if (epilogue_)
             (*epilogue_)();
     } catch (...) {
-        error_ = std::current_exception();
+        recordCurrentError();
     }
 }
 
-void Holdings::land()
+void Holdings::recordCurrentError()
+{
+    if (!failed_)
+        error_ = std::current_exception();
+    failed_ = true;
+}
+
+bool Holdings::isReady()
+{
+    if (!ended_ || needsUnpacking())
+        return false;
+    try {
+        return failed_ || std::ranges::all_of(unpacked_, &GpuEvent::hasPassed);
+    } catch (const c10::Error &) { // the GPU has faulted
+        std::lock_guard lock(mutex_);
+        recordCurrentError();
+        return true;
+    }
+}
+
+uint32_t Holdings::version()
+{
+    std::lock_guard lock(mutex_);
+    uint32_t sum = 0;
+    for (const Item &output : outputs_) {
+        if (isDense(output.tensor) && !output.tensor.is_inference())
+            sum += output.tensor._version();
+    }
+    return sum;
+}
+
+void Holdings::unpackNow()
 {
     std::lock_guard lock(mutex_);
     unpackOnce(false);
@@ -73,26 +101,26 @@ bool Holdings::onEnded(bool succeeded)
         unpackOnce(true);
     inputs = std::move(inputs_);
     for (Item &input : inputs)
-        input.loan.end();
-    if (claimed_)
+        input.hold.end();
+    if (consumed_)
         outputs = std::move(outputs_);
     ended_.store(true, std::memory_order_release);
     return true;
 }
 
-void Holdings::onClaimed()
+void Holdings::onConsumed()
 {
     Items released;
     std::lock_guard lock(mutex_);
-    claimed_ = true;
-    bool written = std::exchange(state_, State::Done) == State::Landed;
+    consumed_ = true;
+    bool written = std::exchange(state_, State::Done) == State::Unpacked;
     for (Item &output : outputs_) {
         if (written)
             noteWriteEnded(output.tensor);
-        ended_ ? output.loan.end() : output.loan.endOnCurrentStream();
+        ended_ ? output.hold.end() : output.hold.endOnCurrentStream();
     }
     for (Item &input : inputs_)
-        input.loan.endOnCurrentStream();
+        input.hold.endOnCurrentStream();
     if (ended_)
         released = std::move(outputs_);
 }
@@ -104,11 +132,11 @@ void Holdings::abandon()
     needsUnpacking_ = false;
 }
 
-void Holdings::endOutputLoans()
+void Holdings::releaseOutputs()
 {
     std::lock_guard lock(mutex_);
     for (Item &output : outputs_)
-        output.loan.end();
+        output.hold.end();
 }
 
 std::pair<Holdings::Items, Holdings::Items> Holdings::take()
@@ -121,7 +149,7 @@ void Holdings::handOver() const
 {
     for (const GpuEvent &copied : unpacked_)
         copied.blockCurrentStream();
-    if (error_)
+    if (failed_)
         std::rethrow_exception(error_);
 }
 

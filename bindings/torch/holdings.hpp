@@ -1,14 +1,13 @@
 // The tensors that a request borrows. Those that it reads are kept until it has ended. Those that
-// it writes are kept until its caller has also learnt of that: this may be their only owner, and
+// it writes are kept until its outcome has also been consumed: this may be their only owner, and
 // the message may have to be given back.
 #pragma once
 
-#include <algorithm>
 #include <atomic>
 #include <mutex>
 
 #include "gpu.hpp"
-#include "loan.hpp"
+#include "storage_hold.hpp"
 
 namespace stagewire {
 
@@ -18,17 +17,16 @@ public:
         at::Tensor tensor;
         c10::Storage storage;      // since Megatron replaces a sent tensor's `.data`
         at::Tensor packed, target; // a strided output: what the library writes, and where it goes
-        Loan loan;                 // after the storage that it needs
+        StorageHold hold;          // after the storage that it needs
     };
     using Items = c10::SmallVector<Item, 1>;
 
-    // Before the post. An input is dense. addOutput() gives an index, or throws as Loan::check().
+    // Before the post. An input is dense. addOutput() gives an index; see StorageHold for the rest.
     void addInput(const at::Tensor &input)
     {
         inputs_.push_back({input, input.storage(), {}, {}, {}});
     }
-    size_t addOutput(const at::Tensor &output, Loan::Use use);
-    size_t addCheckedOutput(const at::Tensor &output, Loan::Use use);
+    size_t addOutput(const at::Tensor &output, sw_use_t use, bool reserves);
     // These two may also be called by a placer.
     const Item &output(size_t index) const { return outputs_[index]; }
     // `stream` is that of the post, for a transfer that can be captured into a CUDA graph.
@@ -40,42 +38,43 @@ public:
         needsUnpacking_ = true;
     }
 
-    void onPosted(bool pending);
+    void onPosted(bool pending, bool reservesInputs);
     // Fills the strided outputs once, on the current stream, which must follow the request.
-    void land();
+    void unpackNow();
     // Fills them on a stream of our own, unless that would leave it out of a graph. True for the
     // first call.
     bool onEnded(bool succeeded);
-    void onClaimed();
+    void onConsumed();
     // Once this returns, nothing more is unpacked.
     void abandon();
-    void endOutputLoans();
+    void releaseOutputs();
     // Freeing a tensor can take the GIL, so drop the result with no lock held.
     std::pair<Items, Items> take();
 
+    // Changes when the program writes to an output that the library writes too.
+    uint32_t version();
     bool hasEnded() const { return ended_; }
     bool needsUnpacking() const { return needsUnpacking_ && (captured_ || !ended_); }
-    bool isReady() const
-    {
-        return ended_ && !needsUnpacking() && std::ranges::all_of(unpacked_, &GpuEvent::hasPassed);
-    }
+    // Whether the outputs hold their values on every stream, or never will.
+    bool isReady();
     // Not null if the message came, but an output cannot have it.
-    std::exception_ptr error() const { return ended_ ? error_ : nullptr; }
-    // After land() or onEnded(): has the current stream follow the unpacking, or throws the error.
+    std::exception_ptr error() const { return failed_ ? error_ : nullptr; }
+    // After the unpacking: has the current stream follow it, or throws the error.
     void handOver() const;
 
 private:
     void unpackOnce(bool aside);
+    void recordCurrentError();
 
     std::mutex mutex_; // held through the unpacking
     Items inputs_, outputs_;
     std::vector<GpuEvent> unpacked_;
     std::unique_ptr<std::function<void()>> epilogue_;
-    std::exception_ptr error_;
-    enum class State : uint8_t { Awaited, Landed, Done } state_ = State::Awaited;
-    bool claimed_ = false;
-    std::atomic<bool> ended_ = false, needsUnpacking_ = false;
-    std::atomic<bool> captured_ = false; // only land() may unpack, and has yet to
+    std::exception_ptr error_; // set once, before `failed_`
+    enum class State : uint8_t { Pending, Unpacked, Done } state_ = State::Pending;
+    bool consumed_ = false;
+    std::atomic<bool> ended_ = false, failed_ = false, needsUnpacking_ = false;
+    std::atomic<bool> captured_ = false; // only unpackNow() may unpack, and has yet to
 };
 
 } // namespace stagewire

@@ -26,16 +26,17 @@ Operands::Operands(const at::Tensor &first, std::function<void()> beforeConflict
              SW_ERR_UNSUPPORTED);
 }
 
-void Operands::admit(const at::Tensor &tensor, Loan::Use use) const
+void Operands::admit(const at::Tensor &tensor, sw_use_t use) const
 {
     if (const char *problem = whyUnsupported(tensor))
         fail(problem);
     if (tensor.device() != device_ || tensor.scalar_type() != dtype_)
         fail(c10::str("a collective's tensors must have one dtype and device, but it has ", dtype_,
                       " on ", device_, " and ", tensor.scalar_type(), " on ", tensor.device()));
-    if (Loan::conflicts(tensor, use))
-        beforeConflict_();
-    Loan::check(tensor, use);
+    if (checkUse(tensor, use) == SW_OK)
+        return;
+    beforeConflict_();
+    check(checkUse(tensor, use));
 }
 
 bool Operands::canLend(Tensors tensors) const
@@ -54,7 +55,7 @@ at::Tensor Operands::stage(Tensors tensors, bool reads, bool writes)
 {
     int64_t count = 0;
     for (const at::Tensor &tensor : tensors) {
-        admit(tensor, writes ? Loan::Use::Unpack : Loan::Use::Pack);
+        admit(tensor, writes ? SW_USE_WRITE : SW_USE_READ);
         count += tensor.numel();
     }
     c10::InferenceMode noAutograd;
@@ -77,7 +78,7 @@ void *Operands::write(Tensors tensors)
 {
     if (!canLend(tensors))
         return stage(tensors, false, true).data_ptr();
-    admit(tensors[0], Loan::Use::Receive);
+    admit(tensors[0], SW_USE_RECEIVE);
     outputs_.push_back({tensors[0], {}});
     void *data = tensors[0].mutable_data_ptr();
     lent_.push_back(rangeOf(tensors[0]));
@@ -94,7 +95,7 @@ void *Operands::writeAll(Tensors tensors, const at::Tensor &initial)
     c10::InferenceMode noAutograd;
     at::Tensor staged = allocate(tensors[0].numel()).view(tensors[0].sizes());
     for (const at::Tensor &tensor : tensors) {
-        admit(tensor, Loan::Use::Unpack);
+        admit(tensor, SW_USE_WRITE);
         if (tensor.sizes() != staged.sizes())
             fail(c10::str("the tensors of a list must have one shape, but have ", staged.sizes(),
                           " and ", tensor.sizes()));
@@ -134,7 +135,7 @@ bool Operands::overlapsAnOutput(const at::Tensor &input) const
 void *Operands::read(Tensors tensors, const void *inPlace)
 {
     if (canLend(tensors)) {
-        admit(tensors[0], Loan::Use::Send);
+        admit(tensors[0], SW_USE_SEND);
         if (tensors[0].const_data_ptr() == inPlace || !overlapsAnOutput(tensors[0]))
             return const_cast<void *>(inputs_.emplace_back(tensors[0]).const_data_ptr());
     }
@@ -151,7 +152,7 @@ std::vector<sw_block_t> Operands::readEach(Tensors tensors, size_t own, const vo
     return blocks;
 }
 
-void Operands::lendTo(Holdings &holdings)
+void Operands::lendTo(Holdings &holdings, bool reserve)
 {
     if (epilogue)
         holdings.setEpilogue(std::move(epilogue));
@@ -160,9 +161,9 @@ void Operands::lendTo(Holdings &holdings)
     for (Output &output : outputs_) {
         // With a version of its own, since no backend's collective is a write to autograd. Programs
         // reduce a detached loss, or broadcast weights, between the forward and backward passes.
-        size_t index = holdings.addCheckedOutput(output.tensor.variable_data(),
-                                                 output.staged.defined() ? Loan::Use::Unpack
-                                                                         : Loan::Use::Receive);
+        size_t index =
+            holdings.addOutput(output.tensor.variable_data(),
+                               output.staged.defined() ? SW_USE_WRITE : SW_USE_RECEIVE, reserve);
         if (output.staged.defined())
             holdings.unpackFrom(index, std::move(output.staged));
     }

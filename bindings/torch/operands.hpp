@@ -13,7 +13,7 @@ public:
     using Tensors = at::TensorList;
 
     // All tensors must have the device and dtype of `first`. `beforeConflict` runs if one of them
-    // overlaps memory on loan in a way that the library would not put in order, and may end that.
+    // overlaps a pending operation in a way that the library cannot put in order, and may end that.
     Operands(const at::Tensor &first, std::function<void()> beforeConflict);
 
     // Each gives the memory for these tensors, one after another. Outputs come before inputs.
@@ -29,7 +29,8 @@ public:
     // One piece of memory that starts as `initial`, if that is defined, and ends in every tensor.
     void *writeAll(Tensors tensors, const at::Tensor &initial);
 
-    void lendTo(Holdings &holdings);
+    // Unless the collective blocks, the library must be told to `reserve` its outputs.
+    void lendTo(Holdings &holdings, bool reserve);
 
     std::function<void()> epilogue; // see Holdings::setEpilogue()
 
@@ -42,7 +43,7 @@ private:
     };
     using Range = std::pair<uintptr_t, uintptr_t>;
 
-    void admit(const at::Tensor &tensor, Loan::Use use) const;
+    void admit(const at::Tensor &tensor, sw_use_t use) const;
     bool canLend(Tensors tensors) const;
     at::Tensor allocate(int64_t count) const;
     at::Tensor stage(Tensors tensors, bool reads, bool writes);

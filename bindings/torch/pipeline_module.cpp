@@ -2,7 +2,6 @@
 
 #include "errors.hpp"
 #include "exchange.hpp"
-#include "retry.hpp"
 #include "timeouts.hpp"
 #include "transfer.hpp"
 #include "waiting.hpp"
@@ -131,7 +130,6 @@ public:
     {
         Waiting waiting(this);
         LateSignals signals;
-        retry::Attempt::beginWait();
         sw_request_t *request = nullptr;
         void *key = nullptr;
         sw_status_t status =
@@ -139,8 +137,6 @@ public:
         std::unique_ptr<sw_request_t, decltype(&sw_request_free)> taken(request, sw_request_free);
         if (status == SW_OK && (status = signals.poll()) != SW_OK)
             sw_queue_add(queue_, request, key);
-        if (status == SW_ERR_INTERRUPTED)
-            retry::noteFailure();
         check(status);
         return {reinterpret_cast<uintptr_t>(key), sw_request_status(request) != SW_OK};
     }
@@ -215,6 +211,18 @@ void definePlacement(py::module_ &module)
         });
 }
 
+// What a wait queue and an await need of either kind of handle.
+template <class Class>
+Class defineRequest(Class bound)
+{
+    using Self = typename Class::type;
+    return bound.def("_give_up", &Self::giveUp)
+        .def("_abandon_if_dropped", &Self::abandonIfDropped)
+        .def("_sends", &Self::sends)
+        .def("_begin_wait", [](Self &self) { check(sw_request_begin_wait(self.request())); })
+        .def("_end_wait", [](Self &self) { check(sw_request_end_wait(self.request())); });
+}
+
 } // namespace
 
 void definePipeline(py::module_ &module)
@@ -222,7 +230,7 @@ void definePipeline(py::module_ &module)
     definePlacement(module);
     defineValues(module);
     using NoGil = py::call_guard<py::gil_scoped_release>;
-    py::class_<Exchange, Handle>(module, "Exchange")
+    defineRequest(py::class_<Exchange, Handle>(module, "Exchange"))
         .def("wait",
              [](Exchange &self, Seconds timeout, py::handle makeObject) {
                  return self.wait(timeoutOr(timeout, self.timeout()), makeObject);
@@ -232,13 +240,9 @@ void definePipeline(py::module_ &module)
         .def("end_await", &Exchange::endAwait)
         .def("cancel", &Exchange::cancel, NoGil())
         .def("abandon", &Exchange::abandonUnlessUsedUp, NoGil())
-        .def("_give_up", &Exchange::giveUp)
-        .def("doubt", &Exchange::doubt)
         .def("source", [](const Exchange &self) { return sw_request_source(self.request()); });
-    py::class_<Transfer, c10d::Work, c10::intrusive_ptr<Transfer>>(module, "Work")
-        .def("cancel", &Transfer::cancelAndClaim, NoGil())
-        .def("_give_up", &Transfer::giveUp);
-    module.def("note_failure", py::overload_cast<py::handle>(retry::noteFailure));
+    defineRequest(py::class_<Transfer, c10d::Work, c10::intrusive_ptr<Transfer>>(module, "Work"))
+        .def("cancel", &Transfer::cancelAndConsume, NoGil());
     module.def("send", sendValue).def("receive", receiveValue).def("exchange", exchangeValues);
     module.def("send_microbatch", sendMicrobatch).def("receive_microbatch", receiveMicrobatch);
     py::class_<Queue>(module, "Queue")

@@ -2,9 +2,16 @@
 
 #include "errors.hpp"
 #include "finisher.hpp"
+#include "gil.hpp"
 #include "waiting.hpp"
 
 namespace stagewire {
+namespace {
+
+thread_local bool lastWaitFailed;
+std::atomic<int> interruptedRequests; // suspended, and not by a timeout
+
+} // namespace
 
 Request::~Request()
 {
@@ -21,15 +28,33 @@ Request::~Request()
 
 // ---- Posting ----
 
-void Request::onPosted(sw_request_t *request, bool followed)
+void Request::onPosted(sw_request_t *request, bool followed, bool reservesInputs)
 {
     request_ = request;
     bool pending = sw_request_status(request_) == SW_PENDING;
-    holdings_.onPosted(pending);
+    holdings_.onPosted(pending, reservesInputs);
     if (!pending)
         settle();
     else if (followed)
         follow();
+}
+
+void Request::checkRetry()
+{
+    try {
+        if (sw_request_may_be_retry(request_))
+            refuseRetryBehindTraceback();
+    } catch (...) {
+        abandonIfDropped();
+        throw;
+    }
+}
+
+void Request::refuseRetryBehindTraceback()
+{
+    pybind11::gil_scoped_acquire gil;
+    pybind11::module_::import("stagewire._retries")
+        .attr("refuse_behind_traceback")(interruptedRequests > 0);
 }
 
 // Not by way of a strong reference: the finisher may call this after the handle has gone, and
@@ -56,12 +81,23 @@ void Request::follow()
 
 // ---- Ending ----
 
+void Request::checkOrder()
+{
+    if (abandoned_ && sw_request_status(request_) == SW_OK)
+        fail("this handle was given up, so its message goes to the next receive", SW_ERR_CANCELLED);
+    if (sw_request_may_be_retry(request_) && !isConsumed() &&
+        sw_request_check_order(request_) != SW_OK) {
+        abandonIfDropped();
+        fail(sw_last_error());
+    }
+}
+
 std::pair<sw_status_t, std::string> Request::block(std::chrono::milliseconds timeout,
                                                    std::optional<c10::Device> gpu)
 {
     sw_status_t status;
     LateSignals signals;
-    retry::Attempt::beginWait();
+    checkOrder();
     {
         Waiting waiting(this);
         status = gpu ? sw_request_wait_stream(request_, currentStream(*gpu).native_handle(),
@@ -72,18 +108,25 @@ std::pair<sw_status_t, std::string> Request::block(std::chrono::milliseconds tim
         status = signals.poll();
     std::string cause = status == SW_OK ? "" : sw_last_error();
     bool gaveUp = status == SW_ERR_TIMEOUT || status == SW_ERR_INTERRUPTED;
+    lastWaitFailed = gaveUp;
     if (gaveUp) {
-        giveUp();
+        giveUp(status == SW_ERR_TIMEOUT);
         if (onFailedWait(status, timeout))
             status = SW_OK;
     }
     bool ended = hasEnded(request_);
-    if (status == SW_OK && (!ended || holdings_.needsUnpacking()))
-        holdings_.land();
+    // A captured request ends before its copies have ever run, so the stream still needs its
+    // memory.
+    bool onStream = status == SW_OK &&
+                    (!ended || (gpu && !holdings_.hasEnded() && isCapturing(currentStream(*gpu))));
+    if (onStream || (status == SW_OK && holdings_.needsUnpacking()))
+        holdings_.unpackNow();
+    if (onStream)
+        consume();
     if (ended)
         settle();
-    if (status == SW_OK || (ended && (abandoned_ || !gaveUp)))
-        claim();
+    if (ended && !onStream && (status == SW_OK || abandoned_ || !gaveUp))
+        consume();
     return {status, std::move(cause)};
 }
 
@@ -93,36 +136,70 @@ void Request::settle()
         onSettled();
 }
 
-void Request::claim()
+void Request::consume()
 {
-    attempt_.claim();
-    holdings_.onClaimed();
+    outcome_ = Outcome::Consumed;
+    resume();
+    holdings_.onConsumed();
 }
 
-// ---- Withdrawing ----
+// ---- Giving up ----
+
+void Request::abandonIfDropped()
+{
+    if (Outcome unread = Outcome::Unread;
+        outcome_.compare_exchange_strong(unread, Outcome::GivenUp))
+        versionWhenGivenUp_ = holdings_.version();
+}
+
+void Request::giveUp(bool timedOut)
+{
+    lastWaitFailed = true;
+    abandonIfDropped();
+    if (!isGivenUp())
+        return;
+    versionWhenGivenUp_ = holdings_.version();
+    suspended_ = true;
+    interruptedRequests += !timedOut && !interrupted_.exchange(true);
+    sw_request_suspend(request_);
+}
+
+void Request::resume()
+{
+    if (!suspended_ || !suspended_.exchange(false))
+        return;
+    interruptedRequests -= interrupted_.exchange(false);
+    sw_request_resume(request_);
+}
 
 bool Request::cancel()
 {
     int withdrawn = 0;
+    cancelTried_ = true;
     check(sw_request_cancel(request_, &withdrawn));
-    if (withdrawn)
-        holdings_.endOutputLoans(); // any sends that are left borrow nothing of these
-    return withdrawn;
+    if (!withdrawn)
+        return false;
+    resume();
+    holdings_.releaseOutputs(); // any sends that are left borrow nothing of these
+    return true;
 }
 
 void Request::abandon()
 {
     // A failure that the caller has been told of has used its message up.
-    if ((attempt_.isClaimed() && sw_request_status(request_) > SW_PENDING) ||
-        abandoned_.exchange(true))
+    if ((isConsumed() && sw_request_status(request_) > SW_PENDING) || abandoned_.exchange(true))
         return;
+    WithoutGil noGil; // giving a message back can wait for a GPU
     holdings_.abandon();
     int withdrawn = 0;
-    if (sendsValues_) // it ends only with its sends, so nothing else would tell
+    if (isGivenUp() && holdings_.version() != versionWhenGivenUp_)
+        sw_request_spend(request_);
+    else if (sends_) // it ends only with its sends, so nothing else would tell
         sw_request_cancel(request_, &withdrawn);
     sw_request_abandon(request_);
+    resume();
     if (withdrawn || hasEnded(request_))
-        holdings_.endOutputLoans();
+        holdings_.releaseOutputs();
 }
 
 bool Request::loseHandle()
@@ -130,11 +207,13 @@ bool Request::loseHandle()
     return !handleGone_.exchange(true) && request_ && sw_request_status(request_) != SW_ERR_FORKED;
 }
 
-void Request::letGo(bool canBeWithdrawn)
+void Request::onDropped()
 {
-    if (canBeWithdrawn && attempt_.isGivenUp())
+    if (isGivenUp())
         abandon();
-    // Weak references may last a moment more, and the next post must not find the memory on loan.
+    else if (lastWaitFailed && !isConsumed() && !cancelTried_)
+        sw_request_drop_unread(request_);
+    // Weak references may last a moment more, and the next post must not find the memory reserved.
     if (hasEnded(request_) && !holdings_.needsUnpacking())
         holdings_.take();
 }

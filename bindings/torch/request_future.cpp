@@ -11,7 +11,7 @@ void RequestWork::settleUnwaited(const Members &kept)
 {
     settle();
     if (std::lock_guard state(state_); future_)
-        finisher::runCallbacks(group_, [this, kept] { completeFuture(); });
+        finisher::runCallbacks(group(), [this, kept] { completeFuture(); });
 }
 
 // Runs users' callbacks.
@@ -23,11 +23,11 @@ void RequestWork::completeFuture()
     std::vector<at::Tensor> promised;
     {
         std::lock_guard state(state_);
-        if (!future_ || std::exchange(futureClaimed_, true))
+        if (!future_ || std::exchange(futureEnded_, true))
             return;
         future = handleGone_ ? std::move(future_) : future_;
         promised.swap(promised_);
-        attempt_.claim(); // so that dropping the handle no longer abandons it
+        outcome_ = Outcome::Consumed; // so that dropping the handle no longer abandons it
     }
     // A future runs its callbacks on the device that is current when it completes.
     c10::OptionalDeviceGuard onItsGpu;
@@ -37,10 +37,10 @@ void RequestWork::completeFuture()
         if (auto error = exception())
             std::rethrow_exception(error);
         holdings_.handOver();
-        claim(); // before a callback can use the tensor
-        future->markCompleted(isSend() ? result() : promised);
+        consume(); // before a callback can use the tensor
+        future->markCompleted(sends_ ? result() : promised);
     } catch (...) {
-        claim();
+        consume();
         future->setErrorIfNeeded(std::current_exception());
     }
 }
@@ -57,7 +57,7 @@ void RequestWork::watchFuture()
             whileFutureIsPending();
             if (std::chrono::steady_clock::now() < deadline)
                 return true;
-            finisher::runCallbacks(group_, [this, kept] { expireFuture(); });
+            finisher::runCallbacks(group(), [this, kept] { expireFuture(); });
             return false;
         });
 }
@@ -66,17 +66,17 @@ void RequestWork::expireFuture()
 {
     char report[4096] = "";
     sw_request_explain(request(), report, sizeof report);
-    giveUp();
+    giveUp(true);
     onGivenUp();
     std::vector<at::Tensor> released;
     std::unique_lock state(state_);
-    if (hasEnded(request()) || std::exchange(futureClaimed_, true))
+    if (hasEnded(request()) || std::exchange(futureEnded_, true))
         return;
     c10::intrusive_ptr<c10::ivalue::Future> future = future_;
     released.swap(promised_);
     state.unlock();
     if (handleGone_) // first, since the retry may follow the error at once
-        letGo(!isSend());
+        onDropped();
     future->setErrorIfNeeded(
         makeError(c10::str("a future timed out after ",
                            std::chrono::duration<double>(timeout()).count(), " s\n", report),
@@ -89,11 +89,12 @@ c10::intrusive_ptr<c10::ivalue::Future> RequestWork::getFuture()
     sw_status_t status = sw_request_test(request());
     if (status == SW_ERR_FORKED)
         check(status);
+    checkOrder();
     if (status == SW_PENDING)
         follow();
     else if (!followed_)
         settle();
-    std::vector<at::Tensor> promised = isSend() ? std::vector<at::Tensor>() : result();
+    std::vector<at::Tensor> promised = sends_ ? std::vector<at::Tensor>() : result();
     bool first;
     {
         std::lock_guard state(state_);

@@ -10,12 +10,7 @@ RequestWork::RequestWork(c10d::OpType type, const char *title, at::TensorList sh
                          Timeout timeout)
     : Work(type, title, shown, timeout), Request(static_cast<Work &>(*this))
 {
-}
-
-void RequestWork::afterPosting(const sw_group_t *group, sw_request_t *request, bool followed)
-{
-    group_ = reinterpret_cast<uintptr_t>(group);
-    onPosted(request, followed);
+    sends_ = type == c10d::OpType::SEND;
 }
 
 // ---- Ending ----
@@ -30,21 +25,21 @@ void RequestWork::onSettled()
 
 RequestWork::~RequestWork()
 {
-    if (!attempt_.isClaimed())
+    if (!isConsumed())
         RequestWork::release_resources();
 }
 
-// A future that is pending stands in for the handle.
+// While a future is pending, the program can still consume the outcome through that.
 void RequestWork::release_resources()
 {
     if (!loseHandle())
         return;
     std::unique_lock state(state_);
-    if (future_ && !futureClaimed_)
+    if (future_ && !futureEnded_)
         return;
     auto released = std::move(future_);
     state.unlock();
-    letGo(!isSend());
+    onDropped();
 }
 
 // ---- The handle ----
@@ -77,17 +72,13 @@ bool RequestWork::isCompleted()
     sw_status_t status = sw_request_test(request());
     if (status == SW_PENDING || status == SW_ERR_FORKED)
         return status != SW_PENDING;
+    checkOrder();
     if (!holdings_.needsUnpacking())
         settle();
     if (!holdings_.isReady())
         return false;
-    claim();
+    consume();
     return true;
-}
-
-bool RequestWork::isSuccess() const
-{
-    return !exception();
 }
 
 std::exception_ptr RequestWork::exception() const

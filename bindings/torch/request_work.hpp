@@ -12,21 +12,14 @@ public:
     ~RequestWork() override;
     void release_resources() override;
 
-    // Whether it counts as never made.
-    bool isWithdrawn() const
-    {
-        return abandoned_ || sw_request_status(request()) == SW_ERR_CANCELLED;
-    }
-
     bool wait(Timeout timeout) override;
     void synchronize() override;
     bool isCompleted() override;
-    bool isSuccess() const override;
+    bool isSuccess() const override { return !exception(); }
     std::exception_ptr exception() const override;
     c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
 
 protected:
-    void afterPosting(const sw_group_t *group, sw_request_t *request, bool followed);
     void onSettled() override;
     // About ten times a second, on the finisher.
     virtual void whileFutureIsPending() {}
@@ -36,16 +29,13 @@ protected:
     c10::Device device_{c10::kCPU};
 
 private:
-    bool isSend() const { return opType_ == c10d::OpType::SEND; }
     void settleUnwaited(const Members &kept) override;
     void completeFuture();
     void watchFuture();
     void expireFuture();
 
-    uint64_t group_ = 0; // tells groups apart
-
     std::mutex state_; // guards what follows
-    bool futureClaimed_ = false;
+    bool futureEnded_ = false;
     c10::intrusive_ptr<c10::ivalue::Future> future_;
     std::vector<at::Tensor> promised_; // keeps the result for the future, except a send's
 };

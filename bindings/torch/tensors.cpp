@@ -1,5 +1,6 @@
 #include "tensors.hpp"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/TensorIterator.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/InferenceMode.h>
@@ -10,7 +11,6 @@
 #include <cstring>
 
 #include "errors.hpp"
-#include "footprint.hpp"
 
 namespace stagewire {
 namespace {
@@ -96,6 +96,22 @@ void copyValues(const at::Tensor &to, const at::Tensor &from)
         asBits(to).copy_(asBits(from), /*non_blocking=*/true);
 }
 
+// May say yes of strides that no slicing makes.
+bool mayOverlapItself(const at::Tensor &tensor)
+{
+    at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+    for (size_t dim = 0; dim < sizes.size(); dim++) {
+        int64_t reach = 0; // of the other dimensions whose strides are no larger
+        for (size_t other = 0; other < sizes.size(); other++)
+            reach += other != dim && strides[other] <= strides[dim]
+                         ? (sizes[other] - 1) * strides[other]
+                         : 0;
+        if (sizes[dim] > 1 && strides[dim] <= reach)
+            return true;
+    }
+    return false;
+}
+
 bool canHold(const at::Tensor &target, const at::Tensor &values)
 {
     at::Tensor trial = at::empty_strided(target.sizes(), target.strides(), values.options());
@@ -109,6 +125,8 @@ const char *whyUnsupported(const at::Tensor &tensor)
 {
     if (!tensor.is_cpu() && !tensor.is_cuda())
         return "only CPU and CUDA tensors can travel";
+    if (tensor.is_cuda() && at::detail::getCUDAHooks().hasROCM())
+        return "this is a ROCm build of torch, and only NVIDIA's GPUs are supported";
     if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_quantized())
         return "a sparse, nested or quantized tensor cannot travel; send the plain tensors that it "
                "is made of";
@@ -193,6 +211,31 @@ sw_tensor_t describe(const at::Tensor &tensor, bool writable)
     return described;
 }
 
+sw_view_t viewOf(const at::Tensor &tensor)
+{
+    return {tensor.const_data_ptr(), tensor.sizes().data(),
+            tensor.is_contiguous() ? nullptr : tensor.strides().data(),
+            static_cast<int>(tensor.dim()), dtypeOf(tensor.scalar_type())};
+}
+
+void checkStorage(const at::Tensor &tensor)
+{
+    size_t needed = at::detail::computeStorageNbytes(
+        tensor.sizes(), tensor.strides(), tensor.element_size(), tensor.storage_offset());
+    if (size_t has = tensor.storage().nbytes(); has < needed && !tensor._is_zerotensor())
+        fail(c10::str(tensorText(describeShape(tensor)), " needs ", needed,
+                      " bytes of its storage, which has ", has, ". Was it freed or resized?"));
+}
+
+sw_status_t checkUse(const at::Tensor &tensor, sw_use_t use)
+{
+    checkStorage(tensor);
+    if (tensor._is_zerotensor())
+        return SW_OK;
+    sw_view_t view = viewOf(tensor);
+    return sw_memory_check(&view, use);
+}
+
 at::Tensor allocateDense(at::IntArrayRef shape, const at::TensorOptions &options)
 {
     size_t size = c10::multiply_integers(shape) * options.dtype().itemsize();
@@ -246,7 +289,7 @@ std::optional<GpuEvent> unpack(const at::Tensor &packed, const at::Tensor &targe
         fail(c10::str("the receiving tensor is expanded (shape ", target.sizes(), ", strides ",
                       target.strides(), "), and cannot hold the different values that were sent"),
              SW_ERR_MISMATCH);
-    if (Footprint(to).mayOverlapItself() && !canHold(to, from))
+    if (mayOverlapItself(to) && !canHold(to, from))
         fail(c10::str("the receiving tensor overlaps itself (shape ", target.sizes(), ", strides ",
                       target.strides(), "), and cannot hold the different values that were sent"),
              SW_ERR_MISMATCH);

@@ -20,6 +20,13 @@ sw_tensor_t describeShape(const at::Tensor &tensor);
 // For a dense tensor. The result borrows its shape and data, and names the current stream.
 sw_tensor_t describe(const at::Tensor &tensor, bool writable);
 
+// The result borrows its shape and strides.
+sw_view_t viewOf(const at::Tensor &tensor);
+// Throws if the tensor's storage is too small for it.
+void checkStorage(const at::Tensor &tensor);
+// The same, and then gives the outcome of sw_memory_check().
+sw_status_t checkUse(const at::Tensor &tensor, sw_use_t use);
+
 // As at::empty(), but a large CPU tensor gets recycled memory, which costs no page faults.
 at::Tensor allocateDense(at::IntArrayRef shape, const at::TensorOptions &options);
 
@@ -32,7 +39,7 @@ void packInto(const at::Tensor &packed, const at::Tensor &tensor);
 // `aside`, where it queues behind none of the program's work.
 std::optional<GpuEvent> unpack(const at::Tensor &packed, const at::Tensor &target, bool aside);
 
-// Tells autograd of a receive, as it is posted and once its caller has learnt of its end.
+// Tells autograd of a receive, as it is posted and once the program has seen it end.
 void noteWritePosted(const at::Tensor &tensor);
 void noteWriteEnded(const at::Tensor &tensor);
 

@@ -5,16 +5,26 @@
 #include <functional>
 #include <memory>
 
-#include "stagewire.h"
+#include "errors.hpp"
 
 namespace stagewire {
+
+// On a thread of ours, an exception that escaped would end the process.
+inline void runAndWarn(const std::function<void()> &task)
+{
+    try {
+        task();
+    } catch (const std::exception &) {
+        warn(("a background task failed: " + currentErrorText()).c_str());
+    }
+}
 
 // The thread is detached, and `name` is static. On false, sw_last_error() says why.
 [[nodiscard]] inline bool startThread(const char *name, std::function<void()> task)
 {
     using Task = std::function<void()>;
     auto run = [](void *handed) -> void * {
-        (*std::unique_ptr<Task>(static_cast<Task *>(handed)))();
+        runAndWarn(*std::unique_ptr<Task>(static_cast<Task *>(handed)));
         return nullptr;
     };
     auto *handed = new Task(std::move(task));

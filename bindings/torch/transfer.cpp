@@ -1,21 +1,20 @@
 #include "transfer.hpp"
 
-#include "callers.hpp"
+#include <pybind11/pybind11.h>
+
 #include "errors.hpp"
 #include "tensors.hpp"
 
 namespace stagewire {
-
 namespace {
 
-// The schedules of torch 2.11 greet both neighbours with receives into one number that they never
-// read. Any other program's overlapping receives are refused.
-bool isSecondGreeting(const at::Tensor &tensor)
+// Takes the GIL, so it is not for a path that every message takes.
+bool askPython(const char *question)
 {
-    constexpr int kDepth = 8;
-    return tensor.numel() == 1 && Loan::covers(tensor) &&
-           isCalledFrom("torch.distributed.pipelining.schedules",
-                        {"_initialize_stage", "_initialize_stages"}, kDepth);
+    if (!Py_IsInitialized())
+        return false;
+    pybind11::gil_scoped_acquire gil;
+    return pybind11::module_::import("stagewire._callers").attr(question)().cast<bool>();
 }
 
 } // namespace
@@ -39,25 +38,26 @@ Transfer::Draft Transfer::send(const at::Tensor &tensor, int destination, int ta
     auto self =
         c10::make_intrusive<Transfer>(c10d::OpType::SEND, "stagewire:send", tensor, timeout);
     bool direct = isDense(tensor);
-    Loan::check(tensor, direct ? Loan::Use::Send : Loan::Use::Pack);
+    direct ? checkStorage(tensor) : check(checkUse(tensor, SW_USE_READ));
     at::Tensor dense = direct ? tensor : pack(tensor);
     sw_operation_t operation{1, destination, tag, describe(dense, false)};
     self->holdings_.addInput(dense);
     return {std::move(self), operation, std::move(dense)};
 }
 
-Transfer::Draft Transfer::receive(const at::Tensor &tensor, int source, int tag, Timeout timeout)
+Transfer::Draft Transfer::receive(const at::Tensor &tensor, int source, int tag, Timeout timeout,
+                                  bool postedLater)
 {
     auto self = c10::make_intrusive<Transfer>(source == SW_ANY_SOURCE ? c10d::OpType::RECVANYSOURCE
                                                                       : c10d::OpType::RECV,
                                               "stagewire:recv", tensor, timeout);
-    if (isSecondGreeting(tensor))
-        return receive(at::empty_like(tensor), source, tag, timeout);
-    retry::dropStaleHandles();
-    self->attempt_.joinBatch();
+    // Nothing reads the number that two of these receives share. Any other program's are refused.
+    if (tensor.numel() == 1 && StorageHold::covers(tensor) && askPython("is_schedule_greeting"))
+        return receive(at::empty_like(tensor), source, tag, timeout, postedLater);
     bool direct = isDense(tensor);
-    size_t index =
-        self->holdings_.addOutput(tensor, direct ? Loan::Use::Receive : Loan::Use::Unpack);
+    direct ? checkStorage(tensor) : check(checkUse(tensor, SW_USE_WRITE));
+    size_t index = self->holdings_.addOutput(tensor, direct ? SW_USE_RECEIVE : SW_USE_WRITE,
+                                             !direct || postedLater);
     at::Tensor dense = direct ? tensor : allocateDense(tensor.sizes(), tensor.options());
     if (!direct)
         self->holdings_.unpackFrom(index, dense, currentStreamOf(tensor));
@@ -71,39 +71,46 @@ void Transfer::post(sw_group_t *group, const Draft &draft)
     sw_request_t *request = nullptr;
     check((operation.sending ? sw_isend : sw_irecv)(group, &operation.tensor, operation.rank,
                                                     operation.tag, &request));
-    draft.work->adopt(group, request);
+    draft.work->adopt(request);
+    draft.work->checkRetry();
 }
 
 void Transfer::post(sw_group_t *group, const std::vector<Draft> &batch)
 {
     std::vector<sw_operation_t> operations(batch.size());
     std::vector<sw_request_t *> requests(batch.size());
-    for (size_t i = 0; i < batch.size(); i++) {
-        operations[i] = batch[i].operation;
-        if (operations[i].sending) // against the receives that were drafted after it
-            Loan::check(batch[i].dense, Loan::Use::Send);
-    }
+    std::ranges::transform(batch, operations.begin(), &Draft::operation);
     check(sw_post_batch(group, operations.data(), batch.size(), requests.data()));
     for (size_t i = 0; i < batch.size(); i++)
-        batch[i].work->adopt(group, requests[i]);
+        batch[i].work->adopt(requests[i]);
+    try {
+        for (const Draft &draft : batch)
+            draft.work->checkRetry();
+    } catch (...) {
+        for (const Draft &draft : batch)
+            draft.work->abandonIfDropped();
+        throw;
+    }
 }
 
-c10::intrusive_ptr<Transfer> Transfer::barrier(sw_group_t *group, Timeout timeout)
+c10::intrusive_ptr<Transfer> Transfer::barrier(sw_group_t *group, Timeout timeout, bool blocks)
 {
+    if (sw_group_has_suspended_collective(group))
+        refuseRetryBehindTraceback();
     auto self = c10::make_intrusive<Transfer>(c10d::OpType::BARRIER, "stagewire:barrier",
                                               at::Tensor(), timeout);
+    self->blocks_ = blocks;
     sw_request_t *request = nullptr;
     check(sw_ibarrier(group, &request));
-    self->adopt(group, request);
+    self->adopt(request);
     return self;
 }
 
 // A plain receive is not followed: its handle keeps the tensor until the caller asks.
-void Transfer::adopt(const sw_group_t *group, sw_request_t *request)
+void Transfer::adopt(sw_request_t *request)
 {
-    RequestWork::afterPosting(group, request,
-                              !isReceive() || holdings_.needsUnpacking() || !device_.is_cpu() ||
-                                  isObserved());
+    onPosted(request,
+             !isReceive() || holdings_.needsUnpacking() || !device_.is_cpu() || isObserved());
 }
 
 // ---- Ending ----
@@ -112,22 +119,22 @@ bool Transfer::onFailedWait(sw_status_t status, Timeout waited)
 {
     if (status == SW_ERR_TIMEOUT)
         announceTimeout(waited);
-    if (!retry::BlockingCall::isActive())
+    if (!blocks_ && !askPython("is_blocking_call"))
         return false;
     // If the others pass a barrier, so must we.
     bool passed = opType_ == c10d::OpType::BARRIER && status == SW_ERR_TIMEOUT &&
-                  !cancelAndClaim() && sw_request_status(request()) == SW_OK;
+                  !cancelAndConsume() && sw_request_status(request()) == SW_OK;
     if (!passed)
         abandon();
     return passed;
 }
 
-bool Transfer::cancelAndClaim()
+bool Transfer::cancelAndConsume()
 {
     bool withdrawn = cancel();
     if (withdrawn && hasEnded(request())) {
         settle();
-        claim();
+        consume();
     }
     return withdrawn;
 }

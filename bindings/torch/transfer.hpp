@@ -14,29 +14,33 @@ public:
         at::Tensor dense; // owns the operation's shape
     };
 
-    // `timeout` serves the waits that give none of their own.
+    // `timeout` serves the waits that give none of their own. A receive that is `postedLater`
+    // reserves its memory, so that nothing is packed from it meanwhile. A barrier that `blocks` has
+    // a handle that the program never sees.
     static Draft send(const at::Tensor &tensor, int destination, int tag, Timeout timeout);
-    static Draft receive(const at::Tensor &tensor, int source, int tag, Timeout timeout);
+    static Draft receive(const at::Tensor &tensor, int source, int tag, Timeout timeout,
+                         bool postedLater);
     static void post(sw_group_t *group, const Draft &draft);
     static void post(sw_group_t *group, const std::vector<Draft> &batch);
-    static c10::intrusive_ptr<Transfer> barrier(sw_group_t *group, Timeout timeout);
+    static c10::intrusive_ptr<Transfer> barrier(sw_group_t *group, Timeout timeout, bool blocks);
 
     Transfer(c10d::OpType type, const char *title, const at::Tensor &tensor, Timeout timeout);
 
     // As Request's, but one that is withdrawn needs no wait afterwards.
-    bool cancelAndClaim();
+    bool cancelAndConsume();
 
     int sourceRank() const override;
     std::vector<at::Tensor> result() override;
 
 private:
-    void adopt(const sw_group_t *group, sw_request_t *request);
+    void adopt(sw_request_t *request);
     bool isReceive() const
     {
         return opType_ == c10d::OpType::RECV || opType_ == c10d::OpType::RECVANYSOURCE;
     }
     bool onFailedWait(sw_status_t status, Timeout waited) override;
 
+    bool blocks_ = false;
     std::optional<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> result_;
 };
 

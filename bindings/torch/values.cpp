@@ -6,7 +6,7 @@
 
 #include <cstring>
 
-#include "loan.hpp"
+#include "errors.hpp"
 #include "tensors.hpp"
 
 namespace stagewire {
@@ -136,6 +136,9 @@ void Flattened::addObject(const py::tuple &parts)
 
 void Flattened::addBytes(sw_kind_t kind, py::object bytes)
 {
+    // The library checks this too, but each mention of a string is encoded anew before that.
+    if ((bytesHeld_ += PyBytes_GET_SIZE(bytes.ptr())) > SW_MAX_VALUE_BYTES)
+        fail("strings and bytes may total 1 GiB; send more as a tensor");
     addItem(kind).bytes = {PyBytes_AS_STRING(bytes.ptr()),
                            static_cast<size_t>(PyBytes_GET_SIZE(bytes.ptr()))};
     borrowed_.push_back(std::move(bytes));
@@ -158,7 +161,7 @@ void Flattened::addTensor(py::handle object)
     if (problem)
         throw py::type_error(c10::str("stagewire: ", place(), ": ", problem));
     if (forSending_)
-        Loan::check(tensor, isDense(tensor) ? Loan::Use::Send : Loan::Use::Pack);
+        check(checkUse(tensor, isDense(tensor) ? SW_USE_SEND : SW_USE_READ));
     tensors_.push_back(!forSending_ || isDense(tensor) ? tensor : pack(tensor));
     sw_item_t &item = addItem(SW_KIND_TENSOR);
     if (forSending_)

@@ -62,6 +62,7 @@ private:
     const char *name_;
     bool forSending_;
     int keysEntered_ = 0;
+    size_t bytesHeld_ = 0;
     py::handle mark_;
     std::vector<Step> path_;
     std::vector<sw_item_t, RecyclingAllocator<sw_item_t>> items_;

@@ -34,6 +34,7 @@ public:
         sequenceNumber_ = sequenceNumber;
     }
 
+    uint32_t group() const { return group_; }
     Timeout timeout() const { return timeout_; }
     uint64_t getSequencenumber() const override { return sequenceNumber_; }
     c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override;

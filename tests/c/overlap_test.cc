@@ -1,7 +1,11 @@
 // Pending transfers that share memory, against every link.
+#include <sys/mman.h>
+
 #include <algorithm>
+#include <csignal>
 #include <deque>
 #include <random>
+#include <thread>
 
 #include "job.h"
 
@@ -90,6 +94,53 @@ TEST_P(Overlap, TwoPendingReceivesAreRefusedAndNothingIsLost)
         EXPECT_OK(me.wait(first));
         EXPECT_OK(me.wait(me.irecv(buffer, me.peer, 5)));
         EXPECT_TRUE(buffer.holds(5));
+    });
+}
+
+// Whether another thread got the engine's lock between `copy`'s first touches of the two ends of
+// `memory`. Each touch raises a signal, which notes how often that thread has had the lock.
+bool letsOthersIn(const Rank &me, char *memory, size_t size, const std::function<void()> &copy)
+{
+    constexpr size_t kPage = 64 * kKiB; // a multiple of any page size
+    static std::atomic<int> turns, touches, turnsAtTouch[2];
+    touches = 0;
+    struct sigaction action{}, before{};
+    action.sa_flags = SA_SIGINFO;
+    action.sa_sigaction = [](int, siginfo_t *fault, void *) {
+        turnsAtTouch[touches++] = turns.load();
+        char *touched = static_cast<char *>(fault->si_addr);
+        mprotect(touched - reinterpret_cast<uintptr_t>(touched) % kPage, kPage,
+                 PROT_READ | PROT_WRITE);
+    };
+    sigaction(SIGSEGV, &action, &before);
+    std::jthread other([&](const std::stop_token &stop) {
+        while (!stop.stop_requested()) {
+            sw_group_check(me.group.get());
+            turns++;
+        }
+    });
+    for (char *end : {memory + kPage, memory + size - kPage})
+        mprotect(end - reinterpret_cast<uintptr_t>(end) % kPage, kPage, PROT_NONE);
+    copy();
+    sigaction(SIGSEGV, &before, nullptr);
+    return touches == 2 && turnsAtTouch[1] > turnsAtTouch[0] + 1;
+}
+
+TEST(LongCopies, OfASwapAndOfAMessageThatIsGivenBackLetOtherThreadsIn)
+{
+    Job{1, linkNamed("Default"), {{"STAGEWIRE_SEND_BUDGET", "0"}}}.run([](Rank &me) {
+        constexpr size_t kSize = 128 * kMiB;
+        Buffer &swapped = me.buffer(kSize, 1), &other = me.buffer(kSize);
+        auto *memory = static_cast<char *>(swapped.tensor.data);
+        Request send = me.isend(swapped, 0), receive;
+        EXPECT_TRUE(letsOthersIn(me, memory, kSize, [&] { receive = me.irecv(swapped, 0, 1); }));
+        EXPECT_OK(sw_request_abandon(receive.get()));
+        EXPECT_OK(me.wait(receive = me.irecv(swapped, 0)));
+        EXPECT_TRUE(letsOthersIn(me, memory, kSize, [&] { sw_request_abandon(receive.get()); }));
+        EXPECT_TRUE(letsOthersIn(me, static_cast<char *>(other.tensor.data), kSize,
+                                 [&] { receive = me.irecv(other, 0); }));
+        EXPECT_OK(sw_request_status(receive.get()));
+        EXPECT_TRUE(other.holds(1));
     });
 }
 

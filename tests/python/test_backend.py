@@ -208,6 +208,29 @@ def test_collectives(device):
         assert torch.cat(outputs).tolist() == [0, 1, 10, 11, 0, 10]
 
 
+@pytest.mark.parametrize(
+    "link",
+    [Link(), pytest.param(Link("cuda", {"STAGEWIRE_LINK": "tcp"}), marks=pytest.mark.gpu)],
+    ids=["cpu", "nccl"],
+)
+def test_each_group_has_its_own_batch(link):
+    @link.ranks(environment=as_own_host)
+    def _(me):
+        groups, tensors = [dist.new_group(), dist.new_group()], me.blank(2, 4)
+        if me.rank == 1:
+            dist.send(me.values(4, 4), 0, group=groups[1])
+            time.sleep(0.1)
+            dist.send(me.values(4), 0, group=groups[0])
+            return
+        with dist._coalescing_manager(groups[0], me.device, async_ops=True) as outer:
+            dist.irecv(tensors[0], 1, group=groups[0])
+            with dist._coalescing_manager(groups[1], me.device, async_ops=True) as inner:
+                dist.irecv(tensors[1], 1, group=groups[1])
+        inner.wait()
+        outer.wait()
+        me.check(tensors)
+
+
 def test_gathering_into_one_tensor_goes_by_counts_as_on_nccl(device):
     @device.ranks()
     def _(me):
@@ -331,6 +354,7 @@ def test_an_uncaught_exception_aborts_before_threads_are_joined(tmp_path):
     result = run(sys.executable, script, tmp_path, environment={"TORCH_FR_DUMP_ON_TIMEOUT": "0"})
     heard = dict(line.split(": ", 1) for line in result.stdout.splitlines())
     assert heard.pop("healthy") == "received"
+    assert heard.pop("printed") == "received"
     assert list(heard) == ["thread", "pool", "own-hook", "multiprocessing"]
     for error in heard.values():
         assert error.endswith("rank 1 aborted the group")

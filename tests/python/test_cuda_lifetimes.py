@@ -4,11 +4,17 @@ Each stream wait and each record_stream() in the shim has a case here or in test
 without it.
 """
 
+import contextlib
+import os
+import threading
+import time
+
 import pytest
+import simulated_gpu
 import stagewire
 import torch
 import torch.distributed as dist
-from harness import LARGE, SMALL, Link, eventually
+from harness import LARGE, SMALL, Link, as_own_host, eventually, on_a_shared_gpu, seconds
 
 pytestmark = pytest.mark.gpu
 HUGE = 16 * LARGE  # unpacking it takes longer than reading its last element
@@ -166,3 +172,96 @@ def test_unpacking_does_not_queue_behind_the_programs_other_streams():
         eventually(work.is_completed)
         assert not busy.query()
         me.check(target)
+
+
+@pytest.mark.parametrize("case", ["packed", "dropped"])
+def test_a_replay_sends_no_memory_that_its_capture_has_reused(case):
+    between_hosts = {"STAGEWIRE_LINK": "tcp", "STAGEWIRE_NCCL": "1"} if case == "packed" else {}
+
+    @Link("cuda", between_hosts).ranks(environment=as_own_host)
+    def _(me):
+        main, side = torch.cuda.Stream(), torch.cuda.Stream()
+        torch.cuda.set_stream(main)
+        count = 1 << 16
+        source, received = (torch.ones(size, device=me.device) for size in (2 * count, count))
+
+        def step():
+            if me.rank == 1:
+                dist.recv(received, 0)
+                return
+            sent = source[::2] if case == "packed" else source[:count] * 1
+            work = dist.isend(sent, 1) if case == "packed" else None
+            side.wait_stream(main)
+            with torch.cuda.stream(side):
+                (work or dist.isend(sent, 1)).wait()
+            del work, sent
+            torch.full((count,), -7.0, device=me.device)
+            main.wait_stream(side)
+
+        step()
+        torch.cuda.synchronize()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=main):
+            step()
+        for _ in range(10):
+            received.zero_()
+            graph.replay()
+            assert me.rank == 0 or (received == 1).all().item()
+        torch.cuda.synchronize()
+        me.meet()
+
+
+@pytest.mark.simulated
+def test_giving_a_message_back_from_a_stalled_gpu_holds_up_no_other_transfer():
+    @Link("cuda").ranks(limit=60)
+    def _(me):
+        if me.rank == 0:
+            me.meet()
+            dist.send(me.values(SMALL), 1)
+            torch.cuda.synchronize()
+            dist.recv(ping := torch.zeros(1), 1)
+            dist.send(ping, 1)
+            return
+
+        def ping_and_resume():
+            time.sleep(0.2)
+            dist.send(torch.ones(1), 0)
+            dist.recv(torch.ones(1), 0)
+            simulated_gpu.resume(me.device)
+
+        work = dist.irecv(me.blank(SMALL), 0)
+        with contextlib.suppress(stagewire.TimeoutError):
+            work.wait(seconds(0.01))
+        me.meet()
+        eventually(
+            lambda: (each := stagewire.counters(0)).bytes_received > each.pending_receives == 0
+        )
+        simulated_gpu.stall(me.device)
+        (pinging := threading.Thread(target=ping_and_resume)).start()
+        del work
+        pinging.join()
+        me.expect(SMALL, src=0)
+
+
+@pytest.mark.simulated
+def test_a_fault_before_a_result_is_copied_back_is_its_works_error():
+    @on_a_shared_gpu()
+    def _(me):
+        dist.all_reduce(tensor := me.values(SMALL))
+        if me.rank == 0:
+            me.meet()
+            dist.all_reduce(tensor)
+            me.meet()
+            return
+        torch.cuda.synchronize()
+        work = dist.all_reduce(tensor, async_op=True)
+        torch.cuda.synchronize()
+        simulated_gpu.stall(me.device)
+        me.meet()
+        time.sleep(0.5)
+        simulated_gpu.fault(me.device)
+        time.sleep(0.3)  # for the background thread to look first
+        with pytest.raises(RuntimeError, match="CUDA"):
+            work.wait()
+        me.meet()
+        os._exit(0)  # nothing can be freed on that GPU

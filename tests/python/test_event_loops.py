@@ -1,4 +1,4 @@
-"""An await, or a select on a wait queue, is a wait in reports and traces."""
+"""An await, or a select that a wait queue is told of, is a wait in reports and traces."""
 
 import asyncio
 import json
@@ -27,7 +27,8 @@ def by_await(handle):
 def by_select(handle):
     queue = stagewire.WaitQueue()
     queue.add(handle)
-    select.select([queue], [], [])
+    with queue.waiting():
+        select.select([queue], [], [])
     return queue.wait_any().wait()
 
 
@@ -36,7 +37,8 @@ def by_epoll(handle):
     with select.epoll() as poller:
         poller.register(queue, select.EPOLLIN)
         queue.add(handle)
-        poller.poll()
+        with queue.waiting():
+            poller.poll()
     return queue.wait_any().wait()
 
 
@@ -97,17 +99,17 @@ def test_the_trace_has_the_wait_and_not_the_work_before_it(traced, traces, wait)
         assert set(waits["peer"]) == {1}
 
 
-def test_handles_are_futures_for_wait_and_coroutines_for_create_task(cpu):
+def test_handles_are_futures_for_wait_and_can_be_made_tasks(cpu):
     async def receive():
         first, second, bad = (stagewire.irecv(1, tag=tag) for tag in range(3))
         assert await asyncio.wait({first, second}, timeout=0.02) == (set(), {first, second})
         with pytest.raises(asyncio.InvalidStateError):
             first.result()
-        await asyncio.create_task(stagewire.isend("go", 1))
+        await asyncio.ensure_future(stagewire.isend("go", 1))
         done, pending = await asyncio.wait([first, second], return_when=asyncio.FIRST_COMPLETED)
         assert [each.result() for each in done] == ["second"]
         (still,) = pending
-        tasks = [asyncio.create_task(still), asyncio.create_task(still)]
+        tasks = [asyncio.ensure_future(still), asyncio.ensure_future(still)]
         await asyncio.sleep(0)
         assert await asyncio.gather(stagewire.isend("go", 1), *tasks) == [None, "first", "first"]
         await asyncio.wait([bad], return_when=asyncio.FIRST_EXCEPTION)
@@ -125,7 +127,7 @@ def test_handles_are_futures_for_wait_and_coroutines_for_create_task(cpu):
 
 def test_a_cancelled_task_or_an_abandoned_asyncio_wait_loses_no_value(cpu):
     async def cancel(started):
-        task = asyncio.create_task(stagewire.irecv(0))
+        task = asyncio.ensure_future(stagewire.irecv(0))
         if started:
             await asyncio.sleep(0)
         task.cancel()

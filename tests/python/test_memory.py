@@ -189,7 +189,9 @@ def test_a_send_that_cannot_follow_a_pending_receive_names_both(device):
         ]:
             handle = irecv(target)
             for isend in send_to_self, send_value:
-                with pytest.raises(dist.DistBackendError, match=r"send float32\[.\].*recv into"):
+                with pytest.raises(
+                    dist.DistBackendError, match=r"send (CUDA )?float32\[.\].*recv into"
+                ):
                     isend(source)
             assert handle.cancel()
 
@@ -249,6 +251,20 @@ def test_a_cpu_storage_may_change_in_flight(cpu, isend, irecv, change):
             isend(me.values(9 * MIB))
             with pytest.raises(dist.DistBackendError, match="was freed, resized or"):
                 handle.wait()
+
+
+@CALLS
+def test_a_tensor_in_shared_memory_travels(cpu, isend, irecv):
+    @cpu.ranks(1, environment=cpu.budget(1))
+    def _(me):
+        sent, target = me.values(MIB).share_memory_(), me.blank(MIB).share_memory_()
+        handle = isend(sent)
+        irecv(target).wait()
+        handle.wait()
+        dist.all_reduce(target)
+        me.check(target)
+        assert sent.is_shared()
+        assert target.is_shared()
 
 
 @pytest.mark.gpu

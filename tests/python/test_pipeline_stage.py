@@ -334,7 +334,7 @@ def test_misuse_is_named(cpu):
             PipelineStage(Plain(), 0, 1, "cpu", dist.new_group(backend="gloo"))
         with (
             mock.patch.object(torch, "__version__", "2.99.0"),
-            pytest.raises(RuntimeError, match=r"private methods.* not with 2\.99\.0"),
+            pytest.warns(UserWarning, match=r"private methods.* not with 2\.99\.0"),
         ):
             PipelineStage(Plain(), 0, 1, "cpu")
         job = Job(me, "GPipe", input_args=torch.ones(1))  # as a program for torch's stage does

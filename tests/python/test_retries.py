@@ -19,6 +19,7 @@ import torch.distributed as dist
 from harness import MIB, eventually, press_ctrl_c, process_state, seconds
 
 SHORT = 0.02
+WITH_A_HANDLE = "dist.irecv", "batch", "queue"
 patience = seconds(40)  # the group's timeout, for the waits that are given one
 
 
@@ -95,8 +96,74 @@ def test_a_retry_gets_the_first_message(device, failure):
                 set_timeout(seconds(40))
                 me.meet()
                 me.meet()
+                if name in WITH_A_HANDLE:
+                    with pytest.raises(dist.DistBackendError, match="a traceback keeps"):
+                        receive()
+                else:
+                    me.check(receive(), 1)
+            if name in WITH_A_HANDLE:
+                gc.collect()  # pytest keeps the errors in a cycle
                 me.check(receive(), 1)
             me.check(receive(), 2)
+
+
+def test_a_handle_that_no_variable_holds_can_be_retried_in_the_handler(cpu):
+    def queue_of_one():
+        queue = stagewire.WaitQueue()
+        queue.add(stagewire.irecv(0))
+        return queue
+
+    @cpu.ranks(1)
+    def _(me):
+        for way in range(3):
+            try:
+                if way == 0:
+                    stagewire.irecv(0).wait(SHORT)
+                queue_of_one().wait_any(SHORT) if way == 1 else queue_of_one().wait_all(SHORT)
+            except stagewire.TimeoutError:
+                stagewire.send(way, 0)
+                assert stagewire.recv(0, timeout=20) == way
+
+
+def test_no_traceback_is_changed(cpu):
+    def train():
+        batch = 42  # noqa: F841
+        stagewire.irecv(0, tag=1).wait(0)
+
+    @cpu.ranks(1)
+    def _(me):
+        async def exchange():
+            await asyncio.gather(stagewire.isend(1, 0), stagewire.irecv(0))
+
+        asyncio.run(exchange())
+        try:
+            train()
+        except stagewire.TimeoutError as error:
+            dist.all_reduce(torch.ones(1))
+            stagewire.irecv(0, tag=2).cancel()
+            assert error.__traceback__.tb_next.tb_frame.f_locals == {"batch": 42}  # noqa: PT017
+
+
+def test_a_retry_that_is_posted_before_the_old_handle_goes_keeps_the_order(cpu):
+    @cpu.ranks(1)
+    def _(me):
+        for arrived in 0, 1, 2:
+            handle = stagewire.irecv(0)
+            with contextlib.suppress(stagewire.TimeoutError):
+                handle.wait(0)
+            for number in range(arrived):
+                stagewire.send(number, 0)
+            eventually(lambda: stagewire.counters(0).pending_receives == (arrived == 0))  # noqa: B023
+            handle = stagewire.irecv(0)
+            for number in range(arrived, 2):
+                stagewire.send(number, 0)
+            if arrived == 2:
+                with pytest.raises(dist.DistBackendError, match="took the message after"):
+                    handle.wait()
+                del handle
+                gc.collect()  # pytest keeps the error in a cycle
+                handle = stagewire.irecv(0)
+            assert [handle.wait(), stagewire.recv(0)] == [0, 1]
 
 
 def test_a_blocking_receive_that_failed_writes_nothing_later(link):
@@ -121,32 +188,106 @@ def test_a_blocking_receive_that_failed_writes_nothing_later(link):
         assert "timed out" in str(kept.value) + str(kept_too.value)
 
 
-def test_a_batch_that_failed_at_its_first_wait_can_be_retried_whole(device):
+@pytest.mark.parametrize("cancels", [True, False])
+def test_a_batch_that_failed_at_its_first_wait_is_retried_whole_or_refused(device, cancels):
     @device.ranks()
     def _(me):
         def attempt(timeout):
             tensors = [me.blank(4) for _ in range(3)]
             batch = [dist.P2POp(dist.irecv, each, 0, tag=i % 2) for i, each in enumerate(tensors)]
             handles = [*dist.batch_isend_irecv(batch), stagewire.irecv(0)]
-            return tensors, [handle.wait(seconds(timeout)) for handle in handles][-1]
+            try:
+                return tensors, [handle.wait(seconds(timeout)) for handle in handles][-1]
+            except stagewire.TimeoutError:
+                assert not cancels or all(handle.cancel() for handle in handles)
 
         if me.rank == 0:
-            dist.send(me.values(4, 1), 1, tag=1)
+            me.meet()
+            for seed in 0, 1, 2, 3:
+                dist.send(me.values(4, seed), 1, tag=int(seed == 1))
             stagewire.send("value", 1)
             me.meet()
-            for seed in 0, 2, 3:
-                dist.send(me.values(4, seed), 1)
             return
-        with pytest.raises(stagewire.TimeoutError):
-            attempt(0.2)
+        assert attempt(SHORT) is None
         me.meet()
+        me.meet()
+        if not cancels:
+            retries = (
+                lambda: dist.irecv(me.blank(4), 0),
+                lambda: dist.irecv(me.blank(4), tag=1),
+                lambda: stagewire.irecv(0),
+            )
+            for retry in retries * 2:
+                with pytest.raises(dist.DistBackendError, match="would skip its message"):
+                    retry()
+            return
         tensors, value = attempt(20)
         assert value == "value"
         for seed, tensor in enumerate(tensors):
             me.check(tensor, seed)
-        forgotten = me.blank(4)  # with no failure in its batch, dropping it cancels nothing
+        forgotten = me.blank(4)  # with no failure since its post, dropping it cancels nothing
         dist.irecv(forgotten, 0)
         eventually(lambda: forgotten[3] == 6)
+
+
+def test_a_batch_with_one_handle_has_one_timeout_and_is_retried_whole(cpu):
+    def attempt(tensors, timeout):
+        with dist._coalescing_manager(device=torch.device("cpu"), async_ops=True) as batch:
+            for tag, tensor in enumerate(tensors):
+                dist.irecv(tensor, 0, tag=tag)
+        with contextlib.suppress(stagewire.TimeoutError):
+            return batch.works[0].wait(seconds(timeout))
+
+    @cpu.ranks()
+    def _(me):
+        if me.rank == 0:
+            for seed in range(2):
+                me.meet()
+                for tag in range(3):
+                    time.sleep(0.3 * seed)  # each alone is well within the timeout
+                    dist.send(me.values(4, tag), 1, tag=tag)
+            return
+        assert not attempt(me.blank(3, 4), SHORT)
+        me.meet()
+        assert attempt(tensors := me.blank(3, 4), 20)
+        for tag, tensor in enumerate(tensors):
+            me.check(tensor, tag)
+        me.meet()
+        assert not attempt(tensors, 0.5)
+        dist.recv(me.blank(4), 0, tag=2)
+
+
+def test_what_the_program_has_written_over_is_never_delivered_again(cpu):
+    @cpu.ranks(1)
+    def _(me):
+        def send(*numbers):
+            for number in numbers:
+                dist.group.WORLD.send([torch.tensor([number])], 0, 0).wait()
+
+        def receive():
+            dist.irecv(tensor := torch.tensor([0])).wait()
+            return tensor.item()
+
+        listener, tensor = dist.irecv(torch.zeros(1), tag=9), torch.tensor([0])
+        unread = dist.irecv(tensor)
+        send(1, 2, 3)
+        assert receive() == 2
+        tensor += 100
+        with contextlib.suppress(stagewire.TimeoutError):
+            listener.wait(seconds(0.001))
+        del unread
+        assert receive() == 3
+
+        failed = dist.irecv(tensor)
+        with contextlib.suppress(stagewire.TimeoutError):
+            failed.wait(seconds(0.001))
+        send(4, 5)
+        eventually(lambda: tensor == 4)
+        tensor += 100
+        del failed
+        with pytest.raises(dist.DistBackendError, match="given up too late"):
+            receive()
+        assert receive() == 5
 
 
 def test_what_was_polled_is_not_given_back_with_its_batch(cpu):
@@ -279,6 +420,32 @@ def test_a_saved_error_does_not_keep_a_cancelled_await_nor_end_its_task(cpu):
         assert asyncio.run(main()) == ([1, 2], "resumed")
 
 
+def test_a_cancelled_await_gives_way_only_to_a_new_receive_on_its_route(cpu):
+    @cpu.ranks(1)
+    def _(me):
+        (stage,) = stagewire.Pipeline(ring=True).stages
+
+        async def main():
+            kept = [
+                stagewire.irecv(0),
+                stagewire.irecv(0, tag=1),
+                stage.recv_forward(async_op=True),
+            ]
+            for handle in kept:
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(handle, SHORT)
+            stagewire.send("first", 0)
+            stagewire.send("other", 0, tag=1)
+            stage.send_forward("forward")
+            assert [stagewire.recv(0), stage.recv_forward()] == ["first", "forward"]
+            assert await kept[1] == "other"
+            for handle in kept[::2]:
+                with pytest.raises(dist.DistBackendError, match=r"given up|withdrew"):
+                    await handle
+
+        asyncio.run(main())
+
+
 def test_cancelled_awaits_leave_nothing_behind(cpu):
     @cpu.ranks(1)
     def _(me):
@@ -341,7 +508,8 @@ def test_a_retried_send_does_not_arrive_twice(device):
             if me.rank == 1:
                 me.meet()
                 me.check(receive(), 1)
-                me.check(receive(), 2)
+                me.meet()
+                assert stagewire.counters(0).unreceived_messages == 0
                 me.meet()
                 continue
             first = me.values(MIB, 1)
@@ -350,10 +518,36 @@ def test_a_retried_send_does_not_arrive_twice(device):
                 send(first)
             set_timeout(seconds(40))
             me.meet()
-            with pytest.raises(dist.DistBackendError, match="will still arrive"):
-                send(first)
-            send(me.values(MIB, 2))
+            for _ in range(3):
+                with pytest.raises(dist.DistBackendError, match="will still arrive"):
+                    send(first)
             me.meet()
+            me.meet()
+
+
+@pytest.mark.parametrize("isend", [dist.isend, stagewire.isend], ids=["torch", "value"])
+def test_no_send_follows_one_whose_wait_failed_until_that_is_waited_for(cpu, isend):
+    @cpu.ranks(environment=cpu.budget(1))
+    def _(me):
+        if me.rank == 1:
+            for seed in range(2):
+                me.meet()
+                me.expect(MIB, seed) if isend is dist.isend else me.check(stagewire.recv(), seed)
+            me.meet()
+            return
+        for seed, kept in enumerate([True, False]):
+            handle = isend(me.values(MIB, seed), 1)
+            with contextlib.suppress(stagewire.TimeoutError):
+                handle.wait(seconds(SHORT))
+            with pytest.raises(dist.DistBackendError, match="First wait for that again"):
+                isend(me.values(1), 1)
+            me.meet()
+            if kept:
+                handle.wait()
+        del handle
+        me.meet()
+        with pytest.raises(dist.DistBackendError, match="Use another tag"):
+            isend(me.values(1), 1)
 
 
 def test_a_verb_that_had_sent_is_finished_by_its_receive(cpu):
@@ -421,6 +615,24 @@ def test_the_longest_timedelta_waits(cpu):
 
 
 # ---- Barriers ----
+
+
+@pytest.mark.parametrize("name", ["barrier", "all_reduce"])
+def test_a_retry_cannot_pass_a_barrier_or_collective_that_a_traceback_keeps(cpu, name):
+    def attempt(timeout):
+        arguments = [torch.ones(1)] * (name == "all_reduce")
+        work = getattr(dist, name)(*arguments, async_op=True)
+        work.wait(seconds(timeout))
+
+    @cpu.ranks()
+    def _(me):
+        if me.rank == 0:
+            try:
+                attempt(SHORT)
+            except stagewire.TimeoutError:
+                with pytest.raises(dist.DistBackendError, match="a traceback keeps"):
+                    attempt(SHORT)
+        me.meet()
 
 
 def test_a_retried_barrier_lets_nobody_through_early(cpu, tmp_path):

@@ -5,6 +5,7 @@ import collections
 import dataclasses
 import enum
 import random
+import resource
 import select
 import struct
 import time
@@ -14,7 +15,7 @@ import pytest
 import stagewire
 import torch
 import torch.distributed as dist
-from harness import LARGE, SMALL, eventually
+from harness import LARGE, MIB, SMALL, eventually
 from torch.multiprocessing.reductions import StorageWeakRef
 
 Point = collections.namedtuple("Point", "x y")
@@ -220,6 +221,16 @@ def test_what_cannot_travel_is_refused_at_the_sender_with_its_place(cpu):
                 stagewire.send(value, 0)
         stagewire.send(deepest, 0)
         assert stagewire.recv(0) == deepest
+
+
+def test_text_past_the_limit_is_refused_before_it_is_all_encoded(cpu):
+    @cpu.ranks(1)
+    def _(me):
+        with open("/proc/self/statm") as sizes:
+            room = int(sizes.read().split()[0]) * resource.getpagesize() + 2048 * MIB
+        resource.setrlimit(resource.RLIMIT_AS, (room, room))
+        with pytest.raises(RuntimeError, match="1 GiB"):
+            stagewire.isend(["é" * (MIB // 2)] * 50_000, 0)
 
 
 def test_out_fills_existing_tensors_in_any_key_order(link):

@@ -1,7 +1,8 @@
-/* Driver calls that can wait for the GPU: pinning, mapping and freeing staging memory.
+/* Driver calls that can wait for the GPU: pinning, mapping and freeing staging memory, and
+ * copying from pageable memory.
  *
  * Under the lock, one that waited for a stuck kernel would keep us from aborting that kernel. Each
- * gets a thread, so that it holds up no other either. They come only as that memory grows or goes.
+ * gets a thread, so that it holds up no other either. All are rare.
  */
 #pragma once
 

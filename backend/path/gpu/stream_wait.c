@@ -30,8 +30,8 @@ static sw_status_t refuse_capture(stream_wait_t one)
         return SW_OK;
     const sw_gpu_t *gpu = sw_gpu_transfer(request)->gpu;
     sw_status_t status = sw_gpu_refuse_capture(gpu, one.stream);
-    if (status == SW_OK && request->whole &&
-        request->stream != one.stream) /* that follows its copy too */
+    /* A part's copy is queued beside the stream of its post, so that must not be capturing. */
+    if (status == SW_OK && request->whole && request->stream != one.stream)
         status = sw_gpu_refuse_capture(gpu, request->stream);
     return status;
 }
@@ -44,8 +44,8 @@ static sw_status_t queue_copy(stream_wait_t one)
         return request->path->capture_wait(request, one.stream);
     const sw_gpu_transfer_t *transfer = sw_gpu_transfer(request);
     if (transfer && transfer->queued)
-        return SW_OK;
-    if (!transfer || !transfer->ops->queue_on || transfer->paused || request->claim.blocker)
+        return transfer->uploading ? SW_PENDING : SW_OK;
+    if (!transfer || !transfer->ops->queue_on || request->claim.blocker)
         return SW_PENDING;
     sw_request_hold(request);
     /* A compound's parts may be on several GPUs, and a copy needs a stream of its own GPU. */

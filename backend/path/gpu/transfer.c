@@ -83,7 +83,7 @@ bool sw_gpu_is_ready(sw_request_t *request)
 {
     /* An event with an error counts as passed: the copy that follows reports the error. */
     sw_gpu_transfer_t *transfer = sw_gpu_transfer(request);
-    if (request->claim.blocker || transfer->paused || sw_gpu_may_block())
+    if (request->claim.blocker || sw_gpu_may_block())
         return false;
     transfer->ready = transfer->ready || sw_event_test(transfer->event) != SW_PENDING;
     return transfer->ready;
@@ -175,8 +175,8 @@ void sw_gpu_activate(sw_request_t *request)
 void sw_gpu_mark_queued(sw_request_t *request)
 {
     sw_gpu_transfer(request)->queued = true;
-    sw_list_remove(
-        &sw_gpu_transfer(request)->in_polled); /* keeps the list in the order of the events */
+    /* Moving it to the end keeps the list in the order of the events. */
+    sw_list_remove(&sw_gpu_transfer(request)->in_polled);
     sw_gpu_activate(request);
 }
 

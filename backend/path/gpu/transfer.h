@@ -2,6 +2,7 @@
 #pragma once
 
 #include "path/gpu/gpu_wait.h"
+#include "path/gpu/offload.h"
 
 /* What such a path adds to sw_path_ops_t. */
 typedef struct sw_gpu_ops {
@@ -29,9 +30,10 @@ typedef struct sw_gpu_transfer {
     bool ready;          /* the work before the post has finished */
     bool copying;        /* a queued copy may still touch the tensor */
     bool queued;         /* the last copy is queued */
-    bool paused;         /* it is being withdrawn, so no further copy may be */
     sw_list_t shipments; /* pieces that the host has yet to send on, once they are copied */
     sw_gpu_wait_t wait;
+    char *uploading; /* host memory that a thread is copying to the tensor, or NULL */
+    sw_offload_t upload;
 } sw_gpu_transfer_t;
 
 /* NULL unless the request is prepared on a GPU's path, and has not ended. */

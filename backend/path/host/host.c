@@ -34,10 +34,10 @@ static bool describe(sw_group_t *group, int rank, sw_text_t *text)
     return true;
 }
 
-static bool read_back(sw_message_t *message, const sw_request_t *receive)
+static sw_status_t copy_out(const sw_request_t *receive, void *to)
 {
-    sw_copy(message->held, receive->data, receive->layout.size);
-    return true;
+    sw_copy(to, receive->data, receive->layout.size);
+    return SW_OK;
 }
 
 const sw_path_ops_t sw_host_path = {
@@ -55,6 +55,8 @@ const sw_path_ops_t sw_host_path = {
     .unblock = sw_host_unblock,
     .send_from_copy = sw_host_send_from_copy,
     .withdraw = sw_host_withdraw,
+    .rewind = sw_host_rewind,
     .unmatch = sw_host_unmatch,
-    .read_back = read_back,
+    .copy_out = copy_out,
+    .redeliver = sw_host_redeliver,
 };

@@ -7,7 +7,6 @@
 
 #include <string.h>
 
-enum { SLICE = 512 << 10 };             /* bytes copied in one step */
 enum { LARGER_THAN_CACHES = 16 << 20 }; /* with its source, it fills a typical last-level cache */
 
 static void copy_slice(sw_task_t *task);
@@ -56,7 +55,7 @@ static bool add_arrived(sw_message_t *message, size_t size, sw_path_t path)
 static void pull_slice(sw_message_t *message)
 {
     sw_peer_t *peer = message->header.peer;
-    size_t size = SW_MIN(SLICE, message->header.layout.size - message->arrived);
+    size_t size = SW_MIN(SW_SLICE, message->header.layout.size - message->arrived);
     if (!should_pull(message) ||
         !peer->link.transport->read(&peer->link, &message->offer.loan, message->offer.id,
                                     message->arrived, next_destination(message), size))
@@ -76,7 +75,7 @@ static void copy_part(const sw_message_t *message, void *to, const void *from, s
 
 static void deliver_held_slice(sw_message_t *message)
 {
-    size_t at = message->held_delivered, size = SW_MIN(SLICE, message->held_end - at);
+    size_t at = message->held_delivered, size = SW_MIN(SW_SLICE, message->held_end - at);
     copy_part(message, message->request->data + at, message->held + at, size);
     message->held_delivered += size;
 }
@@ -112,27 +111,47 @@ void sw_host_matched(sw_request_t *request, sw_message_t *message)
 {
     (void)request;
     message->held_end = message->arrived;
-    /* One that was given back is copied whole, or retries with a short timeout would never get it.
-     */
-    while (message->held_delivered < message->held_end &&
-           (message->held_end <= SLICE || message->given_back))
+    if (message->held_end > 0 && message->held_end <= SW_SLICE)
         deliver_held_slice(message);
     if (message->flow == SW_FLOW_NONE && !is_delivered(message) && message->offer.id)
         sw_host_fetch(message);
     settle(message);
 }
 
+/* Bytes that went straight to the tensor are copied to the message's buffer, while more arrive. */
+sw_status_t sw_host_rewind(sw_request_t *request, int64_t since)
+{
+    (void)since;
+    sw_message_t *message = request->receive.message;
+    if (!message)
+        return SW_OK;
+    if (!sw_message_make_room(message))
+        return SW_ERR_NO_MEMORY;
+    size_t at = message->held_end, size = SW_MIN(SW_SLICE, message->arrived - at);
+    memcpy(message->held + at, request->data + at, size);
+    message->held_end += size;
+    if (message->held_delivered == at)
+        message->held_delivered += size;
+    return message->held_end == message->arrived ? SW_OK : SW_PENDING;
+}
+
 bool sw_host_unmatch(sw_request_t *request)
 {
     sw_message_t *message = request->receive.message;
-    if (!sw_message_make_room(message))
-        return false;
-    memcpy(message->held + message->held_end, request->data + message->held_end,
-           message->arrived - message->held_end);
     message->held_end = message->held_delivered = 0;
     sw_message_unmatch(message);
     settle(message);
     return true;
+}
+
+void sw_host_redeliver(sw_request_t *request)
+{
+    for (sw_message_t *message;
+         (message = request->receive.message) && message->held_delivered < message->held_end;
+         sw_engine_let_others_in()) {
+        deliver_held_slice(message);
+        settle(message);
+    }
 }
 
 /* NULL if the message is gone, or these bytes were not asked for. */

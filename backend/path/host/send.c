@@ -115,8 +115,8 @@ sw_status_t sw_host_send(sw_request_t *request)
     sw_request_begin(request);
     sw_budget_charge(peer, &request->layout);
     if (request->claim.blocker) {
-        sw_send_announce(request, 0,
-                         false); /* its bytes must wait, but it keeps its place in order */
+        /* Its bytes must wait for an earlier receive, but its envelope keeps its place. */
+        sw_send_announce(request, 0, false);
     } else if (request->layout.size > SW_INLINE_MAX) {
         sw_doorbell_expect_caller(sw_engine.endpoint.doorbell);
         sw_send_announce(request, 0, lend);
@@ -158,12 +158,23 @@ void sw_host_unblock(sw_request_t *request)
 
 bool sw_host_send_from_copy(sw_request_t *request)
 {
-    char *copy = sw_buffer_new(request->layout.size);
+    size_t size = request->layout.size;
+    char *copy = sw_buffer_new(size);
     if (!copy)
         return false;
-    request->data = memcpy(copy, request->data, request->layout.size);
+    /* Once its claim has gone, the send has ended or has a copy, and the tensor may be freed. */
+    for (size_t at = 0; at < size && request->claim.order; at += SW_SLICE) {
+        memcpy(copy + at, request->data + at, SW_MIN(SW_SLICE, size - at));
+        if (at + SW_SLICE < size)
+            sw_engine_let_others_in();
+    }
+    if (!request->claim.order) {
+        sw_buffer_free(copy);
+        return true;
+    }
+    request->data = copy;
     request->owns_data = true;
-    atomic_store(&request->send.guard, 0); /* a receiver that was reading it asks for the rest */
+    sw_send_revoke_reads(request); /* a receiver that was reading it asks for the rest */
     sw_peer_repoint(sw_request_peer(request), &request->send.source, copy);
     return true;
 }

@@ -32,10 +32,10 @@ static bool can_drain(sw_request_t *request, const sw_piece_t *piece)
     sw_status_t status = sw_inbox_attach(piece->inbox, transfer->gpu, &piece->slot);
     if (status == SW_OK && !sw_arena_is_filled(&piece->inbox->arena, &piece->slot))
         status = check_sender(request);
+    /* The inbox must stay mapped until the request's copies have finished. */
     if (status > SW_PENDING)
         sw_request_fail(request, status);
-    else if (!sw_staged(request)
-                  ->inbox) /* it must stay mapped until the request's copies have finished */
+    else if (!sw_staged(request)->inbox)
         sw_staged(request)->inbox = sw_inbox_hold(piece->inbox);
     return status == SW_OK;
 }
@@ -70,8 +70,10 @@ static bool drain_first_piece(sw_request_t *request, void *stream)
 void sw_staged_receive_pieces(sw_request_t *request)
 {
     sw_message_t *message = request->receive.message;
-    if (!sw_staged_deliver_held(request))
+    if (message->held) {
+        sw_staged_upload_if_ready(request);
         return;
+    }
     for (const sw_piece_t *piece; (piece = sw_pieces_first(message));) {
         if (!can_drain(request, piece) || !sw_arena_is_filled(&piece->inbox->arena, &piece->slot) ||
             !sw_gpu_is_ready(request) ||
@@ -88,9 +90,8 @@ static void drain_landed_pieces(sw_request_t *request, void *stream)
 {
     const sw_piece_t *piece;
     SW_USE_CONTEXT(sw_gpu_transfer(request)->gpu);
-    do
-        sw_gpu_transfer(request)->ready =
-            false; /* the side stream must not queue behind the caller's work */
+    do /* clearing `ready` keeps the side stream from queueing behind the caller's work */
+        sw_gpu_transfer(request)->ready = false;
     while (drain_first_piece(request, stream) &&
            (piece = sw_pieces_first(request->receive.message)) && can_drain(request, piece));
 }
@@ -99,9 +100,7 @@ void sw_staged_receive_on(sw_request_t *request, void *stream, int64_t timeout_m
 {
     sw_gpu_transfer_t *transfer = sw_gpu_transfer(request);
     const sw_message_t *message = request->receive.message;
-    const sw_piece_t *piece = message && sw_gpu_transfer(request)->done >= message->held_end
-                                  ? sw_pieces_first(message)
-                                  : NULL;
+    const sw_piece_t *piece = message ? sw_pieces_first(message) : NULL;
     if (!piece || !can_drain(request, piece))
         return;
     if (sw_staging_is_mirrored(piece->inbox->peer)) {
@@ -123,11 +122,4 @@ void sw_staged_receive_on(sw_request_t *request, void *stream, int64_t timeout_m
     SW_USE_CONTEXT(transfer->gpu);
     drain_first_piece(request, sw_gpu_stream_beside(request, stream));
     sw_gpu_join(request, stream);
-}
-
-void sw_staged_matched(sw_request_t *request, sw_message_t *message)
-{
-    sw_gpu_activate(request);
-    if (message->given_back)
-        sw_staged_take_given_back(request);
 }

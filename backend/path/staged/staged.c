@@ -55,6 +55,8 @@ static bool frames_have_left(sw_request_t *request)
 static void advance(sw_request_t *request)
 {
     sw_gpu_transfer_t *transfer = sw_gpu_transfer(request);
+    if (transfer->uploading)
+        return;
     sw_staged_ship(request);
     if (!transfer->queued) {
         (request->kind == SW_SEND ? sw_staged_send_pieces : sw_staged_receive_pieces)(request);
@@ -67,6 +69,12 @@ static void advance(sw_request_t *request)
         sw_gpu_note_progress();
         sw_request_complete(request);
     }
+}
+
+static void matched(sw_request_t *request, sw_message_t *message)
+{
+    (void)message;
+    sw_gpu_activate(request);
 }
 
 static void queue_on(sw_request_t *request, void *stream, int64_t timeout_ms)
@@ -150,7 +158,7 @@ const sw_path_ops_t sw_staged_path = {
     .explain = explain,
     .describe = describe,
     .send = sw_staged_send,
-    .matched = sw_staged_matched,
+    .matched = matched,
     .select = select_parts,
     .prepare = prepare,
     .release = release,
@@ -160,7 +168,8 @@ const sw_path_ops_t sw_staged_path = {
     .withdraw = sw_staged_drop_shipments,
     .complete_later = sw_gpu_mark_queued,
     .drop_payload = sw_pieces_discard,
-    .pause = sw_staged_pause,
+    .rewind = sw_staged_rewind,
     .unmatch = sw_staged_unmatch,
-    .read_back = sw_staged_read_back,
+    .copy_out = sw_staged_copy_out,
+    .redeliver = sw_staged_redeliver,
 };

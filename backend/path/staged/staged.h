@@ -21,19 +21,17 @@ void sw_staged_drop_shipments(sw_request_t *request);
 
 /* ---- receive.c ---- */
 
-void sw_staged_matched(sw_request_t *request, sw_message_t *message);
 /* Drain the pieces that are ready, on the side stream; or beside a caller's, where the copy may
  * wait for them. */
 void sw_staged_receive_pieces(sw_request_t *request);
 void sw_staged_receive_on(sw_request_t *request, void *stream, int64_t timeout_ms);
 
-/* ---- salvage.c ---- */
+/* ---- give_back.c ---- */
 
-bool sw_staged_pause(sw_request_t *request, bool paused);
+sw_status_t sw_staged_rewind(sw_request_t *request, int64_t since);
 bool sw_staged_unmatch(sw_request_t *request);
-bool sw_staged_read_back(sw_message_t *message, const sw_request_t *receive);
-/* For the receive that gets such a message: copy what is held, if its GPU is ready. True if the
- * request has pieces to drain next. Otherwise it may have been freed. Inside SW_ENTER_GPU(). */
-bool sw_staged_deliver_held(sw_request_t *request);
-/* The same as it is matched, giving the GPU a moment. The request may complete. */
-void sw_staged_take_given_back(sw_request_t *request);
+sw_status_t sw_staged_copy_out(const sw_request_t *receive, void *to);
+void sw_staged_redeliver(sw_request_t *request);
+/* For a receive whose message waits in host memory: have a thread copy it, once the work before
+ * the post has finished. Inside SW_ENTER_GPU(). The request may complete. */
+void sw_staged_upload_if_ready(sw_request_t *request);

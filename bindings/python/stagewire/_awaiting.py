@@ -1,19 +1,29 @@
-"""What asyncio asks of a handle: to be awaited, to be watched as a future, or to be a task."""
+"""What asyncio asks of a handle: to be awaited, or to be watched as a future."""
 
 import asyncio
 import contextlib
-import functools
-import sys
-from collections.abc import Callable, Generator
+import weakref
+from collections.abc import Callable, Generator, Hashable
 from typing import Any
 
-from stagewire import _shim
+# Handles whose last await was cancelled, by id. A task's traceback keeps such a handle for as long
+# as the task lives, so a retry cannot count on its being dropped.
+cancelled: dict[int, "weakref.ref[Awaitable]"] = {}
+
+
+def withdraw_cancelled(route: Hashable) -> None:
+    """Before a receive on that route, which takes the place of the cancelled ones."""
+    for key, reference in list(cancelled.items()):
+        if (handle := reference()) and route in handle._routes and cancelled.pop(key, None):
+            handle._exchange.abandon()
 
 
 class Awaitable:
     """A base of Handle."""
 
     _exchange: Any
+    _routes: tuple[Hashable, ...]  # on which it receives
+    _awaiters = 0
     wait: Callable[..., Any]
     is_completed: Callable[..., bool]
 
@@ -28,29 +38,37 @@ class Awaitable:
         return int(self._exchange.begin_await(notify))
 
     def __await__(self) -> Generator[Any, None, Any]:
+        key = id(self)
+        cancelled.pop(key, None)
         if self.is_completed():
             return self.wait()
         done = asyncio.Event()
         ticket = self._call_when_ended(done.set)
+        self._awaiters += 1
         try:
             yield from done.wait().__await__()
-        except BaseException as error:
-            self._exchange._give_up()
-            _shim.load().note_failure(error)
+        except BaseException:
+            if self._awaiters == 1:
+                self._exchange._give_up(False)
+                cancelled[key] = weakref.ref(self, lambda _: cancelled.pop(key, None))
             raise
         finally:
+            self._awaiters -= 1
             self._exchange.end_await(ticket)
         return self.wait()
 
     @property
     def _asyncio_future_blocking(self) -> None:
-        """asyncio.isfuture() reads this before a task is made, which may then never start."""
-        self._exchange.doubt()
+        """asyncio.isfuture() reads this before it makes a task of the handle.
+
+        A task that is cancelled before its first step never calls __await__().
+        """
+        self._exchange._abandon_if_dropped()
 
     # ---- As a future, for asyncio.wait() ----
 
     def add_done_callback(self, callback: Callable[[Any], object]) -> None:
-        self._exchange.doubt()  # so that dropping it unread loses no value
+        self._exchange._abandon_if_dropped()  # asyncio.wait() does not say that it timed out
         tickets = vars(self).setdefault("_tickets", {})
 
         def call() -> None:
@@ -84,58 +102,3 @@ class Awaitable:
         except RuntimeError as error:
             return error
         return None
-
-    # ---- As a coroutine, for create_task() ----
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """create_task() takes only coroutines, and asyncio.wait() refuses them. Both go by type.
-
-        So a handle turns into a coroutine at the moment when create_task() asks whether it is one.
-        """
-        asker = sys._getframe().f_back
-        caller = asker and asker.f_code is asyncio.iscoroutine.__code__ and asker.f_back
-        if caller and caller.f_code.co_name == "create_task" and not hasattr(self, "throw"):
-            self._exchange.doubt()
-            cls: type = type(self)
-            vars(object)["__class__"].__set__(self, _coroutine_class(cls))
-        return type(self)
-
-
-class _Dropped:
-    def __getattr__(self, name: str) -> Any:
-        raise RuntimeError("stagewire: this handle's task was cancelled, which withdrew it")
-
-
-class _Coroutine(Awaitable):
-    """Each task that runs the handle has an __await__() of its own."""
-
-    def _step(self, step: Callable[[Any], Any]) -> Any:
-        running, task = vars(self).setdefault("_running", {}), asyncio.current_task()
-        steps = running.pop(task, None) or self.__await__()
-        awaited = step(steps)
-        running[task] = steps
-        return awaited
-
-    def send(self, value: None) -> Any:
-        return self._step(next)
-
-    def throw(self, *error: Any) -> Any:
-        try:
-            return self._step(lambda steps: steps.throw(*error))
-        except asyncio.CancelledError as cancelled:
-            # The task would keep the handle, and with it the receive's place in line.
-            if not vars(self)["_running"]:
-                self._exchange._give_up()
-                self._exchange = _Dropped()
-                _shim.load().note_failure(cancelled)
-            raise
-
-    def close(self) -> None:
-        for steps in vars(self).pop("_running", {}).values():
-            steps.close()
-
-
-@functools.cache
-def _coroutine_class(cls: type) -> type:
-    return type(cls.__name__, (cls, _Coroutine), {"__module__": cls.__module__})

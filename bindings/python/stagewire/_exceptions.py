@@ -1,12 +1,21 @@
 """The errors that transfers raise. The shim makes them."""
 
+import weakref
+
 from torch.distributed import DistBackendError
+
+# Their tracebacks may keep the handles that were waited for; see _retries.py.
+timeouts: weakref.WeakSet[BaseException] = weakref.WeakSet()
 
 
 class TimeoutError(DistBackendError):
     """A wait outlasted its timeout."""
 
     __module__ = "stagewire"
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*arguments)
+        timeouts.add(self)
 
 
 class MismatchError(DistBackendError):

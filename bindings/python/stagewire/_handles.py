@@ -1,16 +1,17 @@
 """Handles of values in flight, and queues that wait for several handles."""
 
+import contextlib
 import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
-from stagewire import _shim, _types
-from stagewire._awaiting import Awaitable
+from stagewire import _exceptions, _shim, _types
+from stagewire._awaiting import Awaitable, cancelled
 from stagewire._compiling import not_compiled
 from stagewire._groups import Group
 
@@ -55,8 +56,10 @@ class Handle(Awaitable):
         exchange: Any,
         group: Group,
         object_maker: Callable[[], _types.ObjectMaker] = lambda: _types.make_object,
+        routes: tuple[Hashable, ...] = (),
     ) -> None:
         self._exchange = exchange
+        self._routes = routes
         self._group = group
         self._object_maker = object_maker  # a wait that is repeated after an error starts afresh
         self._values: list[Any] | None = None
@@ -68,8 +71,14 @@ class Handle(Awaitable):
         `timeout` is in seconds, and defaults to the group's. After it expires the transfer is still
         posted. CUDA tensors are ready for work on the current stream.
         """
+        if cancelled:
+            cancelled.pop(id(self), None)
         make_object = self._object_maker() if self._values is None else None
-        values = self._exchange.wait(as_seconds(timeout), make_object)
+        try:
+            values = self._exchange.wait(as_seconds(timeout), make_object)
+        except BaseException:
+            del self  # or the traceback would keep a handle that the program has dropped
+            raise
         if self._values is None:
             self._values = values
         return _received(self._values)
@@ -94,6 +103,10 @@ class Handle(Awaitable):
         return None if rank < 0 else self._group.job_ranks[rank]
 
 
+def _request_of(handle: Handle | dist.Work) -> Any:
+    return handle._exchange if isinstance(handle, Handle) else handle
+
+
 class WaitQueue:
     """Handles of stagewire, dist.isend and dist.irecv, given back as they complete."""
 
@@ -107,7 +120,7 @@ class WaitQueue:
     def __del__(self) -> None:
         if self._last_wait_failed:
             for handle in self._handles.values():
-                getattr(handle, "_exchange", handle)._give_up()  # type: ignore[union-attr]
+                _request_of(handle)._abandon_if_dropped()
 
     def __len__(self) -> int:
         return len(self._handles)
@@ -123,17 +136,20 @@ class WaitQueue:
         try:
             if isinstance(handle, Handle):
                 self._queue.add(handle._exchange, key)
+                cancelled.pop(id(handle), None)
             else:
                 self._queue.add_work(handle, key)
         except Exception:
             del self._handles[key]
             raise
 
-    def _take(self, timeout: float | None) -> tuple[int, Handle | dist.Work, bool]:
+    def _on_failed_wait(self, error: BaseException) -> None:
+        """The oldest receive stands for the queue, so that a retry of them all is noticed."""
         self._last_wait_failed = True
-        key, failed = self._queue.wait_any(timeout)
-        self._last_wait_failed = False
-        return key, self._handles.pop(key), failed
+        for request in map(_request_of, list(self._handles.values())):
+            if not request._sends():
+                request._give_up(isinstance(error, _exceptions.TimeoutError))
+                return
 
     @staticmethod
     def _result(handle: Handle | dist.Work) -> Any:
@@ -150,7 +166,14 @@ class WaitQueue:
 
         If it failed, its error is raised instead, with the handle as the error's `handle`.
         """
-        _, handle, _ = self._take(as_seconds(timeout))
+        seconds = as_seconds(timeout)
+        try:
+            key, _ = self._queue.wait_any(seconds)
+        except BaseException as error:
+            self._on_failed_wait(error)
+            del self  # or the traceback would keep a queue that the program has dropped
+            raise
+        self._last_wait_failed, handle = False, self._handles.pop(key)
         self._result(handle)
         return handle
 
@@ -162,17 +185,31 @@ class WaitQueue:
         try:
             while self._handles:
                 left = seconds and seconds - (time.monotonic() - start)
-                key, handle, failed = self._take(left)
-                taken[key] = handle
+                key, failed = self._queue.wait_any(left)
+                taken[key] = self._handles.pop(key)
                 if failed:
-                    self._result(handle)
+                    self._result(taken[key])
+            self._last_wait_failed = False
             # Only now, since a handle that has been waited for can no longer be withdrawn.
-            return [self._result(taken[key]) for key in sorted(taken)]
+            return list(map(self._result, map(taken.__getitem__, sorted(taken))))
         except BaseException as error:
-            for key, handle in taken.items():  # their values must not be lost with the error
-                if handle is not getattr(error, "handle", None):
-                    self._insert(key, handle)
+            for key in taken:  # their values must not be lost with the error
+                if taken[key] is not getattr(error, "handle", None):
+                    self._insert(key, taken[key])
+            if not hasattr(error, "handle"):
+                self._on_failed_wait(error)
+            del self, taken  # as in wait_any()
             raise
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Put this around a select() on fileno(), for hang reports and traces to count it."""
+        oldest = [_request_of(handle) for handle in itertools.islice(self._handles.values(), 1)]
+        with contextlib.ExitStack() as stack:
+            for request in oldest:
+                request._begin_wait()
+                stack.callback(request._end_wait)
+            yield
 
     def fileno(self) -> int:
         """A descriptor for select or poll, readable while wait_any() would not block."""

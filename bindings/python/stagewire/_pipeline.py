@@ -7,7 +7,7 @@ import torch
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from stagewire import _autograd, _dtensors, _groups, _shim, _types
+from stagewire import _autograd, _awaiting, _dtensors, _groups, _shim, _types
 from stagewire._compiling import not_compiled
 from stagewire._handles import Handle, Timeout, as_seconds, finish
 
@@ -113,7 +113,12 @@ class Stage:
     def __repr__(self) -> str:
         return f"Stage({self.index})"
 
+    def _routes(self, transfers: dict[str, Any]) -> tuple[tuple["Stage", str], ...]:
+        return tuple((self, verb) for verb in transfers if verb.startswith("recv"))
+
     def _post(self, transfers: dict[str, Any]) -> Any:
+        for route in self._routes(transfers) if _awaiting.cancelled else ():
+            _awaiting.withdraw_cancelled(route)
         return _shim.load().exchange(
             self._group.backend,
             self._queues,
@@ -133,7 +138,8 @@ class Stage:
             )
         seconds = as_seconds(timeout)
         if async_op:
-            return Handle(self._post(transfers), self._group, self._object_maker)
+            exchange = self._post(transfers)
+            return Handle(exchange, self._group, self._object_maker, self._routes(transfers))
         return finish(seconds, self._post(transfers), self._object_maker())
 
     def backward(self, *, timeout: Timeout = None) -> None:

@@ -4,6 +4,7 @@ Every use of that package's private names is in this file.
 """
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -70,10 +71,11 @@ class PipelineStage(pipelining.PipelineStage):
         output_grads: Any = None,
     ) -> None:
         if ".".join(torch.__version__.split(".")[:2]) not in TORCH_VERSIONS:
-            raise RuntimeError(
+            warnings.warn(
                 f"stagewire: PipelineStage relies on private methods of torch's, and has been "
                 f"tested with torch {TORCH_VERSIONS[0]} to {TORCH_VERSIONS[-1]}, not with "
-                f"{torch.__version__}. Upgrade Stagewire, or use torch's own PipelineStage"
+                f"{torch.__version__}. Upgrade Stagewire, or use torch's own PipelineStage",
+                stacklevel=2,
             )
         if isinstance(group, Tensor | tuple):
             raise TypeError("stagewire: the fifth argument is the group; no example is needed")

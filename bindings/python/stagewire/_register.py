@@ -57,8 +57,12 @@ def _intercept_new_groups(module: str) -> None:
 
 
 def _has_crashed() -> bool:
-    """A rank that ends on an uncaught exception has failed, and its peers should hear at once."""
-    return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    """A rank that ends on an uncaught exception has failed, and its peers should hear at once.
+
+    Python keeps the last traceback that it printed. An uncaught one starts in the outermost frame.
+    """
+    printed = getattr(sys, "last_traceback", None)
+    return printed is not None and printed.tb_frame.f_back is None and not hasattr(sys, "ps1")
 
 
 def _close_groups() -> None:
@@ -71,38 +75,28 @@ def _abort_before_threads_are_joined() -> None:
 
     sys.excepthook would not do: programs replace it, and multiprocessing does not call it.
     """
-    private: Any = threading
-    join_threads = private._shutdown
-
-    @functools.wraps(join_threads)
-    def abort_and_join() -> None:
-        # multiprocessing calls this itself, having turned its child's exception into a status.
-        caller = sys._getframe().f_back
-        child_failed = caller and caller.f_locals.get("exitcode")
-        others = [t for t in threading.enumerate() if t is not threading.current_thread()]
-        try:
-            if (_has_crashed() or child_failed) and not all(thread.daemon for thread in others):
-                sys.modules[SHIM_MODULE].abort_all()
-        finally:
-            join_threads()
-
-    private._shutdown = abort_and_join
+    if all(each.daemon or each is threading.current_thread() for each in threading.enumerate()):
+        return
+    # A child of multiprocessing gets here from the function that turns its exception into a status.
+    joiner = sys._getframe(1).f_back
+    if _has_crashed() or (joiner and joiner.f_locals.get("exitcode")):
+        sys.modules[SHIM_MODULE].abort_all()
 
 
 @functools.cache
 def _prepare_process() -> None:
-    from stagewire import _backend_name, _dispatch, _sharded
+    # These hooks run last first, and this module's joins the threads of its pools.
+    import concurrent.futures.thread  # noqa: F401
 
-    _abort_before_threads_are_joined()
-    _dispatch.install()
+    from stagewire import _backend_name, _sharded
+
+    threading._register_atexit(_abort_before_threads_are_joined)  # type: ignore[attr-defined]
     _backend_name.install()
     _sharded.install()
 
 
 def _create(options: Any, _foreign_options: object) -> Any:
-    import torch.distributed as dist
-
-    from stagewire import _delegates, _shim
+    from stagewire import _shim
 
     subgroup_ranks = options.global_ranks_in_group  # empty for the world
     backend = _shim.load().create(
@@ -113,7 +107,4 @@ def _create(options: Any, _foreign_options: object) -> Any:
         options.timeout,
     )
     _prepare_process()
-    if backend.uses_nccl:
-        job_size = dist.get_world_size() if dist.is_initialized() else options.group_size
-        _delegates.choose_nccl_interface(backend.address, options.group_size, job_size)
     return backend

@@ -6,7 +6,7 @@ import torch
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from stagewire import _groups, _shim, _types
+from stagewire import _awaiting, _groups, _shim, _types
 from stagewire._compiling import not_compiled
 from stagewire._handles import Handle, Timeout, as_seconds, finish
 
@@ -16,6 +16,8 @@ def _post_send(value: Any, dst: int, group: _groups.Group, tag: int) -> Any:
 
 
 def _post_receive(src: int | None, group: _groups.Group, tag: int, out: Any) -> Any:
+    if _awaiting.cancelled:
+        _awaiting.withdraw_cancelled((group.backend, src, tag))
     source = None if src is None else group.group_rank(src, "src")
     return _shim.load().receive(group.backend, source, tag, out, torch.cuda.is_initialized())
 
@@ -42,7 +44,8 @@ def irecv(
     Its DTensors are put on `mesh`.
     """
     found, make_object = _groups.find(group), _types.object_maker(mesh)
-    return Handle(_post_receive(src, found, tag, out), found, lambda: make_object)
+    exchange = _post_receive(src, found, tag, out)
+    return Handle(exchange, found, lambda: make_object, ((found.backend, src, tag),))
 
 
 @not_compiled

@@ -1,5 +1,6 @@
 """Rank 1 fails while a thread that Python must join is waiting. Rank 0 prints what it hears."""
 
+import code
 import multiprocessing
 import os
 import sys
@@ -31,13 +32,15 @@ def fail(case):
     raise ValueError("a bug in the model")
 
 
-def finish_in_a_thread():
+def finish_in_a_thread(case):
     def send_after_main():
         threading.main_thread().join()
         time.sleep(0.1)
         dist.send(torch.ones(1), 0)
 
-    join(1, "healthy")
+    join(1, case)
+    if case == "printed":  # an error that is printed and survived is no crash
+        code.InteractiveInterpreter().runsource("import an_optional_module")
     threading.Thread(target=send_after_main).start()
 
 
@@ -51,10 +54,10 @@ def listen(case):
 
 
 fork = multiprocessing.get_context("fork")
-for case in "thread", "pool", "own-hook", "multiprocessing", "healthy":
+for case in "thread", "pool", "own-hook", "multiprocessing", "healthy", "printed":
     if (pid := os.fork()) == 0:
-        if case == "healthy":
-            finish_in_a_thread()
+        if case in ("healthy", "printed"):
+            finish_in_a_thread(case)
         elif case == "multiprocessing":
             fork.Process(target=fail, args=[case]).start()
         else:
