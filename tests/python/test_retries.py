@@ -249,7 +249,8 @@ def test_a_batch_with_one_handle_has_one_timeout_and_is_retried_whole(cpu):
             return
         assert not attempt(me.blank(3, 4), SHORT)
         me.meet()
-        assert attempt(tensors := me.blank(3, 4), 20)
+        tensors = me.blank(3, 4)
+        assert attempt(tensors, 20)
         for tag, tensor in enumerate(tensors):
             me.check(tensor, tag)
         me.meet()

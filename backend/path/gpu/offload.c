@@ -19,10 +19,11 @@ static void *run(void *argument)
 
 void sw_offload_start(sw_offload_t *offload)
 {
-    if (sw_thread_start("sw-offload", run, offload, NULL) == SW_OK)
+    sw_status_t status = sw_thread_start("sw-offload", run, offload, NULL);
+    if (status == SW_OK)
         sw_engine_begin_slow_call();
     else
-        offload->finish(offload, offload->work(offload));
+        offload->finish(offload, status);
 }
 
 typedef struct closing {
@@ -41,9 +42,10 @@ static sw_status_t close_arena(sw_offload_t *offload)
     return SW_OK;
 }
 
-static void free_closing(sw_offload_t *offload, sw_status_t unused)
+static void free_closing(sw_offload_t *offload, sw_status_t status)
 {
-    (void)unused;
+    if (status != SW_OK) /* with no thread to free it, the arena is left allocated */
+        sw_gpu_end_blocking();
     arenas_closing--;
     sw_wake_waiters();
     free(SW_CONTAINER(offload, closing_t, offload));
@@ -52,11 +54,13 @@ static void free_closing(sw_offload_t *offload, sw_status_t unused)
 void sw_offload_close_arena(sw_arena_t *arena)
 {
     sw_arena_close_fds(arena);
-    closing_t *closing = arena->views || arena->memory_gpu ? malloc(sizeof *closing) : NULL;
-    if (!closing) {
+    if (!arena->views && !arena->memory_gpu) {
         sw_arena_close(arena);
         return;
     }
+    closing_t *closing = malloc(sizeof *closing);
+    if (!closing)
+        return;
     closing->offload = (sw_offload_t){close_arena, free_closing};
     memcpy(&closing->arena, arena, sizeof *arena);
     sw_list_append(&spent_arenas, &closing->in_spent);

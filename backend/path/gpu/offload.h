@@ -15,7 +15,8 @@ typedef struct sw_offload {
     void (*finish)(struct sw_offload *offload, sw_status_t status);
 } sw_offload_t;
 
-/* The engine does not stop before it has finished. Without a thread, it runs inside this call. */
+/* The engine does not stop before it has finished. If no thread can be started, `finish` gets
+ * that error inside this call. */
 void sw_offload_start(sw_offload_t *offload);
 
 /* Takes over an arena. Freeing one can wait for the GPU and block every other driver call

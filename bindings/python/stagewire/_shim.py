@@ -34,6 +34,8 @@ _FLAGS = ["-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-sha
 
 def _chosen_cache() -> Path | None:
     chosen = os.environ.get("STAGEWIRE_CACHE_DIR", "").strip()
+    if chosen.lower() in ("0", "1", "off", "on", "no", "yes", "false", "true"):
+        raise BuildError(f"STAGEWIRE_CACHE_DIR is {chosen!r}, but must be a directory")
     return Path(chosen).expanduser().absolute() if chosen else None
 
 
