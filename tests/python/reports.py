@@ -10,6 +10,7 @@ from pathlib import Path
 from stagewire._commands import _report
 
 STORED = Path(__file__).parent / "data" / "trace-v1"
+STORED_V2 = STORED.with_name("trace-v2")
 NOBODY = "No rank holds the pipeline up"
 
 

@@ -3,10 +3,13 @@
 import os
 import random
 import re
+import sys
+from collections import Counter
 
+import harness
 import pytest
 from made_traces import SECOND, Host, Job
-from reports import Page, ideal_bubble, overwrite
+from reports import STORED_V2, Page, Report, ideal_bubble, overwrite
 from stagewire._commands import _report
 from stagewire._errors import CommandError
 
@@ -98,3 +101,30 @@ def test_with_nothing_to_read_or_nowhere_to_write_the_error_says_so(traces):
         _report.run(traces, traces / "absent" / "page.html", None)
     with pytest.raises(CommandError, match="named like a trace"):
         _report.run(traces, None, path)
+
+
+def test_a_stored_version_2_trace_opens_whole_and_without_torch(tmp_path):
+    """Three steps of 1F1B on stagewire.PipelineStage, between an all-reduce and a barrier."""
+    files, _ = _report.files.scan(STORED_V2, set())
+    assert [file.path.read_bytes()[8] for file in files] == [2, 2, 2]
+    assert [file.path.stat().st_size for file in files] == [128 + 64 * f.count for f in files]
+
+    program = "import sys; sys.modules['torch'] = None; from stagewire.__main__ import main; main()"
+    options = "--html", tmp_path / "page.html", "--perfetto", tmp_path / "perfetto.json"
+    done = harness.run(sys.executable, "-c", program, "report", STORED_V2, *options, limit=60)
+    result = Report(done.stdout, done.stderr, *options[1::2])
+    assert result.err == ""
+    assert "3 ranks on 1 host, 100 messages" in result.out
+    assert "steps 2 to 3 of 3" in result.out
+    assert "Rank 1 holds the pipeline up" in result.out
+    assert result.bubble == pytest.approx(0.486)
+    assert len(result.arrows) == 100
+    assert "backward pass of microbatch 3" in Page(result.html).text
+    sends = Counter(
+        (event["pid"], event["args"]["microbatch"])
+        for event in result.events
+        if event["name"].startswith("send") and "microbatch" in event.get("args", {})
+    )
+    # In each step, a structure and a tensor to each neighbour.
+    per_microbatch = {0: 6, 1: 12, 2: 6}
+    assert sends == {(rank, index): per_microbatch[rank] for rank in range(3) for index in range(4)}
