@@ -127,6 +127,19 @@ TEST(SimulatedDriver, TheLegacyStreamTakesTurnsWithBlockingStreamsOnly)
     });
 }
 
+TEST(SimulatedDriver, AnEventOnAnIdleStreamNeedNotPassThroughItsQueue)
+{
+    for (bool passes : {true, false}) {
+        onGpu({{"SIM_IDLE_EVENT", passes ? "passed" : "queued"}}, [=] {
+            auto event = newEvent();
+            simStall(0);
+            EXPECT_CU(cuEventRecord(event.get(), newStream()));
+            EXPECT_EQ(cuEventQuery(event.get()), passes ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY);
+            simResume(0);
+        });
+    }
+}
+
 TEST(SimulatedDriver, ACaptureIsBrokenByWhatCudaForbids)
 {
     onGpu({}, [] {

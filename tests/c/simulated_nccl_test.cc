@@ -1,4 +1,5 @@
 // The simulated NCCL's own tests: it must keep the rules that make the real one hard to use.
+#include <cuda.h>
 #include <nccl.h>
 
 #include <future>
@@ -58,7 +59,7 @@ ncclComm_t open(Rank &me, int number = 0)
 // From rank 0 to rank 1.
 ncclResult_t post(Rank &me, ncclComm_t comm, const Buffer &buffer)
 {
-    auto *stream = static_cast<cudaStream_t>(me.stream);
+    auto *stream = static_cast<cudaStream_t>(buffer.tensor.stream);
     return me.rank == 0 ? ncclSend(buffer.tensor.data, buffer.length, ncclUint8, 1, comm, stream)
                         : ncclRecv(buffer.tensor.data, buffer.length, ncclUint8, 0, comm, stream);
 }
@@ -162,6 +163,70 @@ TEST(SimulatedNccl, AnUnfinishedLaunchCanBeAbortedOnOneThreadFromItsUnconnectedC
         }
         me.meet();
     });
+}
+
+TEST(SimulatedNccl, CapturedKernelsKeepTheirOrderAndTheirCommunicator)
+{
+    auto body = [](Rank &me) {
+        ncclComm_t comm = connect(me);
+        Buffer *buffers[] = {&me.buffer(kSmall, me.rank), &me.buffer(kSmall, 2 + me.rank)};
+        void *other = me.rank == 0 ? me.stream : sim::createStream(me.device);
+        buffers[1]->tensor.stream = other;
+        sim::beginCapture(me.stream);
+        sim::follow(other, me.stream);
+        for (Buffer *buffer : buffers) {
+            post(me, comm, *buffer);
+            EXPECT_NCCL(settled(comm));
+        }
+        sim::follow(me.stream, other);
+        sim::Graph graph = sim::endCapture(me.stream);
+        EXPECT_EQ(simCallCount("cuLaunchHostFunc"), 2);
+        sim::replay(graph, me.stream);
+        EXPECT_TRUE(buffers[0]->holds(0));
+        EXPECT_TRUE(buffers[1]->holds(2, me.stream));
+        me.meet();
+        auto aborted = std::async(std::launch::async, ncclCommAbort, comm);
+        EXPECT_EQ(aborted.wait_for(50ms), std::future_status::timeout);
+        graph = nullptr;
+        EXPECT_NCCL(aborted.get());
+    };
+    onTwoHosts(body, {{"SIM_GRAPH_BRANCHES", "latest-first"}});
+}
+
+TEST(SimulatedNccl, AnAbortBreaksACaptureWhateverItsCallersMode)
+{
+    Log log;
+    onTwoHosts([](Rank &me) {
+        ncclComm_t comm = connect(me);
+        sim::beginCapture(me.stream);
+        CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+        cuThreadExchangeStreamCaptureMode(&mode);
+        EXPECT_NCCL(ncclCommAbort(comm));
+        EXPECT_FALSE(sim::endCapture(me.stream));
+    });
+    EXPECT_EQ(log.count("broke a graph capture"), 2);
+}
+
+TEST(SimulatedNccl, AnImplicitOrderHoldsAKernelBehindAnotherCommunicators)
+{
+    auto body = [](Rank &me) {
+        ncclComm_t comms[] = {connect(me, 0), connect(me, 1)};
+        Buffer &first = me.buffer(kSmall), &second = me.buffer(kSmall);
+        second.tensor.stream = sim::createStream(me.device);
+        std::promise<void> release;
+        sim::launch(me.stream, [released = release.get_future().share()] { released.wait(); });
+        postTogether(me, {{comms[0], &first}});
+        EXPECT_NCCL(settled(comms[0]));
+        postTogether(me, {{comms[1], &second}});
+        EXPECT_NCCL(settled(comms[1]));
+        auto ran = std::async(std::launch::async, sim::synchronize, second.tensor.stream);
+        EXPECT_EQ(ran.wait_for(50ms), std::future_status::timeout);
+        release.set_value();
+        ran.get();
+        sim::synchronize(me.stream);
+        me.meet();
+    };
+    onTwoHosts(body, {{"NCCL_LAUNCH_ORDER_IMPLICIT", "1"}});
 }
 
 void expectEnd(const std::function<void(Rank &)> &misuse, const char *message,

@@ -44,9 +44,10 @@ int attributeOf(CUcontext gpu, CUdevice_attribute attribute)
         return setting("SIM_DRIVER_LACKS") != "virtual-memory";
     case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
         return setting("SIM_DRIVER_LACKS") == "nothing";
+    case CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED:
+        return setting("SIM_HOST_REGISTER") != "unsupported";
     case CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING:
     case CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY:
-    case CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM:
     case CU_DEVICE_ATTRIBUTE_CONCURRENT_KERNELS:
         return 1;

@@ -23,6 +23,13 @@ bool isBeingCaptured(CUevent event)
     return event->capture && event->capture->capturing;
 }
 
+// An event stands for the work that its stream holds. A blocking stream also holds the legacy
+// one's.
+bool isIdle(CUstream stream)
+{
+    return !stream->blocking && stream != stream->gpu->legacy && stream->done == stream->queued;
+}
+
 CUresult checkEventWait(CUevent event, const char *call)
 {
     SIM_TRY(event->gpu->fault.load());
@@ -70,6 +77,10 @@ CUresult cuEventRecord(CUevent event, CUstream stream)
     event->ancestry = stream->ancestry;
     if (event->capture)
         return CUDA_SUCCESS;
+    if (!event->timed && isIdle(stream) && setting("SIM_IDLE_EVENT") == "passed") {
+        event->mark = {stream, stream->queued};
+        return CUDA_SUCCESS;
+    }
     Step stamp;
     if (event->timed) {
         event->passedAt = std::make_shared<CUevent_st::Time>();

@@ -120,6 +120,8 @@ CUresult cuMemHostRegister(void *host, size_t size, unsigned flags)
     SIM_TRY(refuseDuringCapture(__func__));
     if (setting("SIM_HOST_REGISTER") == "fails")
         return CUDA_ERROR_OUT_OF_MEMORY;
+    if (setting("SIM_HOST_REGISTER") == "unsupported")
+        return CUDA_ERROR_NOT_SUPPORTED;
     return pin(host, size, flags & CU_MEMHOSTREGISTER_PORTABLE);
 }
 

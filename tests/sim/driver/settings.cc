@@ -20,15 +20,18 @@ constexpr Rule kRules[] = {
     {"SIM_IMPORT", "works", "|works|fails|garbles|"},
     {"SIM_DRIVER_LACKS", "nothing", "|nothing|virtual-memory|export|"},
     {"SIM_MEMORY_MIB", "8192", ""},
-    {"SIM_HOST_REGISTER", "works", "|works|fails|"},
+    {"SIM_HOST_REGISTER", "works", "|works|fails|unsupported|"},
+    {"SIM_IDLE_EVENT", "queued", "|queued|passed|"},
     {"SIM_DROP", "nothing", "|nothing|event|value|"},
     {"SIM_GRAPH_BRANCHES", "parallel", "|parallel|latest-first|"},
     {"SIM_WAITING_CALLS", "", ""},
     {"SIM_NCCL_VERSION", "0", ""},
     {"SIM_NCCL_REFUSE", "0", "|0|1|"},
+    {"SIM_NCCL_LAUNCH", "thread", "|thread|caller|"},
     {"SIM_NCCL_SILENT", "0", "|0|1|"},
     {"CUDA_DEVICE_MAX_CONNECTIONS", "8", ""},
     {"CUDA_MODULE_LOADING", "LAZY", ""},
+    {"NCCL_LAUNCH_ORDER_IMPLICIT", "0", ""},
 };
 
 struct Settings {

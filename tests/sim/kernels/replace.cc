@@ -1,4 +1,4 @@
-// Registers the stand-in for every operator that has a CUDA kernel.
+// Registers the replacement for every operator that has a CUDA kernel.
 #include <set>
 
 #include "kernels.h"

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <random>
 #include <set>
+#include <thread>
 
 namespace sim {
 namespace {
@@ -44,7 +45,7 @@ Note helloFrom(int device)
     return {Note::kHello, hashOf(host ? host : ""), hashOf({uuid.bytes, sizeof uuid.bytes})};
 }
 
-// As NCCL does while it opens, on whichever thread that is. It breaks a capture in the global mode.
+// As NCCL does while it opens or ends a communicator. It breaks a capture in the global mode.
 CUresult synchronizeUnrelaxed(ncclComm_t comm)
 {
     CUstream stream = nullptr;
@@ -63,7 +64,8 @@ ncclResult_t open(ncclComm_t comm, const Note &hello)
     if (setting("SIM_NCCL_REFUSE") == "1")
         return ncclInvalidUsage;
     if (OnGpu onGpu(comm); loadKernel(kKernelName) || cuMemHostAlloc(&comm->pinned, 1, 0) ||
-                           cuEventCreate(&comm->lastKernel, CU_EVENT_DISABLE_TIMING))
+                           cuEventCreate(&comm->lastKernel, CU_EVENT_DISABLE_TIMING) ||
+                           cuEventCreate(&comm->lastCapturedKernel, CU_EVENT_DISABLE_TIMING))
         return ncclUnhandledCudaError;
     if (synchronizeUnrelaxed(comm))
         return ncclUnhandledCudaError;
@@ -131,14 +133,19 @@ ncclResult_t requireReady(ncclComm_t comm)
     return failGroup(comm->state ? comm->state.load() : networkErrorOf(comm));
 }
 
-// Freeing pinned memory waits for all the work on the GPU, and not only for this communicator's.
 void reclaim(ncclComm_t comm)
 {
+    // On a new thread, which the caller's relaxed capture mode does not reach.
+    std::thread(synchronizeUnrelaxed, comm).join();
+    while (comm->kernelsInGraphs > 0)
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
     OnGpu onGpu(comm);
-    if (comm->pinned)
+    if (comm->pinned) // this waits for all the work on the GPU, not only for this communicator's
         cuMemFreeHost(comm->pinned);
-    if (comm->lastKernel)
-        cuEventDestroy(comm->lastKernel);
+    for (CUevent event : {comm->lastKernel, comm->lastCapturedKernel}) {
+        if (event)
+            cuEventDestroy(event);
+    }
     std::lock_guard lock(comm->runningKernel);
     hangUp(comm);
     comm->ended = true;

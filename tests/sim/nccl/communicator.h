@@ -60,6 +60,10 @@ struct ncclComm {
     std::mutex mutex; // for `job` and the inboxes
     std::shared_ptr<sim::Job> job;
     std::mutex runningKernel;
+
+    std::atomic<int> kernelsInGraphs = 0; // it cannot end while there are any
+    CUevent lastCapturedKernel = nullptr;
+    cuuint64_t lastCapture = 0; // the one in which that was recorded
 };
 
 namespace sim {
@@ -111,16 +115,16 @@ void awaitJob(ncclComm_t comm);
 
 // ---- kernel.cc ----
 
-// The communicator's context and the relaxed capture mode, for a scope.
+// The communicator's context and a capture mode, for a scope.
 class OnGpu {
 public:
-    explicit OnGpu(ncclComm_t comm);
+    explicit OnGpu(ncclComm_t comm, CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED);
     ~OnGpu();
     OnGpu(const OnGpu &) = delete;
     OnGpu &operator=(const OnGpu &) = delete;
 
 private:
-    CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+    CUstreamCaptureMode mode_;
 };
 
 constexpr const char *kKernelName = "nccl";

@@ -84,6 +84,14 @@ void requireRoomForJob(ncclComm_t comm)
         die("before NCCL 2.27 a thread has one job, and a second has overwritten the first");
 }
 
+// NCCL's guide lets a non-blocking group give ncclSuccess, once its kernels are queued.
+bool mayRunOnCaller(const Group &group)
+{
+    return setting("SIM_NCCL_LAUNCH") == "caller" && group.tasks.empty() &&
+           std::ranges::none_of(group.kernels,
+                                [](const auto &each) { return !!connection(each.second).run; });
+}
+
 ncclResult_t startJob(Group group)
 {
     bool blocking = (*group.members.begin())->blocking;
@@ -97,8 +105,8 @@ ncclResult_t startJob(Group group)
         comm->job = job;
         comm->state = blocking ? ncclSuccess : ncclInProgress;
     }
-    if (blocking)
-        return runJob(*job, group, true);
+    if (blocking || mayRunOnCaller(group))
+        return runJob(*job, group, blocking);
     std::thread([job, own = std::move(group)]() mutable { runJob(*job, own, false); }).detach();
     return ncclInProgress;
 }

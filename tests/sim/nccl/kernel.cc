@@ -1,6 +1,7 @@
 // One communicator's operations in a group: their connections, and the kernel that runs them.
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "communicator.h"
 
@@ -55,6 +56,41 @@ CUresult follow(CUstream later, CUstream earlier)
     return result;
 }
 
+// Under NCCL_LAUNCH_ORDER_IMPLICIT, a kernel starts only after the one before it on its GPU has,
+// whichever communicator that belongs to.
+CUresult followLastStart(ncclComm_t comm, CUstream stream)
+{
+    static std::mutex mutex;
+    static CUevent starts[kMostGpus];
+    if (setting("NCCL_LAUNCH_ORDER_IMPLICIT") != "1")
+        return CUDA_SUCCESS;
+    std::lock_guard lock(mutex);
+    CUevent &start = starts[comm->device];
+    if (!start)
+        SIM_TRY(cuEventCreate(&start, CU_EVENT_DISABLE_TIMING));
+    SIM_TRY(cuStreamWaitEvent(stream, start, 0));
+    return cuEventRecord(start, stream);
+}
+
+// A captured kernel follows its communicator's last one in that graph and a host node, and keeps
+// the communicator from ending until the graph is destroyed.
+CUresult prepareCapturedKernel(ncclComm_t comm, CUstream stream)
+{
+    CUstreamCaptureStatus status{};
+    cuuint64_t capture = 0;
+    CUgraph graph = nullptr;
+    SIM_TRY(cuStreamGetCaptureInfo(stream, &status, &capture, &graph, nullptr, nullptr, nullptr));
+    if (std::exchange(comm->lastCapture, capture) == capture)
+        SIM_TRY(cuStreamWaitEvent(stream, comm->lastCapturedKernel, 0));
+    CUhostFn wakeProxy = [](void *) {};
+    SIM_TRY(cuLaunchHostFunc(stream, wakeProxy, nullptr));
+    CUhostFn release = [](void *own) { static_cast<ncclComm_t>(own)->kernelsInGraphs--; };
+    CUuserObject object = nullptr;
+    SIM_TRY(cuUserObjectCreate(&object, comm, release, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC));
+    comm->kernelsInGraphs++;
+    return cuGraphRetainUserObject(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE);
+}
+
 // It joins all of its operations' streams, and follows the communicator's last kernel.
 CUresult launchKernelOf(const std::vector<Operation> &operations)
 {
@@ -62,14 +98,16 @@ CUresult launchKernelOf(const std::vector<Operation> &operations)
     CUstream stream = operations[0].stream;
     CUstreamCaptureStatus capturing{};
     SIM_TRY(cuStreamIsCapturing(stream, &capturing));
-    if (!capturing)
-        SIM_TRY(cuStreamWaitEvent(stream, comm->lastKernel, 0));
+    SIM_TRY(capturing ? prepareCapturedKernel(comm, stream)
+                      : cuStreamWaitEvent(stream, comm->lastKernel, 0));
     for (const Operation &operation : operations)
         SIM_TRY(follow(stream, operation.stream));
+    if (!capturing)
+        SIM_TRY(followLastStart(comm, stream));
     SIM_TRY(CUresult(launchKernel(stream, kKernelName, [operations] { runKernel(operations); })));
     for (const Operation &operation : operations)
         SIM_TRY(follow(operation.stream, stream));
-    return capturing ? CUDA_SUCCESS : cuEventRecord(comm->lastKernel, stream);
+    return cuEventRecord(capturing ? comm->lastCapturedKernel : comm->lastKernel, stream);
 }
 
 Note::Kind answerTo(Note::Kind kind)
@@ -81,7 +119,7 @@ Note::Kind answerTo(Note::Kind kind)
 
 } // namespace
 
-OnGpu::OnGpu(ncclComm_t comm)
+OnGpu::OnGpu(ncclComm_t comm, CUstreamCaptureMode mode) : mode_(mode)
 {
     cuCtxPushCurrent(comm->context);
     cuThreadExchangeStreamCaptureMode(&mode_);
@@ -122,7 +160,7 @@ Task connection(const std::vector<Operation> &operations)
 
 ncclResult_t launch(const std::vector<Operation> &operations)
 {
-    OnGpu onGpu(operations[0].comm);
+    OnGpu onGpu(operations[0].comm, CU_STREAM_CAPTURE_MODE_GLOBAL);
     return launchKernelOf(operations) ? ncclUnhandledCudaError : ncclSuccess;
 }
 
