@@ -1,10 +1,10 @@
 #include "base/settings.h"
 
 #include "base/clock.h"
-#include "base/error.h"
 
 #include <ctype.h>
 #include <stdbool.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -139,10 +139,9 @@ static sw_status_t read_quantity(quantity_t quantity, int64_t *value_out)
                    quantity.expected);
 }
 
-static sw_status_t read_text(const char *name, char *text_out, size_t capacity)
+static sw_status_t copy_trimmed(const char *name, const char *text, char *text_out, size_t capacity)
 {
-    const char *text = variable(name) ? skip_space(variable(name)) : "";
-    size_t length = strlen(text);
+    size_t length = strlen(text = skip_space(text));
     while (length > 0 && isspace((unsigned char)text[length - 1]))
         length--;
     if (length >= capacity)
@@ -151,14 +150,59 @@ static sw_status_t read_text(const char *name, char *text_out, size_t capacity)
     return SW_OK;
 }
 
+/* A switch's words name no directory, and an env file leaves "~" as it is. */
+static sw_status_t read_directory(const char *name, char path_out[PATH_MAX])
+{
+    const char *text = variable(name), *home = variable("HOME");
+    int64_t choice = SW_CHOICE_OFF;
+    path_out[0] = 0;
+    if (!text || look_up(choices, text, &choice))
+        return choice == SW_CHOICE_OFF
+                   ? SW_OK
+                   : SW_FAIL(SW_ERR_INVALID, "%s is \"%s\", but must be a directory or 0", name,
+                             text);
+    if (*(text = skip_space(text)) != '~')
+        return copy_trimmed(name, text, path_out, PATH_MAX);
+    if (!home || (text[1] != '/' && *skip_space(text + 1)))
+        return SW_FAIL(SW_ERR_INVALID, "%s is \"%s\", but only ~/ is expanded, and it needs HOME",
+                       name, text);
+    return copy_trimmed(name, sw_text_of("%s%s", home, text + 1).chars, path_out, PATH_MAX);
+}
+
+/* The first line of the form NAME=value counts. */
+static bool find_in_file(const char *path, const char *name, sw_text_t *value_out)
+{
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return false;
+    size_t length = strlen(name);
+    bool found = false;
+    for (sw_text_t line; !found && fgets(line.chars, sizeof line.chars, file);) {
+        if ((found = strncmp(line.chars, name, length) == 0 && line.chars[length] == '='))
+            *value_out = sw_text_of("%s", line.chars + length + 1);
+    }
+    fclose(file);
+    return found;
+}
+
+sw_text_t sw_settings_of_nccl(const char *name)
+{
+    const char *text = getenv(name), *named = variable("NCCL_CONF_FILE"), *home = variable("HOME");
+    sw_text_t value = sw_text_of("%s", text ? text : "");
+    sw_text_t own = named ? sw_text_of("%s", named) : sw_text_of("%s/.nccl.conf", home ? home : "");
+    if (!text && !find_in_file(own.chars, name, &value))
+        find_in_file("/etc/nccl.conf", name, &value);
+    return value;
+}
+
 static sw_status_t read_network(sw_settings_t *settings)
 {
-
-    settings->interface_variable = variable("STAGEWIRE_SOCKET_IFNAME") ? "STAGEWIRE_SOCKET_IFNAME"
-                                   : variable("GLOO_SOCKET_IFNAME")    ? "GLOO_SOCKET_IFNAME"
-                                                                       : "NCCL_SOCKET_IFNAME";
-    return read_text(settings->interface_variable, settings->interfaces,
-                     sizeof settings->interfaces);
+    const char *name = variable("STAGEWIRE_SOCKET_IFNAME") ? "STAGEWIRE_SOCKET_IFNAME"
+                       : variable("GLOO_SOCKET_IFNAME")    ? "GLOO_SOCKET_IFNAME"
+                                                           : "NCCL_SOCKET_IFNAME";
+    settings->interface_variable = name;
+    return copy_trimmed(name, variable(name) ? variable(name) : sw_settings_of_nccl(name).chars,
+                        settings->interfaces, sizeof settings->interfaces);
 }
 
 static sw_status_t read_times(sw_settings_t *settings)
@@ -185,9 +229,10 @@ static sw_status_t read_times(sw_settings_t *settings)
 static sw_p2p_level_t read_nccl_p2p_level(void)
 {
     static const sw_p2p_level_t by_number[] = {SW_P2P_NEVER, SW_P2P_PIX, SW_P2P_PXB, SW_P2P_PHB};
-    const char *text = variable("NCCL_P2P_LEVEL");
+    sw_text_t setting = sw_settings_of_nccl("NCCL_P2P_LEVEL");
+    const char *text = setting.chars;
     int64_t level = SW_P2P_UNSET;
-    if (!text || look_up(p2p_levels, text, &level) || !isdigit((unsigned char)*skip_space(text)))
+    if (look_up(p2p_levels, text, &level) || !isdigit((unsigned char)*skip_space(text)))
         return (sw_p2p_level_t)level;
     long number = strtol(text, NULL, 10);
     return number < 4 ? by_number[number] : SW_P2P_SYS;
@@ -195,13 +240,12 @@ static sw_p2p_level_t read_nccl_p2p_level(void)
 
 static void read_p2p(sw_settings_t *settings)
 {
-    const char *disable = variable("NCCL_P2P_DISABLE");
     settings->p2p_level = SW_P2P_NEVER;
     if (settings->cuda_ipc == SW_CHOICE_ON) {
         settings->p2p_level = SW_P2P_SYS;
     } else if (settings->cuda_ipc == SW_CHOICE_OFF) {
         settings->why_no_p2p = "STAGEWIRE_CUDA_IPC is 0";
-    } else if (disable && strtol(disable, NULL, 0) == 1) {
+    } else if (strtol(sw_settings_of_nccl("NCCL_P2P_DISABLE").chars, NULL, 0) == 1) {
         settings->why_no_p2p = "NCCL_P2P_DISABLE is 1";
     } else {
         settings->p2p_level = read_nccl_p2p_level();
@@ -226,6 +270,5 @@ sw_status_t sw_settings_read(sw_settings_t *settings)
     settings->cuda_staging = (uint64_t)staging;
     SW_TRY(read_times(settings));
     SW_TRY(read_network(settings));
-    return read_text("STAGEWIRE_TRACE", settings->trace_directory,
-                     sizeof settings->trace_directory);
+    return read_directory("STAGEWIRE_TRACE", settings->trace_directory);
 }

@@ -1,7 +1,7 @@
 /* The STAGEWIRE_* environment variables. docs/settings.md describes each. */
 #pragma once
 
-#include "stagewire.h"
+#include "base/error.h"
 
 #include <limits.h>
 #include <stdbool.h>
@@ -35,5 +35,8 @@ typedef struct sw_settings {
 } sw_settings_t;
 
 sw_status_t sw_settings_read(sw_settings_t *settings);
+/* One of NCCL's settings, from where NCCL takes it: the environment, else NCCL_CONF_FILE or
+ * ~/.nccl.conf, else /etc/nccl.conf. Empty if none has it. Thread-safe. */
+sw_text_t sw_settings_of_nccl(const char *name);
 /* Which of `words`, a list that ends with NULL, the variable holds; the first if it is not set. */
 sw_status_t sw_settings_choose(const char *name, const char *const *words, int *index_out);

@@ -89,6 +89,48 @@ def may_mount(traces):
         pytest.skip("a tmpfs cannot be mounted in a new mount namespace")
 
 
+@pytest.mark.parametrize(
+    ("value", "folder"),
+    [
+        ("0", None),
+        (" Off", None),
+        ("no", None),
+        ("false", None),
+        ("./0", "0"),
+        ("~/t", "home/t"),
+        ("~", "home"),
+        ("t~", "t~"),
+    ],
+)
+def test_the_setting_may_be_off_or_start_at_home(cpu, tmp_path, value, folder):
+    @cpu.ranks(1, init=False, environment={"STAGEWIRE_TRACE": value, "HOME": f"{tmp_path}/home"})
+    def _(me):
+        os.chdir(tmp_path)
+        me.init()
+
+    made = [str(path.parent.relative_to(tmp_path)) for path in tmp_path.rglob("*.swtrace")]
+    assert made == ([folder] if folder else [])
+
+
+@pytest.mark.parametrize(
+    ("value", "home", "complaint"),
+    [
+        ("1", "/", "must be a directory"),
+        ("on", "/", "must be a directory"),
+        ("~nobody/t", "/", "only ~/ is expanded"),
+        ("~/t", "", "HOME"),
+    ],
+)
+def test_a_setting_that_names_no_directory_is_an_error(cpu, tmp_path, value, home, complaint):
+    @cpu.ranks(1, init=False, environment={"STAGEWIRE_TRACE": value, "HOME": home})
+    def _(me):
+        os.chdir(tmp_path)
+        with pytest.raises(RuntimeError, match=f'STAGEWIRE_TRACE is "{value}", but .*{complaint}'):
+            me.init()
+
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_trace_directory_that_cannot_be_made_is_an_error(traced, traces):
     traces.rmdir()
     traces.touch()
