@@ -270,6 +270,11 @@ static sw_status_t read_pattern(sw_arena_t *arena, const view_t *view)
 
 static sw_status_t open_view(sw_arena_t *arena, view_t *view, bool writing)
 {
+    int can_pin;
+    SW_TRY(SW_CU(cuDeviceGetAttribute, &can_pin, SW_CU_HAS_HOST_REGISTER, view->gpu->device));
+    if (!can_pin)
+        return SW_FAIL(SW_ERR_UNSUPPORTED,
+                       "the driver cannot pin host memory, as under confidential computing");
     SW_TRY(sw_shared_map(arena->fds[SW_ARENA_SHARED_FD], shared_size(arena), &view->host));
     SW_TRY(pin(view->host,
                sizeof(sw_arena_words_t) + (arena->in_host_memory ? chunk_size(arena, 0) : 0)));

@@ -51,9 +51,9 @@ void sw_gpu_release_all(void);
 int sw_gpu_enter(const sw_gpu_t *gpu);
 void sw_gpu_leave(const int *entered);
 
-/* The same in one driver call, if the thread has the context already, as a framework's does. It is
- * only for calls that queue work on a stream, which no other stream's capture forbids. A query or
- * an allocation needs SW_ENTER_GPU(). */
+/* A cheaper SW_ENTER_GPU(): one driver call, if the thread has the context already, as a
+ * framework's does. It is only for calls that queue work on a stream, which no other stream's
+ * capture forbids. A query or an allocation needs SW_ENTER_GPU(). */
 #define SW_USE_CONTEXT(gpu)                                                                        \
     __attribute__((cleanup(sw_context_pop), unused)) bool pushed = sw_context_push(gpu)
 bool sw_context_push(const sw_gpu_t *gpu);
@@ -61,7 +61,7 @@ void sw_context_pop(const bool *pushed);
 
 /* For a thread of ours that frees memory, which can block the driver until the GPU is idle. A query
  * would then block with the engine's lock held, and nothing could abort the kernel that the GPU is
- * busy with. So meanwhile no event counts as passed. Only the first needs the lock. */
+ * busy with. So meanwhile no event counts as passed. Only beginning needs the lock. */
 void sw_gpu_begin_blocking(void);
 void sw_gpu_end_blocking(void);
 bool sw_gpu_may_block(void);

@@ -1,5 +1,6 @@
 #include "device/nccl.h"
 
+#include "base/settings.h"
 #include "base/system.h"
 #include "base/thread.h"
 
@@ -25,8 +26,8 @@ static const char *load(void)
     if (sw_symbols_find(library, symbols) || sw_nccl.ncclGetVersion(&version) != SW_NCCL_SUCCESS ||
         version < SW_NCCL_OLDEST)
         return "its NCCL is older than 2.27";
-    const char *blocking = getenv("NCCL_COMM_BLOCKING");
-    return blocking && strtol(blocking, NULL, 0) == 1 ? "NCCL_COMM_BLOCKING is 1" : NULL;
+    long blocking = strtol(sw_settings_of_nccl("NCCL_COMM_BLOCKING").chars, NULL, 0);
+    return blocking == 1 ? "NCCL_COMM_BLOCKING is 1" : NULL;
 }
 
 static const char *why_not;
@@ -49,6 +50,15 @@ sw_status_t sw_nccl_check(int result, const char *function)
         return result == SW_NCCL_SUCCESS ? SW_OK : SW_PENDING;
     return SW_FAIL(SW_ERR_CUDA, "%s: %s (%.200s)", function, sw_nccl.ncclGetErrorString(result),
                    sw_nccl.ncclGetLastError(NULL));
+}
+
+/* NCCL has no query for this, but refuses to end a group where there is none. */
+bool sw_nccl_is_in_group(void)
+{
+    if (sw_nccl.ncclGroupEnd() == SW_NCCL_INVALID_USAGE)
+        return false;
+    sw_nccl.ncclGroupStart();
+    return true;
 }
 
 sw_status_t sw_comm_open(sw_comm_t *comm, const sw_nccl_id_t *id, int role)
@@ -78,9 +88,9 @@ sw_status_t sw_comm_test(const sw_comm_t *comm)
     return sw_nccl_check(state, "NCCL");
 }
 
-/* A launch's lanes share a thread, which only the first abort joins, and which ends once those that
- * have yet to connect are aborted. So they go first, and nothing is freed before the group's end.
- */
+/* NCCL runs an unfinished launch of several communicators on one thread, and the first abort joins
+ * that thread. It ends only once the communicators that are still connecting have been aborted, so
+ * those go first. The group keeps NCCL from freeing any of them before the last abort. */
 static void *run_abort(void *set)
 {
     int entered = sw_gpu_enter(((sw_comm_t *)set)->gpu);
@@ -101,7 +111,7 @@ static void *run_abort(void *set)
     return NULL;
 }
 
-void sw_comm_doom(sw_comm_t *comm, sw_comm_t **set)
+void sw_comm_add_to_abort(sw_comm_t *comm, sw_comm_t **set)
 {
     comm->aborted_handle = comm->handle;
     comm->handle = NULL;

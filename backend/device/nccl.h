@@ -4,7 +4,7 @@
 
 #include "device/gpu.h"
 
-enum { SW_NCCL_SUCCESS = 0, SW_NCCL_IN_PROGRESS = 7, SW_NCCL_UINT8 = 1 };
+enum { SW_NCCL_SUCCESS = 0, SW_NCCL_INVALID_USAGE = 5, SW_NCCL_IN_PROGRESS = 7, SW_NCCL_UINT8 = 1 };
 /* Before 2.27 a thread has one launch at a time, which other threads cannot abort. */
 enum { SW_NCCL_OLDEST = 22700 };
 
@@ -50,6 +50,9 @@ const char *sw_nccl_load(void);
 /* SW_PENDING for ncclInProgress. */
 sw_status_t sw_nccl_check(int result, const char *function);
 #define SW_NCCL(symbol, ...) sw_nccl_check(sw_nccl.symbol(__VA_ARGS__), #symbol)
+/* Whether this thread is inside an ncclGroupStart(). If so, asking launches what that group holds,
+ * so ask only where that is fatal anyway. */
+bool sw_nccl_is_in_group(void);
 
 /* One end of a two-rank communicator that carries one direction. Its calls never wait for the other
  * end, since only such a communicator can be aborted at any time. Starts zeroed. */
@@ -73,12 +76,13 @@ sw_status_t sw_comm_open(sw_comm_t *comm, const sw_nccl_id_t *id, int role);
 sw_status_t sw_comm_move(const sw_comm_t *comm, bool sending, void *bytes, size_t size);
 /* SW_PENDING while its opening or its last launch goes on, else SW_OK or its error. */
 sw_status_t sw_comm_test(const sw_comm_t *comm);
-/* Add an open one to a set, which starts as NULL. */
-void sw_comm_doom(sw_comm_t *comm, sw_comm_t **set);
-/* Make their kernels give up. This can block until the GPU is idle, so a thread does it. Without a
- * thread they stay open; try again. Those of one unfinished launch must go together. */
+/* Add an open communicator to a set for sw_comm_abort(). The set starts as NULL. */
+void sw_comm_add_to_abort(sw_comm_t *comm, sw_comm_t **set);
+/* Abort a set of communicators, which ends their kernels. That can block until the GPU is idle, so
+ * a thread does it. If none can be started they stay open; try again. The communicators of one
+ * unfinished launch must be in one set. */
 void sw_comm_abort(sw_comm_t *set);
-/* Whether it is not open, and no abort is under way. */
+/* True if the communicator is not open, and no abort is under way. */
 bool sw_comm_is_idle(const sw_comm_t *comm);
-/* Waits for an abort to end. */
+/* Waits for an abort that is under way, and so for the GPU. */
 void sw_comm_close(sw_comm_t *comm);

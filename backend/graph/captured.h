@@ -9,12 +9,12 @@ typedef enum sw_graph_step {
     /* From its sender: */
     SW_GRAPH_OFFERED,    /* it goes through `slot` of arena `index`, or NCCL if that is negative */
     SW_GRAPH_FILLED,     /* a replay's bytes follow, as a message with the tag `count` */
-    SW_GRAPH_SEND_ENDED, /* no more will; why follows */
+    SW_GRAPH_SEND_ENDED, /* there will be no further replay; the body is the reason */
     SW_GRAPH_RETIRED,    /* arena `index` will be offered no more */
     /* From its receiver: */
-    SW_GRAPH_CAPTURING, /* I am capturing too, or you would have had the last of these */
-    SW_GRAPH_CAPTURED,  /* my graph has its receive */
-    SW_GRAPH_FREED,     /* a replay has emptied my mirror of its slot */
+    SW_GRAPH_CAPTURING, /* the receiver is capturing too; an eager one answers RECEIVE_ENDED */
+    SW_GRAPH_CAPTURED,  /* the matching receive is in the receiver's graph */
+    SW_GRAPH_FREED,     /* a replay has emptied the receiver's mirror of the slot */
     SW_GRAPH_RECEIVE_ENDED,
 } sw_graph_step_t;
 
@@ -57,7 +57,7 @@ typedef struct sw_captured {
     bool landing;
 
     /* replay.c */
-    sw_request_t *stand_in; /* for a wait that has lasted */
+    sw_request_t *wait_request; /* represents a replay's wait, once that has lasted a while */
     sw_gpu_wait_t wait;
 
     int64_t shape[];
@@ -67,8 +67,8 @@ typedef struct sw_captured {
 sw_captured_t *sw_captured_new(const sw_message_header_t *header, bool sending);
 /* From now on the other end's frames find it. */
 void sw_captured_register(sw_captured_t *captured, uint64_t id);
-/* For a receive that was captured before its message came: it takes the place of the one that was
- * made for that. */
+/* A receive on a lane is captured before its message comes. It then replaces `offered`, the record
+ * that was made for that message. */
 void sw_captured_take_over(sw_captured_t *captured, sw_captured_t *offered);
 sw_captured_t *sw_captured_find(const sw_peer_t *peer, uint64_t id, bool sending);
 sw_captured_t *sw_captured_hold(sw_captured_t *captured);
@@ -77,7 +77,8 @@ void sw_captured_put(sw_captured_t *captured);
 /* NULL once it is closed. */
 sw_group_t *sw_captured_group(const sw_captured_t *captured);
 
-/* Tell the other end; the second, with this thread's error as the cause. */
+/* Post a GRAPH frame to the other end. sw_captured_post_end() gives this thread's error as the
+ * cause. */
 void sw_captured_post(const sw_captured_t *captured, sw_graph_step_t step, sw_control_t frame);
 void sw_captured_post_end(sw_peer_t *peer, uint64_t id, bool sending, sw_status_t status);
 
@@ -102,7 +103,7 @@ static inline _Atomic uint32_t *sw_captured_state(const sw_captured_t *captured)
     return &captured->arena->words->filled[captured->slot.cell];
 }
 
-/* What its graph waits for that word to be. */
+/* The value of sw_captured_state() that this end's graph waits for. */
 static inline uint32_t sw_captured_awaited_state(const sw_captured_t *captured)
 {
     return captured->sending ? 0 : captured->slot.sequence;

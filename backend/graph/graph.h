@@ -5,8 +5,8 @@
  * it, in the order of their capture. The ranks' hosts got through that order, and so their GPUs
  * will.
  *
- * NCCL's kernels follow the earlier waits, but must run beside the later ones, as on NCCL itself.
- */
+ * NCCL's kernels follow the earlier waits, but have no edge to the later ones: that would forbid a
+ * receive that is posted early. So they need the driver to run branches side by side. */
 #pragma once
 
 #include "graph/captured.h"
@@ -35,14 +35,15 @@ void sw_graph_free(sw_graph_t *graph);
 /* Give the transfer a mark, and keep it for as long as the graph. */
 sw_status_t sw_graph_add(sw_graph_t *graph, sw_captured_t *captured);
 
-/* These need the GPU's context. Nodes that wait on a word are captured between the two. */
+/* To keep waits on words in one chain, capture each after sw_graph_follow_latest() and before
+ * sw_graph_set_latest(). These three need the GPU's context. */
 sw_status_t sw_graph_follow_latest(sw_graph_t *graph, void *stream);
 sw_status_t sw_graph_set_latest(sw_graph_t *graph, void *stream);
 /* Capture a wait, which shows in the transfer's mark, for a word to have that value. */
 sw_status_t sw_graph_await(const sw_captured_t *captured, sw_device_pointer_t word, uint32_t value,
                            void *stream);
 
-/* The first needs no lock and never blocks, so CUDA's callbacks may call it. The second, without
- * the lock, sleeps until then or until the deadline, and says whether it was woken. */
+/* Needs no lock and never blocks, so CUDA's callbacks may call it. */
 void sw_graph_wake_watcher(void);
+/* For the watcher's thread, without the lock. True if it was woken before the deadline. */
 bool sw_graph_sleep_until(int64_t deadline);

@@ -29,6 +29,27 @@ sw_status_t sw_lane_admit(const sw_request_t *part)
 
 /* ---- Launching ---- */
 
+/* Both ends of a lane give it the same key. */
+static uint64_t order_key(const sw_nccl_lane_t *lane)
+{
+    int own = lane->group->rank, sender = lane->sending ? own : lane->route.rank;
+    int receiver = lane->sending ? lane->route.rank : own;
+    return (uint64_t)sender << 36 | (uint64_t)receiver << 8 | lane->route.channel;
+}
+
+/* Each lane is a branch of the graph. A driver that runs branches one at a time must pick the same
+ * lane first on both ranks, so all ranks capture a batch's lanes in one order. Edges would force
+ * that order, but would deadlock a batch whose receive is the reply to its send. */
+static void add_to_launch(sw_captured_t *captured)
+{
+    sw_list_t *next = &unlaunched;
+    while (next->prev != &unlaunched &&
+           order_key(SW_CONTAINER(next->prev, sw_captured_t, in_launch)->lane) >
+               order_key(captured->lane))
+        next = next->prev;
+    sw_list_append(next, &captured->in_launch);
+}
+
 sw_status_t sw_lane_enlist(sw_captured_t *captured, sw_request_t *request)
 {
     SW_TRY(sw_event_get(captured->graph->gpu, &captured->kernel_end));
@@ -40,7 +61,7 @@ sw_status_t sw_lane_enlist(sw_captured_t *captured, sw_request_t *request)
     captured->launching = request;
     sw_request_hold(request);
     captured->graph->holds++;
-    sw_list_append(&unlaunched, &captured->in_launch);
+    add_to_launch(captured);
     return SW_OK;
 }
 

@@ -10,7 +10,7 @@
 #include "graph/graph.h"
 
 /* Whether NCCL is to carry that part. Both ends have posted the same transfers before it, so they
- * agree. If so, the second says whether it may be posted. */
+ * agree. If so, sw_lane_admit() gives an error unless it may be posted. */
 bool sw_lane_carries(const sw_request_t *part);
 sw_status_t sw_lane_admit(const sw_request_t *part);
 

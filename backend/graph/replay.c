@@ -22,41 +22,41 @@ static SW_STATE atomic_int job_rank;
 
 /* ---- A wait that lasts ---- */
 
-static sw_captured_t *captured_of(const sw_request_t *stand_in)
+static sw_captured_t *captured_of(const sw_request_t *request)
 {
-    return stand_in->path_state;
+    return request->path_state;
 }
 
-static unsigned flags(const sw_request_t *stand_in)
+static unsigned flags(const sw_request_t *request)
 {
-    return SW_QUEUED | sw_gpu_wait_flags(&captured_of(stand_in)->wait);
+    return SW_QUEUED | sw_gpu_wait_flags(&captured_of(request)->wait);
 }
 
-static void explain(const sw_request_t *stand_in, sw_wording_t wording, sw_text_t *text)
+static void explain(const sw_request_t *request, sw_wording_t wording, sw_text_t *text)
 {
     sw_text_append(text,
                    "%s replaying a CUDA graph, and rank %d has not replayed its side. Do the two "
                    "replay the same graphs, in the same order, as often?",
                    wording == SW_IN_REPORT ? "is" : ": it is",
-                   stand_in->group->members[stand_in->rank].job_rank);
+                   request->group->members[request->rank].job_rank);
 }
 
-static void release(sw_request_t *stand_in)
+static void release(sw_request_t *request)
 {
-    sw_gpu_wait_end(&captured_of(stand_in)->wait);
-    captured_of(stand_in)->stand_in = NULL;
-    stand_in->path = NULL;
+    sw_gpu_wait_end(&captured_of(request)->wait);
+    captured_of(request)->wait_request = NULL;
+    request->path = NULL;
 }
 
-static sw_status_t check(const sw_request_t *stand_in)
+static sw_status_t check(const sw_request_t *request)
 {
-    const sw_captured_t *captured = captured_of(stand_in);
+    const sw_captured_t *captured = captured_of(request);
     if (captured->landing ||
         (captured->arena && *sw_captured_state(captured) == sw_captured_awaited_state(captured)))
         return SW_OK;
-    sw_status_t status = stand_in->group->state == SW_GROUP_CLOSED
+    sw_status_t status = request->group->state == SW_GROUP_CLOSED
                              ? SW_FAIL(SW_ERR_CLOSED, "the group was closed")
-                             : sw_departure_check_member(stand_in->group, stand_in->rank);
+                             : sw_departure_check_member(request->group, request->rank);
     if (status == SW_OK)
         status = sw_captured_failure(captured);
     if (status == SW_OK && captured->lane)
@@ -67,7 +67,7 @@ static sw_status_t check(const sw_request_t *stand_in)
     return SW_FAIL(status, "in a replay of its CUDA graph, %s", sw_last_error());
 }
 
-static sw_status_t stand_in_for(sw_captured_t *captured, sw_group_t *group)
+static sw_status_t begin_wait_request(sw_captured_t *captured, sw_group_t *group)
 {
     static const sw_path_ops_t replayed = {.flags = flags, .explain = explain, .release = release};
     static const sw_gpu_wait_ops_t wait_ops = {.check = check};
@@ -82,7 +82,7 @@ static sw_status_t stand_in_for(sw_captured_t *captured, sw_group_t *group)
     request->path_state = captured;
     request->connecting = true;
     sw_trace_omit(request);
-    captured->stand_in = request;
+    captured->wait_request = request;
     captured->wait = (sw_gpu_wait_t){.ops = &wait_ops,
                                      .followed = true,
                                      .arena = sw_marks_arena(),
@@ -95,17 +95,17 @@ static sw_status_t stand_in_for(sw_captured_t *captured, sw_group_t *group)
     return status;
 }
 
-/* Whether it has a stand-in afterwards. */
+/* Begin or complete the request for the transfer's wait. True if one is pending afterwards. */
 static bool follow_waits(sw_captured_t *captured)
 {
     sw_slot_t mark = sw_mark_as_slot(captured->mark);
-    if (captured->stand_in && sw_arena_was_filled(sw_marks_arena(), &mark))
-        sw_request_complete(captured->stand_in);
+    if (captured->wait_request && sw_arena_was_filled(sw_marks_arena(), &mark))
+        sw_request_complete(captured->wait_request);
     if (!sw_mark_adopt(captured->mark))
-        return captured->stand_in;
+        return captured->wait_request;
     sw_group_t *group = sw_captured_group(captured);
-    if ((group ? stand_in_for(captured, group) : SW_FAIL(SW_ERR_CLOSED, "its group is closed")) ==
-        SW_OK)
+    if ((group ? begin_wait_request(captured, group)
+               : SW_FAIL(SW_ERR_CLOSED, "its group is closed")) == SW_OK)
         return true;
     sw_engine_hold_stream();
     sw_fatal(sw_text_of("rank %d replays a CUDA graph that cannot %s: %s", job_rank,
@@ -118,8 +118,8 @@ static bool follow_waits(sw_captured_t *captured)
 
 static void end_transfer(sw_captured_t *captured)
 {
-    if (captured->stand_in)
-        sw_request_complete(captured->stand_in);
+    if (captured->wait_request)
+        sw_request_complete(captured->wait_request);
     if (captured->request) /* a send that was never waited for */
         sw_request_complete(captured->request);
     sw_lane_leave(captured);

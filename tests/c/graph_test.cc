@@ -540,6 +540,85 @@ TEST(GraphLanes, OneThatIsNotOpenYetIsLeftOutOfTheGraph)
     });
 }
 
+// Both ranks post the send first, so the order of their posts is not one that they share.
+TEST(GraphLanes, ABatchMeetsItsPeersWhenTheDriverRunsBranchesInTurn)
+{
+    for (int size : {2, 3}) {
+        Job{size, kOnLanes[0], {{"SIM_GRAPH_BRANCHES", "latest-first"}}}.run([](Rank &me) {
+            std::vector<sw_operation_t> operations;
+            std::map<int, Buffer *> from;
+            for (int other : {me.rank + 1, me.rank - 1}) {
+                if (other < 0 || other == me.size)
+                    continue;
+                operations.push_back({1, other, 0, me.buffer(kSize, me.rank).tensor});
+                operations.push_back({0, other, 0, (from[other] = &me.buffer(kSize))->tensor});
+            }
+            sim::Graph graph = capture(me, [&] {
+                for (const Request &request : lanes::postBatch(me, operations))
+                    EXPECT_OK(me.wait(request));
+            });
+            sim::replay(graph, me.stream);
+            for (auto [other, buffer] : from)
+                EXPECT_TRUE(buffer->holds(other));
+        });
+    }
+}
+
+// An edge between a batch's lanes, in either direction, would deadlock one of the two rounds.
+TEST(GraphLanes, ABatchMayHoldARequestAndItsReply)
+{
+    Job{.link = kOnLanes[0]}.run([](Rank &me) {
+        for (int asker : {0, 1}) {
+            Buffer &out = me.buffer(kSize, 7), &in = me.buffer(kSize);
+            sim::Graph graph = capture(me, [&] {
+                if (me.rank != asker) {
+                    EXPECT_OK(me.wait(me.irecv(in, asker)));
+                    EXPECT_OK(me.wait(me.isend(in, asker)));
+                    return;
+                }
+                for (const Request &request : lanes::postBatch(
+                         me, {{1, me.peer, 0, out.tensor}, {0, me.peer, 0, in.tensor}}))
+                    EXPECT_OK(me.wait(request));
+            });
+            sim::replay(graph, me.stream);
+            EXPECT_TRUE(in.holds(7));
+        }
+    });
+}
+
+TEST(GraphLanes, NcclMayFinishALaunchBeforeItReturns)
+{
+    Job{2, kOnLanes[0], {{"SIM_NCCL_LAUNCH", "caller"}}}.run([](Rank &me) {
+        openLanes(me);
+        me.rank == 0 ? me.send(kSize, 1, 1) : me.expect(kSize, 1, 0);
+        Buffer &buffer = me.buffer(kSize);
+        replayAndCheck(me, capturePassingOn(me, buffer), buffer, 2);
+    });
+}
+
+TEST(GraphLanes, APeerThatClosesAGroupOrDiesBreaksNoCaptureHere)
+{
+    for (bool dies : {false, true}) {
+        Job{2, kOnLanes[0], {}, dies ? std::set{0} : std::set<int>{}}.run([dies](Rank &me) {
+            openLanes(me);
+            me.meet();
+            if (me.rank == 1)
+                sim::beginCapture(me.stream);
+            me.meet();
+            if (me.rank == 0) {
+                if (dies)
+                    me.die();
+                return;
+            }
+            me.outlive(0);
+            sleepMs(200); // time for an abort that must not come
+            EXPECT_TRUE(sim::endCapture(me.stream));
+            sw_group_close(me.group.get());
+            EXPECT_TRUE(eventually([] { return simOpenCommunicators() == 0; }));
+        });
+    }
+}
+
 TEST(GraphLanes, AReceiveOnOneFollowsAnEarlierSendOfTheSameMemory)
 {
     Job{.link = kOnLanes[0]}.run([](Rank &me) {

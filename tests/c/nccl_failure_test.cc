@@ -1,4 +1,5 @@
 // Mismatches, deaths, errors and timeouts among transfers that NCCL carries.
+#include <future>
 #include <thread>
 
 #include "nccl_job.h"
@@ -141,6 +142,7 @@ TEST_P(NcclFailure, AnAbortThatWaitsForAnotherLanesKernelLeavesTheEngineRunning)
         }
         Buffer &spare = me.buffer(kSmall);
         Request spinning = me.rank == 1 ? post(2) : nullptr;
+        Request aborted = me.rank == 1 ? post(0) : nullptr;
         me.meet();
         if (me.rank == 0)
             me.die();
@@ -193,9 +195,13 @@ TEST_P(NcclFailure, AnAsynchronousErrorBecomesTheRequests)
             Request receive = me.irecv(me.buffer(kSmall), 0);
             simBreakNccl();
             EXPECT_ERROR(me.wait(receive), SW_ERR_CUDA, "unhandled system error");
-        } else {
             EXPECT_TRUE(eventually([] { return simOpenCommunicators() == 0; }));
+            me.send(kSmall, 1, 0, 1);
+        } else {
+            me.expect(kSmall, 1, 1, 1); // follows the news of the abort
             EXPECT_ERROR(tryPost(me, true, 1), SW_ERR_CUDA, "unhandled system error");
+            EXPECT_OK(sw_group_close(me.group.get()));
+            EXPECT_TRUE(eventually([] { return simOpenCommunicators() == 0; }));
         }
         me.meet();
     });
@@ -211,7 +217,32 @@ TEST_P(NcclFailure, ClosingEndsKernelsThatWaitForNothing)
             EXPECT_ERROR(sw_group_close(me.group.get()), SW_ERR_UNDELIVERED, "unfinished");
             EXPECT_ERROR(sw_request_wait(send.get(), kPatience), SW_ERR_CLOSED, "closed");
         }
+        me.meet();
+        if (me.rank == 1) // its end has no kernel, and so lasts until now
+            sw_group_close(me.group.get());
         EXPECT_TRUE(eventually([] { return simOpenCommunicators() == 0; }));
+    });
+}
+
+TEST_P(NcclFailure, TheLastGroupsAbortsAreAwaitedWithoutTheEnginesLock)
+{
+    Job alone = job();
+    alone.join = false;
+    alone.run([](Rank &me) {
+        me.group = me.join();
+        Request barrier = me.ibarrier();
+        EXPECT_OK(me.wait(barrier));
+        openLane(me);
+        simBlockCall("ncclCommAbort");
+        auto destroyed = std::async(std::launch::async, [&] { me.group = nullptr; });
+        EXPECT_TRUE(eventually([] { return simBlockedThreads("ncclCommAbort") == 1; }));
+        sleepMs(100); // by now the engine is stopping
+        auto locked = std::async(std::launch::async, [&] {
+            int withdrawn = 0;
+            return sw_request_cancel(barrier.get(), &withdrawn);
+        });
+        EXPECT_EQ(locked.wait_for(std::chrono::seconds(20)), std::future_status::ready);
+        simReleaseCall("ncclCommAbort");
     });
 }
 

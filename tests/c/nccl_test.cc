@@ -1,5 +1,7 @@
 // What NCCL carries between hosts, and what it leaves to host memory.
 #include <algorithm>
+#include <filesystem>
+#include <fstream>
 #include <future>
 #include <random>
 
@@ -112,6 +114,50 @@ TEST_P(Nccl, OneThatCannotBeAbortedIsNotUsed)
             EXPECT_TRUE(me.cudaPathTo(me.peer).ends_with(why)) << me.cudaPathTo(me.peer);
         });
     }
+}
+
+TEST(NcclSettings, TheyAreReadFromNcclsFileUnlessTheEnvironmentHasThem)
+{
+    struct Case {
+        const char *lines;
+        Environment environment;
+        const char *path;
+    };
+    for (const Case &each :
+         {Case{"NCCL_COMM_BLOCKING=1", {{"STAGEWIRE_LINK", "tcp"}}, "NCCL_COMM_BLOCKING is 1"},
+          Case{"#NCCL_P2P_DISABLE=0\nNCCL_P2P_DISABLE_X=0\nNCCL_P2P_DISABLE=1\n",
+               {},
+               "NCCL_P2P_DISABLE is 1"},
+          Case{"NCCL_P2P_LEVEL=LOC\r\nNCCL_P2P_LEVEL=SYS\n", {}, "NCCL_P2P_LEVEL is LOC"},
+          Case{"NCCL_P2P_DISABLE=1\nNCCL_P2P_LEVEL=LOC\n",
+               {{"NCCL_P2P_DISABLE", "0"}},
+               "NCCL_P2P_LEVEL is LOC"}}) {
+        for (bool named : {false, true}) {
+            Job{.link = linkNamed("Cuda"), .environment = each.environment, .join = false}.run(
+                [&](Rank &me) {
+                    std::string home = me.storeDirectory + "/home" + std::to_string(me.rank);
+                    std::string file = home + (named ? "/named" : "/.nccl.conf");
+                    std::filesystem::create_directory(home);
+                    std::ofstream(file) << each.lines;
+                    setenv(named ? "NCCL_CONF_FILE" : "HOME", (named ? file : home).c_str(), 1);
+                    me.group = me.join();
+                    me.rank == 0 ? me.send(kSmall, 1, 1) : me.expect(kSmall, 1, 0);
+                    EXPECT_TRUE(me.cudaPathTo(me.peer).ends_with(each.path))
+                        << me.cudaPathTo(me.peer);
+                    me.meet();
+                });
+        }
+    }
+}
+
+TEST(NcclSettings, ALaneNeedsNoPinnedMemoryAndTheOtherPathsSayThatTheyDo)
+{
+    Environment confidential = {{"STAGEWIRE_LINK", "tcp"}, {"SIM_HOST_REGISTER", "unsupported"}};
+    Job{2, linkNamed("Cuda"), confidential}.run([](Rank &me) {
+        openLane(me);
+        EXPECT_ERROR(tryPost(me, true, me.peer, 1), SW_ERR_UNSUPPORTED, "confidential computing");
+        me.meet();
+    });
 }
 
 TEST_P(Nccl, WhatWentThroughHostMemoryArrivesThoughItsSenderLeftWhileTheLaneOpened)

@@ -14,10 +14,10 @@
 /* The flags of a LANE frame. Its `count` is the tag, and its `detail` the channel and direction,
  * below the lane's failure. */
 typedef enum lane_step {
-    ASKED, /* my caller has come; from the sender, NCCL's id follows */
+    ASKED, /* a first transfer is being posted at this end; a sender's body is NCCL's id */
     READY,
-    DECLINED, /* why follows */
-    ABORTED,  /* why follows */
+    DECLINED, /* the body is the reason */
+    ABORTED,  /* the body is the reason */
 } lane_step_t;
 
 /* NCCL's error says only that the other end has gone, so we wait this long for the link to name the
@@ -121,7 +121,7 @@ static void post_step(const sw_nccl_lane_t *lane, lane_step_t step, const void *
     sw_group_post_with_body(lane->group, lane->route.rank, frame, body, size);
 }
 
-/* Without the report that may follow its first line. */
+/* Keep the first line of this thread's error, which a hang report may follow. */
 static void keep_cause(sw_nccl_lane_t *lane)
 {
     const char *error = sw_last_error();
@@ -145,13 +145,13 @@ sw_status_t sw_nccl_failure(const sw_nccl_lane_t *lane)
 
 void sw_nccl_give_up(sw_nccl_lane_t *lane, sw_status_t status)
 {
-    lane->hopeless = true;
+    lane->inflight_failed = true;
     sw_nccl_break(lane, status);
 }
 
 bool sw_nccl_examine(sw_nccl_lane_t *lane)
 {
-    if (lane->hopeless || !lane->comm.handle)
+    if (lane->inflight_failed || !lane->comm.handle)
         return false;
     sw_status_t status = sw_departure_check_member(lane->group, lane->route.rank);
     if (status == SW_OK && (status = sw_comm_test(&lane->comm)) > SW_PENDING) {
@@ -170,7 +170,7 @@ void sw_nccl_refuse_nested_launch(sw_nccl_lane_t *lane)
     static const char cause[] = "a transfer between hosts was posted inside another NCCL group, "
                                 "such as a coalescing manager of another backend";
     bool first = !sw_engine.holds_a_stream;
-    lane->held = true;
+    lane->abort_forbidden = true;
     sw_engine_hold_stream();
     sw_nccl_give_up(lane, SW_FAIL(SW_ERR_UNSUPPORTED, "%s", cause));
     if (first)
@@ -179,18 +179,18 @@ void sw_nccl_refuse_nested_launch(sw_nccl_lane_t *lane)
 
 void sw_nccl_check_launch(sw_nccl_lane_t *lane, sw_status_t group_end)
 {
-    /* A launch on communicators like ours is always still in progress. */
-    if (group_end == SW_OK && lane->launching)
+    /* Success means that the kernels are queued, or that ours was not the outermost group. */
+    if (group_end == SW_OK && lane->launching && sw_nccl_is_in_group())
         sw_nccl_refuse_nested_launch(lane);
     if (group_end > SW_PENDING)
         sw_nccl_give_up(lane, group_end);
 }
 
-void sw_nccl_doom(sw_nccl_lane_t *lane, sw_comm_t **doomed)
+void sw_nccl_report_abort(sw_nccl_lane_t *lane)
 {
-    if (lane->group && !sw_nccl_is_declined(lane))
+    if (lane->group && !sw_nccl_is_declined(lane) && !lane->abort_reported)
         post_step(lane, ABORTED, lane->cause, strlen(lane->cause));
-    sw_comm_doom(&lane->comm, doomed);
+    lane->abort_reported = true;
 }
 
 /* This thread's error is the cause that the other end gave. */
@@ -289,7 +289,7 @@ void sw_nccl_advance_opening(sw_nccl_lane_t *lane)
         sw_nccl_log_fallback(lane);
 }
 
-static sw_status_t go_without(const char *cause)
+static sw_status_t allow_fallback(const char *cause)
 {
     if (sw_engine.settings.nccl != SW_CHOICE_ON)
         return SW_OK;
@@ -318,8 +318,8 @@ sw_status_t sw_nccl_check_lane(sw_nccl_lane_t *lane, const sw_request_t *part)
     return sw_request_reach_peer(part);
 }
 
-/* SW_PENDING until it is known which way the part goes, and that way is free. */
-static sw_status_t find_way(const sw_path_ops_t *self, sw_request_t *part)
+/* SW_PENDING until it is known whether the part goes on a lane, and that lane can take a launch. */
+static sw_status_t choose_path(const sw_path_ops_t *self, sw_request_t *part)
 {
     sw_group_t *group = part->group;
     if (part->path == self)
@@ -333,7 +333,7 @@ static sw_status_t find_way(const sw_path_ops_t *self, sw_request_t *part)
     if (part->rank == SW_ANY_SOURCE || sw_link_shares_memory(&sw_request_peer(part)->link))
         return SW_OK;
     if (!sw_nccl_is_loaded_at(self, sw_request_peer(part)))
-        return go_without(sw_nccl_why_not(self, group, part->rank));
+        return allow_fallback(sw_nccl_why_not(self, group, part->rank));
     bool sending = part->kind == SW_SEND;
     sw_nccl_lane_t *lane = sw_nccl_get_lane(
         group, sw_nccl_eager_route(group, sw_request_route(part), sending), sending);
@@ -344,7 +344,7 @@ static sw_status_t find_way(const sw_path_ops_t *self, sw_request_t *part)
         SW_TRY(sw_nccl_check_lane(lane, part));
     sw_nccl_advance_opening(lane);
     if (sw_nccl_is_declined(lane))
-        return go_without(lane->cause);
+        return allow_fallback(lane->cause);
     part->path = self;
     bool open = lane->here != SW_VERDICT_NONE && lane->there != SW_VERDICT_NONE;
     return open && !lane->launching && !sw_offload_is_closing_arenas() ? SW_OK : SW_PENDING;
@@ -362,11 +362,11 @@ typedef struct opening {
 static sw_request_t *find_unopened(void *argument)
 {
     opening_t *opening = argument;
-    sw_request_t *laggard = NULL;
+    sw_request_t *unopened = NULL;
     if ((opening->status = sw_group_usable(opening->group)) != SW_OK)
         return NULL;
     SW_EACH_PART (part, opening->parts) {
-        sw_status_t status = find_way(opening->self, part);
+        sw_status_t status = choose_path(opening->self, part);
         part->connecting = status == SW_PENDING;
         if (part->connecting && sw_loss_give_up_on_stalled(part))
             status = sw_group_usable(opening->group);
@@ -377,10 +377,10 @@ static sw_request_t *find_unopened(void *argument)
             sw_loss_note_failure(status);
             return NULL;
         }
-        if (part->connecting && !laggard)
-            laggard = part;
+        if (part->connecting && !unopened)
+            unopened = part;
     }
-    return laggard;
+    return unopened;
 }
 
 sw_status_t sw_nccl_select(const sw_path_ops_t *self, sw_group_t *group, sw_list_t *parts)
@@ -416,18 +416,27 @@ void sw_nccl_free_lane(sw_nccl_lane_t *lane)
     free(lane);
 }
 
+static sw_status_t free_all(void *lanes)
+{
+    SW_FOR_EACH (sw_nccl_lane_t, lane, in_all, (sw_list_t *)lanes)
+        sw_nccl_free_lane(lane);
+    return SW_OK;
+}
+
 static void stop(void)
 {
     /* All at once: one abort can wait for the kernels of another lane. */
-    sw_comm_t *doomed = NULL;
+    sw_comm_t *to_abort = NULL;
     SW_FOR_EACH (sw_nccl_lane_t, lane, in_all, &sw_nccl_lanes) {
         if (lane->comm.handle)
-            sw_nccl_doom(lane, &doomed);
+            sw_comm_add_to_abort(&lane->comm, &to_abort);
     }
-    sw_comm_abort(doomed);
-    for (sw_list_t *node; (node = sw_list_pop(&sw_nccl_lanes));)
-        sw_nccl_free_lane(SW_CONTAINER(node, sw_nccl_lane_t, in_all));
+    sw_comm_abort(to_abort);
     sw_table_clear(&by_key);
+    sw_list_t lanes;
+    sw_list_init(&lanes);
+    sw_list_append_all(&lanes, &sw_nccl_lanes);
+    sw_engine_unlocked(free_all, &lanes); /* the aborts wait for the GPU */
 }
 
 const sw_module_t sw_nccl_lane_module = {.stop = stop, .group_closed = on_group_closed};

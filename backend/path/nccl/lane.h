@@ -32,37 +32,38 @@ typedef struct sw_nccl_lane {
     bool launching;      /* a caller is waiting for NCCL to queue some of them */
     bool failing;        /* its transfers are being failed in turn */
     int64_t error_seen_at;
-    sw_status_t failure; /* nothing more can be posted */
-    bool hopeless;       /* and nothing in flight will finish */
-    bool held;           /* never to be aborted, which would let a stream go */
-    bool paired;         /* a pair uses it for rides, and it must not be freed; see pair.h */
-    bool spared;         /* it is open, and has no kernel that an abort would have to end */
-    char cause[400];     /* of that failure, or of the refusal */
+    sw_status_t failure;  /* once set, posts are refused */
+    bool inflight_failed; /* the transfers in flight will not finish either */
+    bool abort_forbidden; /* an abort would let a stream read data that never came */
+    bool abort_reported;  /* the other end has been told of the failure */
+    bool paired;          /* a pair uses it for rides, and it must not be freed; see pair.h */
+    bool spared;          /* that pair is open and idle, so the lane must not be aborted */
+    char cause[400];      /* why it has failed, or was declined */
 
     /* graph/lanes.c. NCCL cannot end a communicator while a graph holds its kernels. */
     size_t captured_transfers;
-    bool for_graphs; /* for good */
+    bool for_graphs; /* stays set after those graphs are destroyed */
     bool unflushed;  /* replays' bytes may be on their way */
 } sw_nccl_lane_t;
 
 extern sw_list_t sw_nccl_lanes;
 
-/* The path's `load` and `select`. On a lane's first use the second drops the lock until the other
- * end has come too. */
+/* The path's `load` and `select`. On a lane's first use, `select` drops the lock until the other
+ * end has posted too. */
 bool sw_nccl_load_for_lanes(void);
 sw_status_t sw_nccl_select(const sw_path_ops_t *self, sw_group_t *group, sw_list_t *parts);
 bool sw_nccl_on_frame(const sw_inbound_t *inbound);
-/* The route of the lane for that one's eager transfers. */
+/* `route` itself, or that of the second lane if graphs have taken over the first. */
 sw_route_t sw_nccl_eager_route(const sw_group_t *group, sw_route_t route, bool sending);
 /* NULL if there is none. */
 sw_nccl_lane_t *sw_nccl_find_lane(const sw_group_t *group, sw_route_t route, bool sending);
-/* The same, but it makes one. NULL without memory. It lasts until its group is closed. */
+/* Find the lane, or make it. NULL without memory. It lasts until its group is closed. */
 sw_nccl_lane_t *sw_nccl_get_lane(sw_group_t *group, sw_route_t route, bool sending);
 /* Whether both we and that peer have NCCL. */
 bool sw_nccl_is_loaded_at(const sw_path_ops_t *self, const sw_peer_t *peer);
 /* An error unless the part may be posted on that lane, which is then bound to its GPU. */
 sw_status_t sw_nccl_check_lane(sw_nccl_lane_t *lane, const sw_request_t *part);
-/* Take the next step towards this end's verdict, for a lane that has its GPU. */
+/* Take the next step in opening a lane that is bound to a GPU. The last step sets `here`. */
 void sw_nccl_advance_opening(sw_nccl_lane_t *lane);
 /* Say why host memory is used instead. Only one of the two ends does. */
 void sw_nccl_log_fallback(const sw_nccl_lane_t *lane);
@@ -74,20 +75,20 @@ static inline bool sw_nccl_is_declined(const sw_nccl_lane_t *lane)
 
 /* Refuse further posts, with this thread's error as the cause. The first cause stands. */
 void sw_nccl_break(sw_nccl_lane_t *lane, sw_status_t status);
-/* The same, and nothing in flight will finish. */
+/* As sw_nccl_break(), and the transfers in flight fail too. */
 void sw_nccl_give_up(sw_nccl_lane_t *lane, sw_status_t status);
-/* Notices what would keep its kernels, or its launch, from ever ending. True while a launch goes
- * on. */
+/* Give the lane up if its peer has gone or NCCL reports an error. True while a launch goes on, or
+ * while such an error waits for the link to name its cause. */
 bool sw_nccl_examine(sw_nccl_lane_t *lane);
 /* For a broken lane: the failure of its transfers, which becomes this thread's error. */
 sw_status_t sw_nccl_failure(const sw_nccl_lane_t *lane);
-/* Tell the other end of a broken lane, and add its open communicator to those to be aborted. */
-void sw_nccl_doom(sw_nccl_lane_t *lane, sw_comm_t **doomed);
+/* Tell the other end of a broken lane to abort its communicator. Repeated calls do nothing. */
+void sw_nccl_report_abort(sw_nccl_lane_t *lane);
 /* For a launch inside someone else's ncclGroupStart(), which is queued only at their
  * ncclGroupEnd(). No stream can be ordered after it and it cannot be aborted, so this runs the
  * fatal hook. */
 void sw_nccl_refuse_nested_launch(sw_nccl_lane_t *lane);
-/* For each lane of a batch: act on what ncclGroupEnd() gave. */
+/* For each lane of a batch, before the lock is dropped: act on what ncclGroupEnd() gave. */
 void sw_nccl_check_launch(sw_nccl_lane_t *lane, sw_status_t group_end);
 /* NULL if NCCL serves tag 0 with that remote member, as far as is known. Valid until the next call.
  */

@@ -20,8 +20,8 @@ static bool is_taken(const sw_request_t *send)
 
 /* ---- Failing ---- */
 
-/* A request on a lane counts as copying until it completes, so this frees nothing. Only gpu_wait.c
- * may give up on one that is relied on. */
+/* Never frees the request, which counts as copying until its kernel has ended. A request that a
+ * stream already waits for is skipped: only gpu_wait.c may fail that, since it is fatal. */
 static void fail_with_lane(sw_request_t *request)
 {
     if (request->failure == SW_OK && !is_taken(request) && !sw_request_has(request, SW_RELIED_ON))
@@ -106,7 +106,7 @@ static const sw_nccl_lane_t *find_lost_lane(sw_list_t *batch)
 {
     SW_FOR_EACH (sw_nccl_transfer_t, each, in_launch, batch) {
         const sw_nccl_lane_t *lane = each->lane;
-        if (lane->launching && lane->hopeless)
+        if (lane->launching && lane->inflight_failed)
             return lane;
     }
     return NULL;
@@ -131,7 +131,8 @@ static sw_request_t *find_unlaunched(void *batch)
     return unanswered ? unanswered : first;
 }
 
-/* Without a lost lane, this thread's error says why the wait was ended. */
+/* Fail the lanes whose launch is unfinished. The cause is that of a lost lane in the batch, or else
+ * this thread's error. */
 static void give_up_launch(sw_list_t *batch)
 {
     const sw_nccl_lane_t *lost = find_lost_lane(batch);
@@ -155,14 +156,14 @@ static void give_up_launch(sw_list_t *batch)
 /* The lane itself fails the transfers that nothing relies on. */
 static sw_status_t check_lane(const sw_request_t *request)
 {
-    return sw_request_has(request, SW_RELIED_ON) && lane_of(request)->hopeless
+    return sw_request_has(request, SW_RELIED_ON) && lane_of(request)->inflight_failed
                ? sw_nccl_failure(lane_of(request))
                : SW_OK;
 }
 
-static void hold_lane(sw_request_t *request)
+static void forbid_abort(sw_request_t *request)
 {
-    lane_of(request)->held = true;
+    lane_of(request)->abort_forbidden = true;
 }
 
 static void give_up_lane(sw_request_t *request, sw_status_t status)
@@ -171,14 +172,14 @@ static void give_up_lane(sw_request_t *request, sw_status_t status)
     sw_gpu_fail_group(request, status);
 }
 
-static const sw_gpu_wait_ops_t wait_ops = {check_lane, hold_lane, give_up_lane};
+static const sw_gpu_wait_ops_t wait_ops = {check_lane, forbid_abort, give_up_lane};
 
 static void end_launch(sw_request_t *request)
 {
     sw_nccl_lane_t *lane = lane_of(request);
     sw_gpu_transfer_t *transfer = sw_gpu_transfer(request);
     lane->launching = false;
-    if (sw_nccl_transfer(request)->launch == SW_LAUNCHING && !lane->hopeless) {
+    if (sw_nccl_transfer(request)->launch == SW_LAUNCHING && !lane->inflight_failed) {
         lane->comm.connected = true;
         SW_ENTER_GPU(transfer->gpu);
         sw_status_t status = sw_gpu_record_copy(request, lane->comm.stream, request->layout.size);
@@ -188,7 +189,7 @@ static void end_launch(sw_request_t *request)
         if (status != SW_OK)
             sw_nccl_give_up(lane, status);
     }
-    bool cut_short = sw_nccl_transfer(request)->launch == SW_LAUNCHING && lane->hopeless;
+    bool cut_short = sw_nccl_transfer(request)->launch == SW_LAUNCHING && lane->inflight_failed;
     sw_nccl_transfer(request)->launch = cut_short ? SW_LAUNCH_CUT_SHORT : SW_LAUNCHED;
     if (cut_short)
         fail_with_lane(request);
@@ -225,7 +226,7 @@ void sw_nccl_matched(sw_request_t *request, sw_message_t *message)
         sw_gpu_mark_queued(request);
 }
 
-/* For a request whose event has passed. It may be failed instead. */
+/* Whether a request whose event has passed can complete now. This may fail the request. */
 static bool may_complete(sw_request_t *request)
 {
     sw_nccl_lane_t *lane = lane_of(request);
@@ -278,25 +279,25 @@ static bool has_arrived(sw_request_t *request)
 /* Transfers ahead of a failed one are left to finish, since streams may be counting on them. */
 static bool may_abort(sw_nccl_lane_t *lane)
 {
-    bool relied_on = lane->held;
+    bool relied_on = lane->abort_forbidden;
     SW_FOR_EACH (sw_nccl_transfer_t, each, in_lane, &lane->transfers) {
         sw_request_t *request = each->base.request;
-        if (!lane->hopeless && request->failure == SW_OK && !is_taken(request))
+        if (!lane->inflight_failed && request->failure == SW_OK && !is_taken(request))
             return false;
         relied_on |= sw_request_has(request, SW_RELIED_ON);
-        if (lane->hopeless && !has_arrived(request))
+        if (lane->inflight_failed && !has_arrived(request))
             fail_with_lane(request);
     }
     return !relied_on;
 }
 
-/* True if it needs another look. */
-static bool poll_lane(sw_nccl_lane_t *lane, sw_comm_t **doomed)
+/* Abort and free the lane once it is unwanted. True if it must be polled again. */
+static bool poll_lane(sw_nccl_lane_t *lane, sw_comm_t **to_abort)
 {
     if (lane->spared)
         return false;
     bool opening = lane->comm.handle && lane->here == SW_VERDICT_NONE;
-    if (lane->launching || (opening && !lane->hopeless)) {
+    if (lane->launching || (opening && !lane->inflight_failed)) {
         sw_wake_waiters(); /* its caller looks for itself */
         return false;
     }
@@ -304,23 +305,30 @@ static bool poll_lane(sw_nccl_lane_t *lane, sw_comm_t **doomed)
         return false;
     sw_nccl_examine(lane);
     bool unwanted = lane->failure != SW_OK || sw_nccl_is_declined(lane);
-    if (lane->comm.handle && unwanted && may_abort(lane))
-        sw_nccl_doom(lane, doomed);
-    bool idle = sw_comm_is_idle(&lane->comm), empty = sw_list_empty(&lane->transfers);
+    bool empty = sw_list_empty(&lane->transfers);
+    if (lane->comm.handle && unwanted && may_abort(lane)) {
+        sw_nccl_report_abort(lane);
+        /* NCCL aborts on threads that would break the program's graph capture. So with no kernel
+         * to end, the abort waits until the program closes the group. */
+        if (empty && lane->comm.connected && lane->group && !lane->paired)
+            return false;
+        sw_comm_add_to_abort(&lane->comm, to_abort);
+    }
+    bool idle = sw_comm_is_idle(&lane->comm);
     if (idle && empty && !lane->group && !lane->paired) {
         sw_nccl_free_lane(lane);
         return false;
     }
-    return !empty || (!idle && !lane->held &&
+    return !empty || (!idle && !lane->abort_forbidden &&
                       (lane->failure != SW_OK || lane->error_seen_at || !lane->comm.handle));
 }
 
 static void poll_lanes(sw_poll_need_t *need)
 {
-    sw_comm_t *doomed = NULL;
+    sw_comm_t *to_abort = NULL;
     SW_FOR_EACH (sw_nccl_lane_t, lane, in_all, &sw_nccl_lanes)
-        sw_poll_need(need, poll_lane(lane, &doomed), SW_POLL_SLOWLY);
-    sw_comm_abort(doomed);
+        sw_poll_need(need, poll_lane(lane, &to_abort), SW_POLL_SLOWLY);
+    sw_comm_abort(to_abort);
 }
 
 static void on_member_gone(sw_group_t *group, int rank)

@@ -20,12 +20,12 @@ static inline sw_nccl_transfer_t *sw_nccl_transfer(const sw_request_t *request)
 }
 
 sw_status_t sw_nccl_enlist(sw_request_t *request);
-/* All that are enlisted go as one NCCL group. */
+/* Launch every enlisted transfer, as one NCCL group. */
 void sw_nccl_launch(int64_t timeout_ms);
 void sw_nccl_matched(sw_request_t *request, sw_message_t *message);
-/* Nothing will take that payload off its lane, so the receives still waiting there fail. */
+/* No receive will take a refused message's bytes off its lane, so the unmatched ones there fail. */
 void sw_nccl_refuse(sw_message_t *message);
-/* The requests behind it fail too, since its bytes would be taken for theirs, and so do those that
- * share its kernel. */
+/* Fail the lane along with the request. Later requests on it fail, since they would get this one's
+ * bytes, and so do those that share its kernel. */
 void sw_nccl_withdraw(sw_request_t *request);
 void sw_nccl_advance(sw_request_t *request);

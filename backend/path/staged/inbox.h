@@ -11,8 +11,8 @@ typedef struct sw_inbox {
     int users;
     sw_arena_t arena;
     bool trusted;        /* the sender may put tensors in it */
-    bool refused;        /* and never will */
-    bool retired;        /* or will no more */
+    bool refused;        /* this process cannot read it */
+    bool retired;        /* the sender has stopped using it */
     sw_gpu_t *attaching; /* while the offload runs */
     sw_offload_t offload;
     const sw_gpu_t *failed_gpu; /* for the next call of sw_inbox_attach() to learn */
@@ -20,8 +20,8 @@ typedef struct sw_inbox {
 } sw_inbox_t;
 
 bool sw_inbox_on_arena(const sw_inbound_t *inbound);
-/* The one with that number, and the trusted one that holds the frame's slot; or NULL. It lasts
- * while the lock is held, or from sw_inbox_hold() to sw_inbox_put(). */
+/* Find an inbox by its number, or the trusted one that holds a PIECE frame's slot; or NULL. It
+ * lasts while the lock is held, or from sw_inbox_hold() to sw_inbox_put(). */
 sw_inbox_t *sw_inbox_find(sw_peer_t *peer, int32_t index);
 sw_inbox_t *sw_inbox_of_piece(sw_peer_t *peer, const sw_control_t *frame);
 sw_inbox_t *sw_inbox_hold(sw_inbox_t *inbox);

@@ -253,7 +253,7 @@ sw_outbox_t *sw_outbox_find(const sw_peer_t *peer, const sw_gpu_t *gpu)
 {
     sw_outbox_t *found = NULL; /* the last, since one on the GPU is made after one in host memory */
     SW_FOR_EACH (sw_outbox_t, outbox, in_all, &sw_outboxes) {
-        if (serves(outbox, peer, gpu) && !outbox->passed_over)
+        if (serves(outbox, peer, gpu) && !outbox->skip_for_this_post)
             found = outbox;
     }
     return found;
@@ -283,7 +283,7 @@ static bool is_being_pinned(const sw_peer_t *peer, const sw_gpu_t *gpu)
     return false;
 }
 
-/* For another thread to finish. */
+/* Sleep briefly, while another thread pins or grows the outbox. */
 static sw_status_t nap(void *unused)
 {
     (void)unused;
@@ -315,7 +315,7 @@ sw_status_t sw_outbox_open(sw_peer_t *peer, sw_gpu_t *gpu)
     SW_FOR_EACH (sw_outbox_t, outbox, in_all, &sw_outboxes) {
         if (serves(outbox, peer, gpu)) {
             outbox->drafted = 0;
-            outbox->passed_over = false;
+            outbox->skip_for_this_post = false;
         }
     }
     return sw_outbox_find(peer, gpu) ? SW_OK : open_first(peer, gpu);
@@ -329,7 +329,8 @@ typedef struct growth {
     int fd;
 } growth_t;
 
-/* By half at least, so that there are few chunks. Past the budget it needs its reserve. */
+/* Grow by half at least, so that there are few chunks. Past the budget, grow to the full size: such
+ * a send goes through the reserve, which is the arena's end. */
 static size_t next_extent(const sw_outbox_t *outbox, size_t room)
 {
     const sw_arena_t *arena = &outbox->arena;
@@ -364,7 +365,7 @@ static sw_status_t grow(sw_outbox_t *outbox, size_t room)
     } else {
         sw_fd_close(&fd);
         explain_allocation(status, growth.end, !on_gpu);
-        if ((outbox->stunted = on_gpu))
+        if ((outbox->growth_failed = on_gpu))
             log_fallback(outbox->peer, "some CUDA tensors");
     }
     sw_outbox_put(outbox);
@@ -383,9 +384,9 @@ sw_status_t sw_outbox_make_room(sw_peer_t *peer, sw_gpu_t *gpu, size_t size)
             return SW_OK;
         if (outbox->growing)
             return sw_engine_unlocked(nap, NULL);
-        if (!outbox->stunted)
+        if (!outbox->growth_failed)
             return grow(outbox, outbox->promised + drafted);
-        outbox->passed_over = true;
+        outbox->skip_for_this_post = true;
     }
 }
 

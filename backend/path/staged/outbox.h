@@ -27,22 +27,22 @@ typedef struct sw_outbox {
     sw_pool_t general, reserve;
     size_t promised, drafted; /* room for sends that are posted but not staged, and being posted */
     bool growing;
-    bool stunted;      /* its GPU had no more memory */
-    bool passed_over;  /* and it has no room for the sends being posted */
-    sw_list_t waiting; /* unmatched sends that found no room, in order */
+    bool growth_failed;      /* its GPU had no more memory, so it stays at this size */
+    bool skip_for_this_post; /* it cannot grow, and has no room for the sends being posted */
+    sw_list_t waiting;       /* unmatched sends that found no room, in order */
     sw_offload_t offload;
     int exported_fd;
 } sw_outbox_t;
 
 extern sw_list_t sw_outboxes;
 
-/* The best that serves the sends being posted, or NULL. It lasts while the lock is held, or from
- * sw_outbox_hold() to sw_outbox_put(). */
+/* The outbox for the sends being posted, on the GPU if one there can take them; or NULL. It lasts
+ * while the lock is held, or from sw_outbox_hold() to sw_outbox_put(). */
 sw_outbox_t *sw_outbox_find(const sw_peer_t *peer, const sw_gpu_t *gpu);
 /* Whether the peer has shown that it can read the memory of that GPU of ours. */
 bool sw_outbox_is_proven(const sw_peer_t *peer, const sw_gpu_t *gpu);
-/* For each send of a post, call the first, and then for each the second. Either gives SW_PENDING if
- * it has dropped the lock to get memory, and the post must then start again. */
+/* A post calls sw_outbox_open() for all of its sends, and then sw_outbox_make_room() for each. On
+ * SW_PENDING the lock was dropped to get memory, and the post must start again. */
 sw_status_t sw_outbox_open(sw_peer_t *peer, sw_gpu_t *gpu);
 sw_status_t sw_outbox_make_room(sw_peer_t *peer, sw_gpu_t *gpu, size_t size);
 sw_outbox_t *sw_outbox_hold(sw_outbox_t *outbox);

@@ -6,8 +6,8 @@
 
 #include <stdlib.h>
 
-static SW_STATE sw_list_t draining =
-    SW_LIST_INIT(draining); /* pieces in mirrors, whose senders get FREED once they are drained */
+/* Pieces in mirrors, whose senders get FREED once they are drained. */
+static SW_STATE sw_list_t draining = SW_LIST_INIT(draining);
 
 static void free_piece(sw_piece_t *piece)
 {

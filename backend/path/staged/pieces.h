@@ -5,8 +5,7 @@
 #include "path/staged/inbox.h"
 
 typedef struct sw_piece {
-    sw_list_t
-        in_message; /* in a mirror, then in the list of those whose slots are to be returned */
+    sw_list_t in_message; /* a mirror's piece is later in the list of slots to be returned */
     sw_inbox_t *inbox;
     sw_slot_t slot;
 } sw_piece_t;
@@ -14,6 +13,6 @@ typedef struct sw_piece {
 bool sw_pieces_on_piece(const sw_inbound_t *inbound);
 /* NULL if there is none. */
 sw_piece_t *sw_pieces_first(const sw_message_t *message);
-/* Its slot is drained, or queued to be. */
+/* Call once the first piece's slot is drained, or its copy is queued. */
 void sw_pieces_free_first(sw_message_t *message);
 void sw_pieces_discard(sw_message_t *message);
