@@ -16,16 +16,43 @@
 namespace stagewire {
 namespace {
 
-// NCCL's error names a socket. If a death is the cause, the library says so within this time.
-constexpr int kPatrolsToNameTheDead = 20;
 constexpr int64_t kIdentitySize = 64;
 constexpr std::chrono::milliseconds kSlice(50);
-constexpr int kSlicesToNameTheDead = 16;
+// When a rank dies, NCCL's error names only a socket. So it is put off for this many slices of the
+// set-up, or polls of a collective, while the library finds out which rank it was.
+constexpr int kGraceSlices = 16, kGracePolls = 20;
 
 // Needs the GIL.
 py::object helper(const char *name)
 {
     return py::module_::import("stagewire._delegates").attr(name);
+}
+
+// For a call that can block, deaf to a death and to Ctrl-C. Its thread is left behind if need be.
+template <class Call>
+auto startInBackground(const char *name, c10::Device gpu, Call call)
+{
+    auto task = std::make_shared<std::packaged_task<decltype(call())()>>([gpu, call] {
+        c10::impl::VirtualGuardImpl(c10::kCUDA).setDevice(gpu);
+        return call();
+    });
+    auto future = task->get_future().share();
+    if (!startThread(name, [task] { (*task)(); }))
+        fail(sw_last_error());
+    return future;
+}
+
+// False at the timeout. Throws if the group fails first, or on Ctrl-C.
+bool await(const auto &future, sw_group_t *group, std::chrono::milliseconds timeout)
+{
+    auto deadline = std::chrono::steady_clock::now() + timeout;
+    while (future.wait_for(kSlice) != std::future_status::ready) {
+        check(sw_group_check(group));
+        throwIfInterrupted();
+        if (std::chrono::steady_clock::now() > deadline)
+            return false;
+    }
+    return true;
 }
 
 } // namespace
@@ -41,7 +68,7 @@ NcclDelegate::NcclDelegate(Membership membership, std::shared_ptr<sw_group_t> gr
 // NCCL refuses two ranks on one GPU.
 bool NcclDelegate::hasAGpuEach(c10::Device gpu, const AllGather &allGather)
 {
-    if (!meeting_) {
+    if (!gpuExchange_) {
         at::Tensor all = at::zeros({membership_.size(), kIdentitySize}, at::kByte);
         {
             py::gil_scoped_acquire gil;
@@ -50,30 +77,28 @@ bool NcclDelegate::hasAGpuEach(c10::Device gpu, const AllGather &allGather)
                 .copy(static_cast<char *>(all.data_ptr()) + membership_.rank * kIdentitySize,
                       kIdentitySize);
         }
-        meeting_ = allGather(all);
+        gpuExchange_ = allGather(all);
     }
-    meeting_->wait();
-    const auto *all = static_cast<const char *>(meeting_->result()[0].const_data_ptr());
+    gpuExchange_->wait();
+    const auto *all = static_cast<const char *>(gpuExchange_->result()[0].const_data_ptr());
     std::set<std::string_view> gpus;
     for (int rank = 0; rank < membership_.size(); rank++)
         gpus.emplace(all + rank * kIdentitySize, kIdentitySize);
     return std::ssize(gpus) == membership_.size();
 }
 
-// NCCL blocks on the store and on its sockets, deaf to a death and to Ctrl-C. So a thread builds
-// it, with its own connection to the store, and is left behind if the group fails.
-std::shared_future<NcclDelegate::BackendPtr> NcclDelegate::startConnecting(c10::Device gpu) const
+// Null if this torch has no NCCL.
+NcclDelegate::BackendPtr NcclDelegate::connect(c10::Device gpu)
 {
-    auto build = [gpu, members = membership_, id = sw_group_id(group_.get()),
-                  address = addressOf(group_.get()), limit = timeout()] {
-        c10::impl::VirtualGuardImpl(c10::kCUDA).setDevice(gpu);
+    auto build = [gpu, members = membership_, id = sw_group_id(group_.get()), limit = timeout()] {
+        // A connection of its own, since a blocked call would keep the group's from all others.
         c10::intrusive_ptr<c10d::Store> store = c10::make_intrusive<c10d::PrefixStore>(
             c10::str("stagewire-", id, "-cuda"), members.store->clone());
         BackendPtr nccl;
         {
             py::gil_scoped_acquire gil;
             py::object built =
-                helper("make_nccl")(store, members.rank, members.jobRanks, limit, id, address);
+                helper("make_nccl")(store, members.rank, members.jobRanks, limit, id, gpu);
             if (built.is_none())
                 return nccl;
             nccl = built.cast<BackendPtr>();
@@ -81,40 +106,21 @@ std::shared_future<NcclDelegate::BackendPtr> NcclDelegate::startConnecting(c10::
         nccl->eagerConnectSingleDevice(gpu);
         return nccl;
     };
-    auto task = std::make_shared<std::packaged_task<BackendPtr()>>(std::move(build));
-    auto connected = task->get_future();
-    if (!startThread("sw-nccl-set-up", [task] { (*task)(); }))
-        fail(sw_last_error());
-    return connected;
-}
-
-// Null if this torch has no NCCL.
-NcclDelegate::BackendPtr NcclDelegate::connect(c10::Device gpu)
-{
     if (!connecting_.valid())
-        connecting_ = startConnecting(gpu);
-    auto deadline = std::chrono::steady_clock::now() + timeout();
-    while (connecting_.wait_for(kSlice) != std::future_status::ready) {
-        check(sw_group_check(group_.get()));
-        throwIfInterrupted();
-        if (std::chrono::steady_clock::now() > deadline)
-            fail(c10::str("NCCL has not connected after ",
-                          std::chrono::duration<double>(timeout()).count(),
-                          " s, though every rank has reached the collective. NCCL_DEBUG=INFO makes "
-                          "it say how far it got"),
-                 SW_ERR_TIMEOUT);
-    }
+        connecting_ = startInBackground("sw-nccl-set-up", gpu, build);
+    if (!await(connecting_, group_.get(), timeout()))
+        fail(c10::str("NCCL has not connected after ",
+                      std::chrono::duration<double>(timeout()).count(),
+                      " s, though every rank has reached the collective. NCCL_DEBUG=INFO makes it "
+                      "say how far it got"),
+             SW_ERR_TIMEOUT);
     try {
-        BackendPtr nccl = connecting_.get();
-        connecting_ = {};
-        return nccl;
+        return std::exchange(connecting_, {}).get();
     } catch (...) {
-        // Its error names a socket or a key, where the library may soon name a dead rank.
-        for (int slice = 0; slice < kSlicesToNameTheDead; slice++) {
+        for (int slice = 0; slice < kGraceSlices; slice++) {
             check(sw_group_check(group_.get()));
             std::this_thread::sleep_for(kSlice);
         }
-        connecting_ = {};
         throw;
     }
 }
@@ -125,11 +131,10 @@ bool NcclDelegate::serves(c10::Device gpu, const AllGather &allGather)
     if (decided_)
         return serves_;
     BackendPtr nccl = hasAGpuEach(gpu, allGather) ? connect(gpu) : BackendPtr();
-    meeting_.reset();
+    gpuExchange_.reset();
     decided_ = true;
     if (!nccl)
         return false;
-    watchGroup();
     std::lock_guard lock(mutex_);
     nccl_ = std::move(nccl);
     if (timing_)
@@ -149,22 +154,28 @@ NcclDelegate::WorkPtr NcclDelegate::run(const char *name, uint64_t sequenceNumbe
                                         const std::function<WorkPtr(c10d::Backend &)> &collective)
 {
     check(sw_group_check(group_.get()));
-    ForeignCollective noted(group_.get(), name);
     BackendPtr nccl = backend();
     if (!nccl)
         fail("the group is being closed", SW_ERR_CLOSED);
+    auto progress = std::make_shared<NcclProgress>(group_.get(), name, gpu);
     WorkPtr inner = collective(*nccl); // a blocking one may have none
-    if (isCapturing(currentStream(gpu))) {
-        captured_ = true;
-        sw_collective_queued(noted.request());
-        return inner;
+    bool captured = isCapturing(currentStream(gpu));
+    if (captured) {
+        capturedOn_ = gpu.index();
+        sw_collective_queued(progress->request());
+    } else {
+        progress->onLaunched(inner);
     }
-    auto progress = std::make_shared<NcclProgress>(inner, gpu, std::move(noted));
-    check(sw_collective_watch(progress->request()));
     std::lock_guard lock(mutex_);
-    onGpu_.push_back(progress);
-    startPatrol();
-    if (!inner)
+    if (!captured)
+        onGpu_.push_back(progress);
+    if (!std::exchange(polling_, true)) {
+        finisher::repeat([weak = weak_from_this()] {
+            auto self = weak.lock();
+            return self && self->poll();
+        });
+    }
+    if (captured || !inner)
         return inner;
     return c10::make_intrusive<NcclWork>(inner, std::move(progress), sequenceNumber);
 }
@@ -201,48 +212,37 @@ void NcclDelegate::enableTiming()
         nccl_->enableCollectivesTiming();
 }
 
-// ---- Watching ----
-
-void NcclDelegate::startPatrol()
+// Watches what the library cannot see: collectives that end, NCCL's errors, and graphs that may be
+// replaying a collective. False once there is none of these.
+bool NcclDelegate::poll()
 {
-    if (!std::exchange(patrolling_, true)) {
-        finisher::repeat([weak = weak_from_this()] {
-            auto self = weak.lock();
-            return self && self->patrol();
-        });
-    }
-}
-
-// For the replays of a graph, which the library cannot see.
-void NcclDelegate::watchGroup()
-{
-    using Weak = std::weak_ptr<NcclDelegate>;
-    auto callback = [](sw_status_t status, void *context) {
-        std::unique_ptr<Weak> weak(static_cast<Weak *>(context));
-        if (status != SW_ERR_PEER_DIED)
-            return;
-        finisher::run([weak = *weak, cause = std::string(sw_last_error())] {
-            if (auto self = weak.lock(); self && self->captured_ && self->backend())
-                endProcess("a CUDA graph holds a collective that can no longer finish: " + cause);
-        });
-    };
-    auto context = std::make_unique<Weak>(weak_from_this());
-    check(sw_group_on_failure(group_.get(), callback, context.get()));
-    std::ignore = context.release();
-}
-
-// Runs only while collectives do, for what the library cannot see: their ends, and NCCL's errors.
-bool NcclDelegate::patrol()
-{
-    BackendPtr nccl = isRunning() ? backend() : BackendPtr();
-    if (nccl && nccl->getError() == c10d::ErrorType::COMM_ERROR &&
-        ++patrolsSinceNcclError_ > kPatrolsToNameTheDead)
+    bool running = isRunning();
+    BackendPtr nccl = backend();
+    if (nccl && running && nccl->getError() == c10d::ErrorType::COMM_ERROR &&
+        ++pollsSinceNcclError_ > kGracePolls)
         endProcess("NCCL has failed in a collective. NCCL_DEBUG=WARN makes it say why");
+    if (nccl && capturedOn_ >= 0 && sw_group_check(group_.get()) == SW_ERR_PEER_DIED)
+        endProcess(c10::str("a CUDA graph holds a collective that can no longer finish: ",
+                            sw_last_error()));
     std::lock_guard lock(mutex_);
-    return patrolling_ = !onGpu_.empty();
+    return polling_ = !onGpu_.empty() || (nccl_ && capturedOn_ >= 0);
 }
 
 // ---- Closing ----
+
+// The other members need the replays that this rank has launched, which only the GPU knows of.
+void NcclDelegate::finishReplays(c10::Device gpu) const
+{
+    try {
+        auto idle = startInBackground("sw-nccl-close", gpu, [gpu] {
+            c10::impl::VirtualGuardImpl(c10::kCUDA).synchronizeDevice(gpu.index());
+        });
+        if (!await(idle, group_.get(), timeout()))
+            warn("closing a group timed out on its GPU, where a graph may be in a collective");
+    } catch (const c10::Error &error) {
+        warn(error.what_without_backtrace());
+    }
+}
 
 void NcclDelegate::close(bool flush)
 {
@@ -252,12 +252,16 @@ void NcclDelegate::close(bool flush)
     std::unique_lock lock(mutex_);
     BackendPtr nccl = std::move(nccl_);
     lock.unlock();
-    if (nccl && flush && sw_group_check(group_.get()) == SW_OK)
-        nccl->shutdown();
-    else if (captured_)
-        nccl.release(); // an abort would let a replay's stream go
-    else if (nccl)
-        nccl->abort();
+    if (!nccl)
+        return;
+    flush = flush && sw_group_check(group_.get()) == SW_OK;
+    if (capturedOn_ < 0)
+        return flush ? nccl->shutdown() : nccl->abort();
+    // Leaked. Ending a communicator blocks until every graph that holds its kernels is destroyed,
+    // and an abort would let a replay run on with garbage.
+    nccl.release();
+    if (flush)
+        finishReplays({c10::kCUDA, capturedOn_});
 }
 
 } // namespace stagewire

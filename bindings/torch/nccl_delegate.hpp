@@ -40,29 +40,27 @@ private:
     using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
 
     bool hasAGpuEach(c10::Device gpu, const AllGather &allGather);
-    std::shared_future<BackendPtr> startConnecting(c10::Device gpu) const;
     BackendPtr connect(c10::Device gpu);
     BackendPtr backend() const;
     bool isRunning();
-    void watchGroup();
-    void startPatrol();
-    bool patrol();
+    bool poll();
+    void finishReplays(c10::Device gpu) const;
 
     const Membership membership_;
     const std::shared_ptr<sw_group_t> group_;
     std::atomic<Timeout> timeout_;
 
     std::mutex settingUp_; // guards the next four; taken before mutex_
-    WorkPtr meeting_;
+    WorkPtr gpuExchange_;
     std::shared_future<BackendPtr> connecting_;
     bool decided_ = false, serves_ = false;
 
     mutable std::mutex mutex_;
     BackendPtr nccl_;
-    bool patrolling_ = false, timing_ = false;
+    bool polling_ = false, timing_ = false;
     std::deque<std::shared_ptr<NcclProgress>> onGpu_; // oldest first
-    std::atomic<bool> captured_ = false; // a graph holds a collective, whose replays we do not see
-    int patrolsSinceNcclError_ = 0;
+    std::atomic<c10::DeviceIndex> capturedOn_ = -1;   // the GPU, once a graph holds a collective
+    int pollsSinceNcclError_ = 0;
 };
 
 } // namespace stagewire

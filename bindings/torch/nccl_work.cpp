@@ -9,10 +9,20 @@
 
 namespace stagewire {
 
-NcclProgress::NcclProgress(c10::intrusive_ptr<c10d::Work> inner, c10::Device gpu,
-                           ForeignCollective noted)
-    : gpu_(gpu), noted_(std::move(noted)), inner_(std::move(inner))
+NcclProgress::NcclProgress(sw_group_t *group, const char *name, c10::Device gpu) : gpu_(gpu)
 {
+    sw_request_t *request = nullptr;
+    check(sw_collective_begin(group, name, &request));
+    request_.reset(request, [](sw_request_t *own) {
+        sw_collective_end(own);
+        sw_request_free(own);
+    });
+    check(sw_collective_watch(request));
+}
+
+void NcclProgress::onLaunched(c10::intrusive_ptr<c10d::Work> inner)
+{
+    inner_ = std::move(inner);
     if (!inner_)
         end_.emplace(gpu_);
 }
@@ -27,12 +37,12 @@ bool NcclProgress::hasFinished()
         // NCCL calls a collective that has failed complete, while its kernel still spins.
         if (inner_ ? !inner_->isCompleted() || inner_->exception() : end_ && !end_->hasPassed())
             return false;
-    } catch (const c10::Error &error) {
-        warn(error.what_without_backtrace()); // the GPU has faulted, and runs nothing more
+    } catch (...) {
+        warn(currentErrorText().c_str()); // the GPU has faulted, and runs nothing more
     }
     released = std::move(inner_);
     end_.reset();
-    noted_.end();
+    sw_collective_end(request());
     return true;
 }
 

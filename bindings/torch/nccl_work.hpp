@@ -9,28 +9,31 @@
 #include <memory>
 #include <mutex>
 
-#include "foreign_collective.hpp"
 #include "gpu.hpp"
+#include "stagewire.h"
 #include "torch_version.hpp"
 
 namespace stagewire {
 
-// Outlives the caller's Work, until the collective has finished on the GPU.
+// Shows the collective to the library, which reports and traces it, and ends the process if it
+// cannot finish. Outlives the caller's Work, until the collective has finished on the GPU.
 class NcclProgress {
 public:
-    // Without `inner`, the collective is on the current stream.
-    NcclProgress(c10::intrusive_ptr<c10d::Work> inner, c10::Device gpu, ForeignCollective noted);
+    // Make it before the launch, which blocks the host while NCCL connects to the other members.
+    NcclProgress(sw_group_t *group, const char *name, c10::Device gpu);
 
-    // Tells the library once it is true.
+    // Without `inner`, the collective is on the current stream.
+    void onLaunched(c10::intrusive_ptr<c10d::Work> inner);
+    // Completes the library's request once it has.
     bool hasFinished();
-    // The current stream now follows the collective. An event there can stand in for NCCL's Work,
+    // The current stream now follows the collective. An event there can replace NCCL's Work,
     // which would keep the tensors allocated.
     void followCurrentStream();
-    sw_request_t *request() const { return noted_.request(); }
+    sw_request_t *request() const { return request_.get(); }
 
 private:
     const c10::Device gpu_;
-    const ForeignCollective noted_;
+    std::shared_ptr<sw_request_t> request_;
     std::mutex mutex_; // at most one of the next two is set, and none once it has finished
     c10::intrusive_ptr<c10d::Work> inner_;
     std::optional<GpuEvent> end_;
@@ -64,8 +67,7 @@ private:
 
     const c10::intrusive_ptr<Work> inner_;
     const std::shared_ptr<NcclProgress> progress_;
-    const uint64_t
-        sequenceNumber_; // the group's, which counts barriers and our own collectives too
+    const uint64_t sequenceNumber_; // the group's, which also counts what NCCL does not run
 };
 
 } // namespace stagewire

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import subprocess
 import threading
 import time
 
@@ -12,7 +13,7 @@ import stagewire
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from harness import SMALL, eventually, on_a_shared_gpu, on_nccl_collectives, seconds
+from harness import SMALL, Link, eventually, on_a_shared_gpu, on_nccl_collectives, seconds
 
 pytestmark = pytest.mark.gpu
 
@@ -198,3 +199,79 @@ def test_an_nccl_collective_can_be_captured():
         assert tensor.tolist() == [4] * 4
         del graph
         me.meet()
+
+
+@pytest.mark.parametrize("replayed", ["before", "during"])
+def test_a_group_closes_while_a_graph_holds_its_collective(replayed):
+    """As it does at the exit of any script that captures one."""
+
+    @on_nccl_collectives(limit=60)
+    def _(me):
+        tensor, graph = torch.ones(4, device=me.device), torch.cuda.CUDAGraph()
+        dist.all_reduce(tensor)
+        with torch.cuda.graph(graph):
+            dist.all_reduce(tensor)
+        me.lag(300 if replayed == "during" else 0)
+        graph.replay()
+        if replayed == "before":
+            torch.cuda.synchronize()
+        dist.destroy_process_group()
+        assert torch.cuda.current_stream().query()
+        assert tensor.tolist() == [4] * 4
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("named", [False, True])
+def test_nccl_runs_on_the_gpu_of_its_tensors_whatever_the_rank(named):
+    @Link(environment={"SIM_GPUS": "4", "LOCAL_RANK": "0"}).ranks(init=False, limit=60)
+    def _(me):
+        torch.cuda.set_device(gpu := torch.device("cuda", 3 - me.rank))
+        me.init(**({"device_id": gpu} if named else {}))
+        dist.all_reduce(total := torch.ones(4, device=gpu))
+        assert total.tolist() == [2] * 4
+        assert simulated_gpu.open_communicators() == 1
+        assert list(filter(torch._C._cuda_hasPrimaryContext, range(4))) == [gpu.index]
+
+
+def test_nccl_serves_a_group_in_a_process_that_has_no_world():
+    @on_nccl_collectives(init=False, limit=60)
+    def _(me):
+        c10d, store = dist.distributed_c10d, dist.FileStore(me.store_path, -1)
+        group, _ = c10d._new_process_group_helper(
+            2, me.rank, [], "stagewire", store, "own", timeout=seconds(40)
+        )
+        c10d._world.pg_group_ranks[group] = {0: 0, 1: 1}
+        dist.all_reduce(total := torch.ones(4, device=me.device), group=group)
+        assert total.tolist() == [2] * 4
+        me.meet()
+
+
+def environment_of_a_child():
+    return subprocess.run(["env", "-0"], capture_output=True, check=True).stdout.split(b"\0")
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "TORCH_NCCL_DUMP_ON_TIMEOUT": "1"},
+        {"STAGEWIRE_LINK": "tcp", "STAGEWIRE_SOCKET_IFNAME": "lo"},
+    ],
+    ids=["one-host", "torchrun", "interface"],
+)
+def test_the_environment_is_as_it_was_while_nccl_connects_and_afterwards(settings):
+    @on_nccl_collectives(init=False, environment=settings, limit=60)
+    def _(me):
+        del os.environ["NCCL_SOCKET_IFNAME"]  # the simulated NCCL stays on the loopback anyway
+        before, total = set(environment_of_a_child()), torch.ones(4, device=me.device)
+        me.init()
+        reducing = threading.Thread(target=dist.all_reduce, args=[total])
+        with simulated_gpu.blocking("ncclCommInitRankConfig"):
+            reducing.start()
+            eventually(lambda: simulated_gpu.blocked_threads("ncclCommInitRankConfig"))
+            assert set(environment_of_a_child()) == before
+        reducing.join()
+        assert total.tolist() == [2] * 4
+        dist.destroy_process_group()
+        assert set(environment_of_a_child()) == before

@@ -178,6 +178,21 @@ def test_a_member_that_leaves_does_not_leave_the_others_in_a_collective(how, cap
     assert f"(all_reduce): rank 0 {how} the group" in capfd.readouterr().err
 
 
+def test_a_host_that_nccl_blocks_in_its_first_collective_keeps_the_timeout(capfd):
+    @on_nccl_collectives(ended=[0], limit=60)
+    def _(me):
+        with pytest.raises((RuntimeError, ValueError), match="BAND"):  # after the set-up
+            dist.all_reduce(me.values(SMALL), dist.ReduceOp.BAND)
+        if me.rank == 1:
+            outlive(me, 0)
+            os._exit(0)
+        dist.group.WORLD.set_timeout(seconds(0.5))
+        dist.all_reduce(me.values(SMALL))
+        torch.cuda.synchronize()
+
+    assert re.search(r"\(all_reduce\): its GPU timed out after 0.5 s", capfd.readouterr().err)
+
+
 def test_a_collective_after_a_member_has_closed_is_refused():
     @run_relay("collective", 2)
     def _(me):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -12,36 +13,26 @@ from torch._C import _distributed_c10d
 
 # torch's type stubs lack parts of these classes.
 _c10d: Any = _distributed_c10d
-
-
-def _world_is_on_one_host() -> bool:
-    """Known only where Stagewire carries the world's CUDA tensors."""
-    world: Any = dist.group.WORLD
-    cuda = torch.device("cuda")
-    if world is None or cuda not in world._device_types:
-        return False
-    return getattr(world._get_backend(cuda), "address", None) == ""
-
-
-def choose_nccl_interface(address: str, group_size: int, job_size: int) -> None:
-    """NCCL reads the variable once for the whole process, whose other groups may cross hosts."""
-    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 0))
-    if not address and (job_size in (group_size, local_size) or _world_is_on_one_host()):
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "=lo")
-    elif interface := os.environ.get("STAGEWIRE_SOCKET_IFNAME", "").strip():
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+_environment_lock = threading.Lock()
 
 
 @contextlib.contextmanager
-def _variables_set(**values: str) -> Iterator[None]:
-    before = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values.keys() - before.keys():
-            del os.environ[name]
-        os.environ.update(before)
+def _without_torchs_error_handling() -> Iterator[None]:
+    """The shim watches NCCL in PyTorch's place, which only the environment can tell PyTorch.
+
+    Under torchrun's setting, PyTorch aborts NCCL after an error, which lets streams run on with
+    garbage. And its dump ends the ranks that could go on. Its constructor reads both variables.
+    """
+    handling, dump = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_DUMP_ON_TIMEOUT"
+    with _environment_lock:
+        before = {name: os.environ[name] for name in (handling, dump) if name in os.environ}
+        os.environ.update({handling: "0", dump: before.get(dump, "0")})
+        try:
+            yield
+        finally:
+            for name in {handling, dump} - before.keys():
+                del os.environ[name]
+            os.environ.update(before)
 
 
 def gpu_identity(device: int) -> str:
@@ -54,19 +45,23 @@ def make_nccl(
     job_ranks: list[int],
     timeout: timedelta,
     group_id: int,
-    address: str,
+    gpu: torch.device,
 ) -> Any:
-    """Return None if this torch has no NCCL. `address` is empty if all members share a host."""
+    """Return a backend that the caller has yet to connect, or None if this torch has no NCCL."""
     if not dist.is_nccl_available():
         return None
-    size = len(job_ranks)
-    choose_nccl_interface(address, size, dist.get_world_size())
-    options = _c10d.ProcessGroupNCCL.Options()
+    backend = _c10d.ProcessGroupNCCL
+    options = backend.Options()
     options._timeout = timeout
     options.global_ranks_in_group = job_ranks
     options.group_name = f"stagewire-{group_id:x}"
-    # The shim watches in PyTorch's place. Under torchrun's setting, PyTorch aborts NCCL after an
-    # error, which lets streams run on with garbage. And its dump ends the ranks that could go on.
-    dump = os.environ.get("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
-    with _variables_set(TORCH_NCCL_ASYNC_ERROR_HANDLING="0", TORCH_NCCL_DUMP_ON_TIMEOUT=dump):
-        return _c10d.ProcessGroupNCCL(store, rank, size, options)
+    # A constructor that connects would wait for the other ranks with the environment changed.
+    if connects := hasattr(options, "lazy_init"):
+        options.lazy_init = True
+    # Given no GPU, torch's newer backend guesses one from the rank. The older takes the tensor's.
+    device = {"device_id": gpu} if backend is getattr(_c10d, "ProcessGroupNCCL2", None) else {}
+    with _without_torchs_error_handling():
+        nccl = backend(store, rank, len(job_ranks), options, **device)
+    if connects:
+        nccl.options.lazy_init = False  # or it would ignore the caller's request to connect
+    return nccl

@@ -35,6 +35,9 @@ def rank_device(kind: str) -> torch.device:
 def run_rank(
     rank: int, size: int, backend: str, store_path: str, job: Callable[..., None], *arguments: Any
 ) -> None:
+    # All the ranks are on this host, so none needs to listen on a network.
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "=lo")
     torch.set_num_threads(1)
     dist.init_process_group(
         backend,
@@ -51,8 +54,6 @@ def run_ranks(size: int, backend: str, job: Callable[..., None], *arguments: Any
     """Call `job(*arguments)` in each of `size` processes, inside a process group."""
     if NAME in backend:
         _shim.build()
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", "=lo")
     # After a failure it logs a line for each rank that it ends, which would bury the cause.
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
     # The ranks are forked from one process that has done the slow imports.
