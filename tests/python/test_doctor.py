@@ -123,7 +123,7 @@ def test_a_rank_that_dies_is_reported(cpu, capfd):
         me.meet()
         if me.rank == 1:
             me.die()
-        with mock.patch.object(_doctor, "PATIENCE", seconds(0.25)):
+        with mock.patch.object(_doctor, "REPLY_TIMEOUT", seconds(0.25)):
             with pytest.raises(RuntimeError, match="rank 1 died"):
                 dist.barrier()
             assert not _doctor.examine()
@@ -149,7 +149,11 @@ def test_cuda_tensors_and_the_machines_gpus_are_checked_where_there_is_one():
     assert re.search("Late tensor, one host +ok +by CUDA IPC; the stream waited", output), output
     assert re.search("Late tensor, NCCL +ok +by NCCL; the stream waited", output), output
     assert re.search("Copies beside compute +ok +an early receive is copied", output), output
-    assert "13 of 13 checks of this machine's GPUs passed" in output
+    for queues in ("8 queues", "1 queue"):
+        assert re.search(f"Captured batch, {queues} +ok +both ranks", output), output
+        remark = "it ran beside" if torch.cuda.device_count() > 1 else "not tried"
+        assert re.search(f"Captured all-reduce, {queues} +ok +{remark}", output), output
+    assert "17 of 17 checks of this machine's GPUs passed" in output
 
 
 @pytest.mark.gpu

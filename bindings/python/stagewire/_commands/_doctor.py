@@ -26,7 +26,7 @@ from stagewire._errors import BuildError, CommandError
 from stagewire._names import NAME
 
 JOIN_TIMEOUT = timedelta(minutes=3)  # another host may be compiling the shim
-PATIENCE = timedelta(minutes=1)  # longer than it takes to notice a vanished host
+REPLY_TIMEOUT = timedelta(minutes=1)  # longer than it takes to notice a vanished host
 SIZES = 8, 4 << 20  # bytes: in one frame, and in many
 NONE = "none"
 
@@ -90,7 +90,7 @@ def swap(peer: int, device: str) -> str:
         # As a batch, since the first transfer on an NCCL lane blocks until the other end posts.
         batch = [dist.P2POp(dist.isend, sent, peer), dist.P2POp(dist.irecv, received, peer)]
         for work in dist.batch_isend_irecv(batch):
-            work.wait(PATIENCE)
+            work.wait(REPLY_TIMEOUT)
         if not torch.equal(received.cpu(), pattern(peer, size)):
             error = f"{size} bytes from rank {peer} arrived with the wrong contents"
         if device == "cuda":  # so that the next takes the path that a job would
@@ -129,8 +129,8 @@ def check_neighbours(store: dist.Store) -> Iterator[Check]:
 
 
 def fetch(store: dist.Store, what: str, ranks: Iterable[int], rounds: int = 1) -> dict[int, Any]:
-    """Leaves out the ranks that have not answered after `rounds` times the patience."""
-    deadline = time.monotonic() + rounds * PATIENCE.total_seconds()
+    """Leaves out the ranks that have not answered after `rounds` times REPLY_TIMEOUT."""
+    deadline = time.monotonic() + rounds * REPLY_TIMEOUT.total_seconds()
     found = {}
     for rank in ranks:
         key = f"{what}/{rank}"

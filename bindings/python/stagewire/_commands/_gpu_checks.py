@@ -120,6 +120,44 @@ def graph_replay() -> str:
     return "each replay moved fresh data"
 
 
+def captured_batch() -> str:
+    """Each direction is a branch of the graph, with a kernel that waits for the other rank's."""
+    _warm_up()
+    rank, peer = dist.get_rank(), 1 - dist.get_rank()
+    sent, received, graph = _pattern(-2), _pattern(-2), torch.cuda.CUDAGraph()
+    batch = [dist.P2POp(dist.isend, sent, peer), dist.P2POp(dist.irecv, received, peer)]
+    with torch.cuda.graph(graph):
+        for work in dist.batch_isend_irecv(batch):
+            work.wait()
+    for seed in range(0, 6, 2):
+        sent.copy_(_pattern(seed + rank))
+        graph.replay()
+        _require(received, seed + peer)
+    return "both ranks sent and received in one batch on NCCL"
+
+
+def captured_all_reduce() -> str:
+    """Rank 0 sends after the all-reduce, so rank 1's GPU must run that while its receive waits."""
+    if torch.cuda.device_count() < 2 or not dist.is_nccl_available():
+        return "not tried, since it needs NCCL and two GPUs"
+    _warm_up()
+    total, tensor, graph = _pattern(0), _pattern(-2), torch.cuda.CUDAGraph()
+    dist.all_reduce(total)
+    with torch.cuda.graph(graph):
+        work: Any = dist.all_reduce(total, dist.ReduceOp.MAX, async_op=True)
+        if dist.get_rank() == 0:
+            work.wait()
+            dist.send(tensor.copy_(total), 1)
+        else:
+            dist.recv(tensor, 0)
+            work.wait()
+    for seed in range(3):
+        total.copy_(_pattern(seed + dist.get_rank()))
+        graph.replay()
+        _require(tensor, seed + 1)
+    return "it ran beside a receive that depends on it"
+
+
 def _die() -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 

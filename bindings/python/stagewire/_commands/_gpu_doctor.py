@@ -18,6 +18,8 @@ from stagewire._names import NAME
 LIMIT = 30  # seconds, for one trial
 AS_TWO_HOSTS = {"STAGEWIRE_LINK": "tcp", "STAGEWIRE_SOCKET_IFNAME": "lo"}
 ON_NCCL = AS_TWO_HOSTS | {"STAGEWIRE_NCCL": "1", "NCCL_SOCKET_IFNAME": "=lo", "NCCL_NET": "Socket"}
+ONE_QUEUE = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+EIGHT_QUEUES = {"CUDA_DEVICE_MAX_CONNECTIONS": "8"}
 KILLED = -signal.SIGKILL
 
 
@@ -39,11 +41,15 @@ TRIALS = [
     Trial("Late tensor, to itself", checks.send_to_self),
     Trial("CUDA graph, one host", checks.graph_replay),
     Trial("CUDA graph, NCCL", checks.graph_replay, ON_NCCL),
+    Trial("Captured batch, 8 queues", checks.captured_batch, ON_NCCL | EIGHT_QUEUES),
+    Trial("Captured batch, 1 queue", checks.captured_batch, ON_NCCL | ONE_QUEUE),
+    Trial("Captured all-reduce, 8 queues", checks.captured_all_reduce, EIGHT_QUEUES),
+    Trial("Captured all-reduce, 1 queue", checks.captured_all_reduce, ONE_QUEUE),
     Trial("Tensor from a dead rank", checks.message_outlives_sender, {}, (KILLED, 0)),
     Trial("Death after wait()", checks.death_after_wait, {}, *_FATAL),
     Trial("Death after wait(), NCCL", checks.death_after_wait, ON_NCCL, *_FATAL),
     Trial("Copies beside compute", checks.overlap),
-    Trial("One hardware queue", checks.overlap, {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}),
+    Trial("One hardware queue", checks.overlap, ONE_QUEUE),
     Trial("Calls that wait for the GPU", checks.waiting_calls),
 ]
 
@@ -93,7 +99,8 @@ def attempt(trial: Trial) -> tuple[bool, str]:
 
 def examine() -> bool:
     """Prints each result as it comes."""
-    trials = [each for each in TRIALS if each.settings is not ON_NCCL or dist.is_nccl_available()]
+    has_nccl = dist.is_nccl_available()
+    trials = [each for each in TRIALS if has_nccl or each.settings.get("STAGEWIRE_NCCL") != "1"]
     width, passed = max(len(trial.title) for trial in trials), 0
     print()
     for trial in trials:
