@@ -30,7 +30,7 @@ py::object helper(const char *name)
 
 // For a call that can block, deaf to a death and to Ctrl-C. Its thread is left behind if need be.
 template <class Call>
-auto startInBackground(const char *name, c10::Device gpu, Call call)
+auto startInBackground(const char *name, c10::Device gpu, const Call &call)
 {
     auto task = std::make_shared<std::packaged_task<decltype(call())()>>([gpu, call] {
         c10::impl::VirtualGuardImpl(c10::kCUDA).setDevice(gpu);

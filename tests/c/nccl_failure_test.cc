@@ -243,6 +243,7 @@ TEST_P(NcclFailure, TheLastGroupsAbortsAreAwaitedWithoutTheEnginesLock)
         });
         EXPECT_EQ(locked.wait_for(std::chrono::seconds(20)), std::future_status::ready);
         simReleaseCall("ncclCommAbort");
+        destroyed.get();
     });
 }
 

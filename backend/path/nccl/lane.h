@@ -20,8 +20,8 @@ typedef struct sw_nccl_lane {
     sw_list_t in_all;
     sw_group_t *group; /* NULL once that is closed */
     sw_route_t route;
-    bool sending;
     sw_comm_t comm;
+    bool sending;
 
     /* Opening. If either end declines, both use pinned host memory. */
     bool asked_here, asked_there;
