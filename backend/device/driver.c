@@ -12,7 +12,7 @@ static const sw_symbol_t symbols[] = {SW_DRIVER_FUNCTIONS(SYMBOL_ROW){NULL, NULL
 
 sw_status_t sw_driver_load(void)
 {
-    static bool loaded;
+    static _Atomic bool loaded;
     if (loaded)
         return SW_OK;
     void *library = dlopen("libcuda.so.1", RTLD_NOW);

@@ -265,20 +265,12 @@ sw_status_t sw_event_test(const sw_event_t *event)
     return result == SW_CU_NOT_READY ? SW_PENDING : sw_driver_check(result, "cuEventQuery");
 }
 
-sw_status_t sw_gpu_finish_side_stream(sw_gpu_t *gpu)
+sw_status_t sw_gpu_copy_now(sw_gpu_t *gpu, void *to, const void *from, size_t size)
 {
+    SW_ENTER_GPU(gpu);
+    SW_TRY(SW_CU(cuMemcpyAsync, (uintptr_t)to, (uintptr_t)from, size, gpu->side_stream));
     int result;
     while ((result = sw_driver.cuStreamQuery(gpu->side_stream)) == SW_CU_NOT_READY)
         sched_yield();
     return sw_driver_check(result, "cuStreamQuery");
-}
-
-sw_status_t sw_gpu_copy_now(sw_gpu_t *gpu, void *to, const void *from, size_t size)
-{
-    SW_ENTER_GPU(gpu);
-    sw_status_t status =
-        SW_CU(cuMemcpyAsync, (uintptr_t)to, (uintptr_t)from, size, gpu->side_stream);
-    if (status == SW_OK)
-        status = sw_gpu_finish_side_stream(gpu);
-    return status;
 }

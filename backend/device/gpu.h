@@ -66,8 +66,7 @@ void sw_gpu_begin_blocking(void);
 void sw_gpu_end_blocking(void);
 bool sw_gpu_may_block(void);
 
-/* Both return once the side stream has run dry. The first is called inside SW_ENTER_GPU(). */
-sw_status_t sw_gpu_finish_side_stream(sw_gpu_t *gpu);
+/* Blocks until the GPU has run the copy, so call it without the engine's lock. */
 sw_status_t sw_gpu_copy_now(sw_gpu_t *gpu, void *to, const void *from, size_t size);
 
 /* NULL if all serve other streams. Release with sw_copy_stream_put(), once its copy has ended. */

@@ -96,16 +96,13 @@ struct sw_path_ops {
      * SW_PENDING to be called again, and an error if it never will be. The withdrawal began at
      * `since`. The receive may instead complete between two calls. */
     sw_status_t (*rewind)(sw_request_t *request, int64_t since);
-    /* Part a receive that is rewound from its message, which keeps what has come. False without
-     * memory. */
-    bool (*unmatch)(sw_request_t *request);
+    /* Part a receive that is rewound from its message, which keeps what has come. */
+    void (*unmatch)(sw_message_t *message);
     /* Without the lock: copy the tensor of a completed receive to host memory. */
     sw_status_t (*copy_out)(const sw_request_t *receive, void *to);
     /* The receive has matched a message that was given back. Finish it before its post returns, or
      * retries with a timeout shorter than the copy would never get it. May drop the lock. */
     void (*redeliver)(sw_request_t *request);
-    bool (*pause)(sw_request_t *request, bool paused);
-    bool (*read_back)(sw_message_t *message, const sw_request_t *receive);
 };
 
 /* The first path carries what is in CPU memory, and empty tensors. */

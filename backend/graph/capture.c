@@ -295,23 +295,10 @@ static void matched(sw_request_t *request, sw_message_t *message)
 }
 
 /* A kernel cannot be taken out of the graph. */
-static bool pause_receive(sw_request_t *request, bool paused)
+static sw_status_t rewind_receive(sw_request_t *request, int64_t since)
 {
-    (void)paused;
-    return !posted_of(request)->own;
-}
-
-static bool unmatch(sw_request_t *request)
-{
-    sw_message_unmatch(request->receive.message);
-    return true;
-}
-
-/* The graph has the receive, and nothing can take it out again. */
-static bool read_back(sw_message_t *message, const sw_request_t *receive)
-{
-    (void)message, (void)receive;
-    return false;
+    (void)since;
+    return posted_of(request)->own ? SW_ERR_UNSUPPORTED : SW_OK;
 }
 
 static void refuse(sw_message_t *message)
@@ -458,7 +445,6 @@ const sw_path_ops_t sw_graph_path = {
     .capture_wait = wait_on,
     .refuse = refuse,
     .drop_payload = drop_payload,
-    .pause = pause_receive,
-    .unmatch = unmatch,
-    .read_back = read_back,
+    .rewind = rewind_receive,
+    .unmatch = sw_message_unmatch,
 };

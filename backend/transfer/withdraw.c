@@ -113,7 +113,7 @@ static void cancel_receive(sw_request_t *receive)
 {
     sw_message_t *message = receive->receive.message;
     if (message)
-        receive->path->unmatch(receive);
+        receive->path->unmatch(message);
     sw_match_remove_receive(receive);
     mark_cancelled(receive);
     receive->number = 0; /* in the trace, the message belongs to the receive that gets it */

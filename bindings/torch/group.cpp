@@ -64,13 +64,6 @@ std::string rendezvousHost(c10::intrusive_ptr<c10d::Store> store)
 
 } // namespace
 
-std::string addressOf(const sw_group_t *group)
-{
-    char address[64];
-    check(sw_group_address(group, address, sizeof address));
-    return address;
-}
-
 std::shared_ptr<sw_group_t> joinGroup(const Membership &membership,
                                       std::chrono::milliseconds timeout)
 {

@@ -26,7 +26,4 @@ struct Membership {
 std::shared_ptr<sw_group_t> joinGroup(const Membership &membership,
                                       std::chrono::milliseconds timeout);
 
-// Where members on other hosts reach this one; empty if there are none.
-std::string addressOf(const sw_group_t *group);
-
 } // namespace stagewire

@@ -67,8 +67,6 @@ void define(py::module_ &module)
         .def("bytes_received", bytesReceived, NoGil())
         .def("counters", counters, NoGil())
         .def("describe_path", describePath, NoGil())
-        .def_property_readonly("address",
-                               [](const Backend &self) { return addressOf(self.group()); })
         .def_property_readonly("uses_nccl", &Backend::supportsCoalescing);
 
     module.def(

@@ -19,6 +19,6 @@ void sw_host_withdraw(sw_request_t *request);
 void sw_host_fetch(sw_message_t *message);
 void sw_host_matched(sw_request_t *request, sw_message_t *message);
 sw_status_t sw_host_rewind(sw_request_t *request, int64_t since);
-bool sw_host_unmatch(sw_request_t *request);
+void sw_host_unmatch(sw_message_t *message);
 void sw_host_redeliver(sw_request_t *request);
 bool sw_host_on_data(const sw_inbound_t *inbound);

@@ -135,13 +135,11 @@ sw_status_t sw_host_rewind(sw_request_t *request, int64_t since)
     return message->held_end == message->arrived ? SW_OK : SW_PENDING;
 }
 
-bool sw_host_unmatch(sw_request_t *request)
+void sw_host_unmatch(sw_message_t *message)
 {
-    sw_message_t *message = request->receive.message;
     message->held_end = message->held_delivered = 0;
     sw_message_unmatch(message);
     settle(message);
-    return true;
 }
 
 void sw_host_redeliver(sw_request_t *request)

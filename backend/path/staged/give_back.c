@@ -21,12 +21,6 @@ sw_status_t sw_staged_rewind(sw_request_t *request, int64_t since)
     return comes_in_pieces && !stalled ? SW_PENDING : SW_OK;
 }
 
-bool sw_staged_unmatch(sw_request_t *request)
-{
-    sw_message_unmatch(request->receive.message);
-    return true;
-}
-
 sw_status_t sw_staged_copy_out(const sw_request_t *receive, void *to)
 {
     return sw_gpu_copy_now(sw_gpu_find(receive->device), to, receive->data, receive->layout.size);

@@ -67,8 +67,6 @@ static bool take_piece(sw_peer_t *peer, const sw_control_t *frame)
     sw_message_add_arrived(message, frame->slot.size);
     if (message->request)
         sw_gpu_activate(message->request);
-    else if (message->given_back)
-        sw_gpu_poll_soon();
     return true;
 }
 

@@ -3,6 +3,7 @@
 #include "member/departure.h"
 #include "path/staged/outbox.h"
 #include "path/staged/pieces.h"
+#include "transfer/message.h"
 #include "transfer/send.h"
 
 /* NULL for a receive, and for a send to a peer that is gone, which fails as it starts. */
@@ -169,7 +170,7 @@ const sw_path_ops_t sw_staged_path = {
     .complete_later = sw_gpu_mark_queued,
     .drop_payload = sw_pieces_discard,
     .rewind = sw_staged_rewind,
-    .unmatch = sw_staged_unmatch,
+    .unmatch = sw_message_unmatch,
     .copy_out = sw_staged_copy_out,
     .redeliver = sw_staged_redeliver,
 };

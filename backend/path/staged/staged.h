@@ -29,7 +29,6 @@ void sw_staged_receive_on(sw_request_t *request, void *stream, int64_t timeout_m
 /* ---- give_back.c ---- */
 
 sw_status_t sw_staged_rewind(sw_request_t *request, int64_t since);
-bool sw_staged_unmatch(sw_request_t *request);
 sw_status_t sw_staged_copy_out(const sw_request_t *receive, void *to);
 void sw_staged_redeliver(sw_request_t *request);
 /* For a receive whose message waits in host memory: have a thread copy it, once the work before

@@ -65,7 +65,3 @@ def make_nccl(
     if connects:
         nccl.options.lazy_init = False  # or it would ignore the caller's request to connect
     return nccl
-
-
-def choose_nccl_interface(*_unused: object) -> None:
-    """NCCL chooses its own."""
