@@ -4,17 +4,46 @@
 
 const sw_request_ops_t sw_barrier_ops = {.kind = SW_BARRIER};
 
+/* ---- Passing ---- */
+
+static void complete_passed_in_all_groups(int64_t now);
+static SW_STATE sw_timer_t flush_timer = SW_TIMER(complete_passed_in_all_groups);
+
+/* The caller may exit as soon as its barrier completes, so the children's RELEASE frames must have
+ * left this process first. They wait only while a link is connecting or full. */
+static void complete_passed(sw_group_t *group)
+{
+    SW_EACH_REQUEST (request, &group->barriers) {
+        if (request->number > group->barrier.passed)
+            return;
+        SW_EACH_CHILD (child, group) {
+            const sw_member_t *member = &group->members[child];
+            if (!sw_peer_has_written(member->peer, member->barrier.frames_at_release)) {
+                sw_timer_set(&flush_timer, sw_now() + SW_MS);
+                return;
+            }
+        }
+        sw_request_complete(request);
+    }
+}
+
+static void complete_passed_in_all_groups(int64_t now)
+{
+    (void)now;
+    SW_EACH_GROUP (group)
+        complete_passed(group);
+}
+
 static void release(sw_group_t *group, uint64_t count)
 {
     group->barrier.passed = count;
-    SW_EACH_CHILD (child, group)
+    SW_EACH_CHILD (child, group) {
+        sw_member_t *member = &group->members[child];
         sw_group_post_control(group, child,
                               (sw_control_t){.type = SW_FRAME_RELEASE, .count = count});
-    SW_EACH_REQUEST (request, &group->barriers) {
-        if (request->number > count)
-            break;
-        sw_request_complete(request);
+        member->barrier.frames_at_release = member->peer->out.frames_posted;
     }
+    complete_passed(group);
 }
 
 static void report_arrivals(sw_group_t *group)
@@ -31,6 +60,8 @@ static void report_arrivals(sw_group_t *group)
         sw_group_post_control(group, sw_group_parent(group),
                               (sw_control_t){.type = SW_FRAME_ARRIVE, .count = count});
 }
+
+/* ---- Retracting ---- */
 
 static void cancel(sw_request_t *request)
 {
@@ -50,17 +81,19 @@ static void consent(sw_group_t *group, int rank, uint64_t number)
     group->barrier.entered = number - 1;
     group->barrier.left_at = sw_now();
     group->barrier.unclaimed = false;
-    sw_request_t *latest = sw_list_empty(&group->barriers)
-                               ? NULL
-                               : SW_CONTAINER(group->barriers.prev, sw_request_t, in_group);
-    if (latest && latest->number == number)
-        cancel(latest);
+    SW_EACH_REQUEST (request, &group->barriers) {
+        if (request->number >= number && sw_group_has_lost_a_member(group))
+            sw_request_fail(request, sw_departure_blame_the_lost(group));
+        else if (request->number == number)
+            cancel(request);
+    }
 }
 
 static void answer_retraction(sw_group_t *group, int rank)
 {
     uint64_t number = group->members[rank].barrier.retracting;
-    if (number > group->barrier.passed && number <= group->barrier.reported) {
+    if (number > group->barrier.passed && number <= group->barrier.reported &&
+        group->members[sw_group_parent(group)].presence == SW_MEMBER_PRESENT) {
         sw_group_post_control(group, sw_group_parent(group),
                               (sw_control_t){.type = SW_FRAME_RETRACT, .count = number});
         return;
@@ -90,6 +123,8 @@ void sw_barrier_leave_unclaimed(sw_group_t *group, sw_request_t *request)
         cancel(request);
 }
 
+/* ---- Entering ---- */
+
 static void start(sw_request_t *request)
 {
     sw_group_t *group = request->group;
@@ -107,7 +142,7 @@ static void start(sw_request_t *request)
     group->barrier.left_at = 0;
     request->number = group->barrier.entered += !rejoining;
     if (passed)
-        sw_request_complete(request);
+        complete_passed(group);
     else
         report_arrivals(group);
 }

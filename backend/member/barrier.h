@@ -2,7 +2,8 @@
  * three links a rank.
  *
  * A member leaves a barrier the same way. Its retraction goes up as far as its arrival went, and
- * either the consent or the release comes back, so all members pass or none does. */
+ * either the consent or the release comes back, so all members pass or none does. Members also
+ * retract when one has died, since that one may have exited after it had passed. */
 #pragma once
 
 #include "engine/group.h"
@@ -13,7 +14,8 @@ extern const sw_request_ops_t sw_barrier_ops;
 sw_status_t sw_barrier_post(sw_request_t *request);
 bool sw_barrier_on_frame(const sw_inbound_t *inbound);
 
-/* Ask to leave the latest barrier. The request then completes, well or with SW_ERR_CANCELLED. */
+/* Ask to leave the latest barrier, or after a death this one and all later ones. The request then
+ * passes, or ends with SW_ERR_CANCELLED or with the death's error. May be repeated. */
 void sw_barrier_retract(sw_request_t *request);
 /* The caller has gone, so the next barrier rejoins this one. If it is still in flight, it ends with
  * SW_ERR_CANCELLED now. */
