@@ -425,8 +425,8 @@ typedef enum sw_collective_kind {
     SW_ALL_TO_ALL = 7      /* blocks; blocks */
 } sw_collective_kind_t;
 
-/* Integers wrap around, and their average is rounded towards zero. A NaN is both the minimum and
- * the maximum. Complex numbers have only the two sums and the average. */
+/* Integers wrap around. An average never overflows, and that of integers is rounded towards zero. A
+ * NaN is both the minimum and the maximum. Complex numbers have only the sums and the average. */
 typedef enum sw_reduction {
     SW_SUM = 0,
     SW_AVERAGE = 1,
@@ -456,7 +456,7 @@ typedef struct sw_collective {
     void *output;
     /* NULL, or blocks that lie anywhere, in place of `input` or `output`. In an all-gather, a
      * reduce-scatter and an all-to-all their counts may differ. In the first two, `count` is then
-     * that of this member's. In the last, either all members give blocks or none does. */
+     * that of this member's. */
     const sw_block_t *input_blocks, *output_blocks;
     int root;
     sw_reduction_t reduction;
@@ -468,14 +468,22 @@ typedef struct sw_collective {
     /* Nonzero: you are about to wait for it. It then starts in that wait, which saves handing it to
      * the progress thread and back. Without the wait it starts within 100 ms. */
     int is_awaited;
+    /* 0 or 1. A group has two queues of collectives, which run side by side. The members must agree
+     * on the order within each, so two threads can use one each. */
+    int queue;
+    /* NULL, or an array with a block for each member, which replaces the output of an all-gather
+     * whose members do not know each other's counts. It is borrowed until the request completes.
+     * The library allocates each block's data. Zero the array first, and free() the data whatever
+     * the outcome. */
+    sw_block_t *allocated_blocks;
 } sw_collective_t;
 
-/* Start the group's next collective; never waits for a peer. A group's collectives run and complete
+/* Start the group's next collective; never waits for a peer. A queue's collectives run and complete
  * in the order of their posts, beside its transfers. A reduction's result is the same to the bit on
  * every member and in every run.
  *
  * If members differ in the kind, dtype, count, reduction or root, the group fails with
- * SW_ERR_MISMATCH. After any other failure its later collectives fail too, and its transfers go on.
+ * SW_ERR_MISMATCH. After any other failure the queue's later ones fail too, and transfers go on.
  *
  * The struct and the arrays are copied. The data is borrowed until the request completes. You own
  * *request_out; release it with sw_request_free(). */

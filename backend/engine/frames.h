@@ -53,10 +53,10 @@ typedef enum sw_frame_type {
                          last */
     SW_FRAME_LANE,    /* see path/nccl/lane.c */
     SW_FRAME_REPLAYED,          /* I am closing, and my GPU has run its replays */
-    SW_FRAME_COLLECTIVE_QUERY,  /* I am held up in the collective whose signature follows, after
-                                   `count`  barriers */
-    SW_FRAME_COLLECTIVE_FAILED, /* those from `count` on fail with status `flags`, and the text that
-                                   follows */
+    SW_FRAME_COLLECTIVE_QUERY,  /* I am held up in the collective of queue `detail` whose signature
+                                   follows, after `count` barriers */
+    SW_FRAME_COLLECTIVE_FAILED, /* those of queue `detail` from `count` on fail with status `flags`,
+                                   and the text that follows */
     SW_FRAME_RIDE,              /* see path/nccl/pair.h */
     SW_FRAME_COUNT
 } sw_frame_type_t;

@@ -40,7 +40,8 @@ typedef struct sw_member {
     /* member/barrier.c, for our children in the tree; the second also for ourselves */
     struct {
         uint64_t subtree_arrived;
-        uint64_t retracting; /* the barrier that it asks to leave, or 0 */
+        uint64_t retracting;        /* the barrier that it asks to leave, or 0 */
+        uint64_t frames_at_release; /* posted to its process, up to our latest RELEASE */
     } barrier;
 
     uint64_t frames_at_close; /* member/close.c: posted to its process */

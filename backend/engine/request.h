@@ -133,6 +133,7 @@ struct sw_request {
             sw_list_t parts;               /* those in flight */
             struct sw_schedule *schedule;  /* while it is in flight, unless it is foreign */
             bool urgent, awaits_gpu;
+            int queue; /* as in sw_collective_t */
         } collective;
     };
 

@@ -47,6 +47,8 @@ void Holdings::unpackOnce(bool aside)
             if (auto copied = unpack(output.packed, output.target, aside))
                 unpacked_.push_back(std::move(*copied));
         }
+        if (epilogue_)
+            (*epilogue_)();
     } catch (...) {
         error_ = std::current_exception();
     }

@@ -33,6 +33,12 @@ public:
     const Item &output(size_t index) const { return outputs_[index]; }
     // `stream` is that of the post, for a transfer that can be captured into a CUDA graph.
     void unpackFrom(size_t index, at::Tensor packed, std::optional<c10::Stream> stream = {});
+    // Before the post. Runs as the last step of unpacking. What it throws is the request's error.
+    void setEpilogue(std::function<void()> epilogue)
+    {
+        epilogue_ = std::make_unique<std::function<void()>>(std::move(epilogue));
+        needsUnpacking_ = true;
+    }
 
     void onPosted(bool pending);
     // Fills the strided outputs once, on the current stream, which must follow the request.
@@ -64,6 +70,7 @@ private:
     std::mutex mutex_; // held through the unpacking
     Items inputs_, outputs_;
     std::vector<GpuEvent> unpacked_;
+    std::unique_ptr<std::function<void()>> epilogue_;
     std::exception_ptr error_;
     enum class State : uint8_t { Awaited, Landed, Done } state_ = State::Awaited;
     bool claimed_ = false;

@@ -153,6 +153,8 @@ std::vector<sw_block_t> Operands::readEach(Tensors tensors, size_t own, const vo
 
 void Operands::lendTo(Holdings &holdings)
 {
+    if (epilogue)
+        holdings.setEpilogue(std::move(epilogue));
     for (const at::Tensor &input : inputs_)
         holdings.addInput(input);
     for (Output &output : outputs_) {

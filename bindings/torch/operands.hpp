@@ -21,6 +21,8 @@ public:
     void *update(Tensors tensors);
     // An input that overlaps an output is staged, unless it lies exactly at `inPlace`.
     void *read(Tensors tensors, const void *inPlace = nullptr);
+    // An input as it is now, for one that an earlier part of a coalesced call will overwrite.
+    void *readCopy(Tensors tensors) { return stage(tensors, true, false).data_ptr(); }
     // The same, with a block for each tensor. `own` is the one that may be in place.
     std::vector<sw_block_t> writeEach(Tensors tensors);
     std::vector<sw_block_t> readEach(Tensors tensors, size_t own, const void *inPlace);
@@ -28,6 +30,8 @@ public:
     void *writeAll(Tensors tensors, const at::Tensor &initial);
 
     void lendTo(Holdings &holdings);
+
+    std::function<void()> epilogue; // see Holdings::setEpilogue()
 
     c10::Device device() const { return device_; }
     at::ScalarType dtype() const { return dtype_; }
