@@ -17,6 +17,11 @@ enum { BLOCK = 1024 }; /* elements, so that partial results stay in the first-le
 
 /* ---- Half precision ---- */
 
+KERNEL bool is_half(sw_dtype_t dtype)
+{
+    return dtype == SW_FLOAT16 || dtype == SW_BFLOAT16;
+}
+
 KERNEL uint32_t bits_of(float value)
 {
     uint32_t bits;
@@ -87,16 +92,16 @@ KERNEL void narrow(sw_dtype_t dtype, uint16_t *out, const float *in, size_t coun
 
 /* ---- The operations ---- */
 
-/* X(dtype, type, the unsigned type in which it wraps around, a type that holds a divisor too) */
+/* X(dtype, type, the unsigned type in which it wraps around, a type that holds any sum of it) */
 #define INTEGERS(X)                                                                                \
     X(SW_UINT8, uint8_t, uint32_t, uint64_t)                                                       \
     X(SW_UINT16, uint16_t, uint32_t, uint64_t)                                                     \
     X(SW_UINT32, uint32_t, uint32_t, uint64_t)                                                     \
-    X(SW_UINT64, uint64_t, uint64_t, uint64_t)                                                     \
+    X(SW_UINT64, uint64_t, uint64_t, __uint128_t)                                                  \
     X(SW_INT8, int8_t, uint32_t, int64_t)                                                          \
     X(SW_INT16, int16_t, uint32_t, int64_t)                                                        \
     X(SW_INT32, int32_t, uint32_t, int64_t)                                                        \
-    X(SW_INT64, int64_t, uint64_t, int64_t)
+    X(SW_INT64, int64_t, uint64_t, __int128_t)
 #define FLOATS(X) X(SW_FLOAT32, float, float, float) X(SW_FLOAT64, double, double, double)
 
 /* As in torch.minimum() and torch.maximum(), a NaN wins. */
@@ -144,24 +149,54 @@ KERNEL bool is_bitwise(sw_reduction_t reduction)
     return reduction == SW_BIT_AND || reduction == SW_BIT_OR || reduction == SW_BIT_XOR;
 }
 
-#define SCALE_INTEGERS(dtype, type, wrapping, wide)                                                \
-    case dtype:                                                                                    \
-        EACH_ELEMENT(((type *)out)[i] = (type)(((const type *)in)[i] / (wide)divisor));            \
-        break;
-#define SCALE_FLOATS(dtype, type, wrapping, wide)                                                  \
-    case dtype:                                                                                    \
-        if (divisor == 1)                                                                          \
-            EACH_ELEMENT(((type *)out)[i] = ((const type *)in)[i] * (type)factor);                 \
-        else                                                                                       \
-            EACH_ELEMENT(((type *)out)[i] = ((const type *)in)[i] * (type)factor / (type)divisor); \
-        break;
+/* The weights are powers of two. */
+#define ADD_WEIGHTED(dtype, type, wrapping, wide)                                                  \
+    if (as == (dtype))                                                                             \
+        EACH_ELEMENT(((type *)out)[i] = ((const type *)a)[i] * (type)a_weight +                    \
+                                        ((const type *)b)[i] * (type)b_weight);
 
-KERNEL void scale(sw_dtype_t dtype, void *out, const void *in, size_t count, double factor,
-                  int divisor)
+KERNEL void add_weighted(sw_dtype_t as, void *out, const void *a, double a_weight, const void *b,
+                         double b_weight, size_t count){FLOATS(ADD_WEIGHTED)}
+
+#define SCALE(dtype, type, wrapping, wide)                                                         \
+    if (as == (dtype) && divisor == 1)                                                             \
+        EACH_ELEMENT(((type *)out)[i] = ((const type *)in)[i] * (type)factor);                     \
+    else if (as == (dtype))                                                                        \
+        EACH_ELEMENT(((type *)out)[i] = ((const type *)in)[i] * (type)factor / (type)divisor);
+
+KERNEL void scale(sw_dtype_t as, void *out, const void *in, size_t count, double factor,
+                  double divisor){FLOATS(SCALE)}
+
+/* ---- Folding ---- */
+
+KERNEL bool is_partial(const sw_fold_t *fold, int operand)
 {
-    switch (dtype) {
-        INTEGERS(SCALE_INTEGERS)
-        FLOATS(SCALE_FLOATS)
+    return fold->partials >> operand & 1;
+}
+
+#define AVERAGE(dtype, type, wrapping, wide)                                                       \
+    case dtype: {                                                                                  \
+        wide *sum = memset(buffer, 0, count * sizeof *sum);                                        \
+        for (int operand = 0; operand < fold->operand_count; operand++) {                          \
+            if (is_partial(fold, operand))                                                         \
+                EACH_ELEMENT(sum[i] += ((const wide *)fold->operands[operand])[start + i]);        \
+            else                                                                                   \
+                EACH_ELEMENT(sum[i] += ((const type *)fold->operands[operand])[start + i]);        \
+        }                                                                                          \
+        if (fold->is_final)                                                                        \
+            EACH_ELEMENT(((type *)fold->output)[start + i] = (type)(sum[i] / members));            \
+        else                                                                                       \
+            memcpy((wide *)fold->output + start, sum, count * sizeof *sum);                        \
+        break;                                                                                     \
+    }
+
+/* Its partial results are always wide. */
+KERNEL void average_integers(const sw_fold_t *fold, size_t start, size_t count)
+{
+    _Alignas(64) char buffer[BLOCK * sizeof(__int128_t)];
+    unsigned members = (unsigned)fold->members;
+    switch (fold->dtype) {
+        INTEGERS(AVERAGE) /* NOLINT(bugprone-signed-char-misuse,cert-str34-c) */
     default:
         break;
     }
@@ -169,50 +204,80 @@ KERNEL void scale(sw_dtype_t dtype, void *out, const void *in, size_t count, dou
 
 /* NOLINTEND(bugprone-branch-clone,clang-analyzer-core.*) */
 
-/* ---- Folding ---- */
+/* The dtype in which an operand or the output is stored. */
+KERNEL sw_dtype_t stored_as(const sw_fold_t *fold, bool partial)
+{
+    return partial && fold->is_wide ? SW_FLOAT32 : fold->dtype;
+}
 
 KERNEL const void *load(const sw_fold_t *fold, int operand, size_t start, size_t count,
                         void *buffer)
 {
-    const void *in = (const char *)fold->operands[operand] + start * sw_dtype_size(fold->from);
-    if (!sw_dtype_is_half(fold->from))
+    sw_dtype_t from = stored_as(fold, is_partial(fold, operand));
+    const void *in = (const char *)fold->operands[operand] + start * sw_dtype_size(from);
+    if (!is_half(from))
         return in;
-    widen(fold->from, buffer, in, count);
+    widen(from, buffer, in, count);
     return buffer;
 }
 
 KERNEL void fold_block(const sw_fold_t *fold, size_t start, size_t count)
 {
     _Alignas(64) char partial[BLOCK * sizeof(double)], widened[BLOCK * sizeof(float)];
-    sw_dtype_t dtype = sw_dtype_is_half(fold->from) ? SW_FLOAT32 : fold->from;
+    sw_dtype_t dtype = is_half(fold->dtype) ? SW_FLOAT32 : fold->dtype;
+    sw_dtype_t to = stored_as(fold, !fold->is_final);
+    bool averages = fold->reduction == SW_AVERAGE;
+    double input_weight = averages ? 1.0 / (1 << sw_log2_up(fold->members)) : 1;
     size_t size = count * sw_dtype_size(dtype);
-    void *output = (char *)fold->output + start * sw_dtype_size(fold->to);
+    void *output = (char *)fold->output + start * sw_dtype_size(to);
     /* The output is written only once every operand has been read, since it may be one of them. */
-    void *last = sw_dtype_is_half(fold->to) ? partial : output;
+    void *last = is_half(to) ? partial : output;
     const void *result = load(fold, 0, start, count, partial);
-    for (int operand = 1; operand < fold->operand_count; operand++) {
+    double weight = is_partial(fold, 0) ? 1 : input_weight; /* yet to be applied to `result` */
+    for (int operand = 1; operand < fold->operand_count; operand++, weight = 1) {
         const void *next = load(fold, operand, start, count, widened);
         void *target = operand == fold->operand_count - 1 ? last : partial;
-        if (dtype == SW_BOOL || is_bitwise(fold->reduction))
+        if (averages)
+            add_weighted(dtype, target, result, weight, next,
+                         is_partial(fold, operand) ? 1 : input_weight, count);
+        else if (dtype == SW_BOOL || is_bitwise(fold->reduction))
             combine_bits(fold->reduction, target, result, next, size);
         else
             combine_numbers(fold->reduction, dtype, target, result, next, count);
         result = target;
     }
-    if (fold->factor != 1 || fold->divisor != 1) {
-        scale(dtype, last, result, count, fold->factor, fold->divisor);
+    double divisor = averages && fold->is_final ? fold->members * input_weight : 1;
+    if (fold->factor * weight != 1 || divisor != 1) {
+        scale(dtype, last, result, count, fold->factor * weight, divisor);
         result = last;
     }
-    if (sw_dtype_is_half(fold->to))
-        narrow(fold->to, output, result, count);
+    if (is_half(to))
+        narrow(to, output, result, count);
     else if (result != output)
         memcpy(output, result, size);
 }
 
+KERNEL bool averages_integers(sw_reduction_t reduction, sw_dtype_t dtype)
+{
+    return reduction == SW_AVERAGE && dtype <= SW_INT64;
+}
+
+size_t sw_fold_widening(sw_reduction_t reduction, sw_dtype_t dtype)
+{
+    if (averages_integers(reduction, dtype))
+        return SW_MAX(sizeof(int64_t) / sw_dtype_size(dtype), (size_t)2);
+    return is_half(dtype) ? 2 : 1;
+}
+
 KERNEL void fold_blocks(const sw_fold_t *fold)
 {
-    for (size_t start = 0; start < fold->count; start += BLOCK)
-        fold_block(fold, start, SW_MIN((size_t)BLOCK, fold->count - start));
+    for (size_t start = 0; start < fold->count; start += BLOCK) {
+        size_t count = SW_MIN((size_t)BLOCK, fold->count - start);
+        if (averages_integers(fold->reduction, fold->dtype))
+            average_integers(fold, start, count);
+        else
+            fold_block(fold, start, count);
+    }
 }
 
 __attribute__((noinline)) static void fold_portably(const sw_fold_t *fold)
@@ -220,13 +285,14 @@ __attribute__((noinline)) static void fold_portably(const sw_fold_t *fold)
     fold_blocks(fold);
 }
 
+/* Any thread may do the folding, and torch.set_flush_denormal() changes only its caller's mode. So
+ * sw_fold() switches to the default floating-point mode while it runs. */
 #if defined(__x86_64__)
 __attribute__((noinline, target("avx2"))) static void fold_with_avx2(const sw_fold_t *fold)
 {
     fold_blocks(fold);
 }
 
-/* Any thread may do the folding, and torch.set_flush_denormal() changes only its caller's mode. */
 void sw_fold(const sw_fold_t *fold)
 {
     enum { FLUSHING_AND_ROUNDING = 0xe040 };
@@ -239,6 +305,19 @@ void sw_fold(const sw_fold_t *fold)
         fold_portably(fold);
     if (mode & FLUSHING_AND_ROUNDING)
         __builtin_ia32_ldmxcsr(mode);
+}
+#elif defined(__aarch64__)
+void sw_fold(const sw_fold_t *fold)
+{
+    /* FPCR's bits: flush inputs, alternative handling, rounding mode, flush, and default NaN. */
+    const uint64_t flushing_and_rounding = 0x3c00003;
+    uint64_t mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    if (mode & flushing_and_rounding)
+        __asm__ volatile("msr fpcr, %0" : : "r"(mode & ~flushing_and_rounding) : "memory");
+    fold_portably(fold);
+    if (mode & flushing_and_rounding)
+        __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory");
 }
 #else
 void sw_fold(const sw_fold_t *fold)

@@ -20,7 +20,8 @@ static form_t input_form(const sw_call_t *call)
 
 static form_t output_form(const sw_call_t *call)
 {
-    if ((call->kind == SW_REDUCE || call->kind == SW_GATHER) && call->rank != call->root)
+    if (call->allocated ||
+        ((call->kind == SW_REDUCE || call->kind == SW_GATHER) && call->rank != call->root))
         return UNUSED;
     return call->kind == SW_GATHER || call->kind == SW_ALL_GATHER || call->kind == SW_ALL_TO_ALL
                ? BLOCKS
@@ -81,14 +82,8 @@ static uint64_t digest_of(const sw_call_t *call, const sw_span_t *blocks)
     return key[0] | UINT64_C(1) << 63;
 }
 
-/* A member that gives blocks to an all-to-all knows only its own row and column, so it cannot tell
- * that all are even. The sizes are then checked message by message. */
-static sw_status_t signature_all_to_all(sw_call_t *call)
+static sw_status_t check_own_block(const sw_call_t *call)
 {
-    if (call->input.blocks || call->output.blocks || call->size <= SW_DIRECT_MEMBERS) {
-        call->signature.uneven = true;
-        call->signature.count = 0;
-    }
     size_t sent = sw_call_block(call, &call->input, call->rank).size;
     size_t received = sw_call_block(call, &call->output, call->rank).size;
     if (sent == received)
@@ -122,16 +117,20 @@ sw_status_t sw_call_init(sw_call_t *call, const sw_group_t *group, const sw_coll
     }
     SW_TRY(to_bytes(call, given->count, &call->bytes));
     call->largest = call->bytes;
+    call->allocated = call->kind == SW_ALL_GATHER ? given->allocated_blocks : NULL;
     SW_TRY(take_side(call, "input", input_form(call), given->input, given->input_blocks,
                      &call->input));
     SW_TRY(take_side(call, "output", output_form(call), given->output, given->output_blocks,
                      &call->output));
-    if (call->kind == SW_ALL_TO_ALL)
-        return signature_all_to_all(call);
-    if (call->signature.uneven)
+    if (call->kind == SW_ALL_TO_ALL || call->allocated) {
+        /* No member knows all the counts, so they are checked message by message. */
+        call->signature.uneven = true;
+        call->signature.count = 0;
+    } else if (call->signature.uneven) {
         call->signature.count =
             digest_of(call, call->input.blocks ? call->input.blocks : call->output.blocks);
-    return SW_OK;
+    }
+    return call->kind == SW_ALL_TO_ALL ? check_own_block(call) : SW_OK;
 }
 
 void sw_call_clear(sw_call_t *call)

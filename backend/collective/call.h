@@ -28,6 +28,7 @@ typedef struct sw_call {
     size_t bytes;   /* of the one buffer, or of this member's block */
     size_t largest; /* block */
     sw_side_t input, output;
+    sw_block_t *allocated; /* the caller's `allocated_blocks`, in place of the output */
 } sw_call_t;
 
 /* Release with sw_call_clear(), also after a failure. The signature is left without its number. */

@@ -53,10 +53,10 @@ static bool differs_from_recent(const sw_history_t *history, const sw_signature_
     return ours && !sw_signature_equals(ours, theirs);
 }
 
-sw_status_t sw_mismatch_check_unexpected(const sw_history_t *history, sw_group_t *group,
+sw_status_t sw_mismatch_check_unexpected(const sw_history_t *history, sw_group_t *group, int queue,
                                          uint64_t unfinished)
 {
-    const sw_message_t *message = sw_match_oldest_message(group, SW_CHANNEL_COLLECTIVE, 0);
+    const sw_message_t *message = sw_match_oldest_message(group, SW_CHANNEL_COLLECTIVE, queue);
     if (!message)
         return SW_OK;
     sw_signature_t theirs = sw_signature_of(&message->header.layout);
@@ -65,11 +65,14 @@ sw_status_t sw_mismatch_check_unexpected(const sw_history_t *history, sw_group_t
     return SW_OK;
 }
 
-void sw_mismatch_query(sw_group_t *group, int rank, const sw_signature_t *ours, bool is_blocked)
+void sw_mismatch_query(const sw_request_t *part, const sw_signature_t *ours, bool is_blocked)
 {
-    sw_control_t frame = {
-        .type = SW_FRAME_COLLECTIVE_QUERY, .flags = is_blocked, .count = group->barrier.entered};
-    sw_group_post_with_body(group, rank, frame, ours, sizeof *ours);
+    sw_group_t *group = part->whole->group;
+    sw_control_t frame = {.type = SW_FRAME_COLLECTIVE_QUERY,
+                          .flags = is_blocked,
+                          .count = group->barrier.entered,
+                          .detail = (uint64_t)part->tag};
+    sw_group_post_with_body(group, part->rank, frame, ours, sizeof *ours);
 }
 
 /* Barriers are counted apart from collectives, so only callers that block show their order. */

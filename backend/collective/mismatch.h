@@ -10,7 +10,7 @@
 
 enum { SW_SIGNATURES_KEPT = 64 };
 
-/* The signatures of a group's latest collectives. Those that NCCL or another library runs are not
+/* The signatures of a queue's latest collectives. Those that NCCL or another library runs are not
  * counted, since another thread may issue them in any order with ours. */
 typedef struct sw_history {
     uint64_t entered;
@@ -25,11 +25,6 @@ static inline uint64_t sw_history_add(sw_history_t *history, sw_signature_t *sig
     return history->entered;
 }
 
-static inline void sw_history_drop_latest(sw_history_t *history)
-{
-    history->entered--;
-}
-
 /* The whole number of a signature, which holds only its low bits. */
 static inline uint64_t sw_history_number(const sw_history_t *history,
                                          const sw_signature_t *signature)
@@ -38,18 +33,20 @@ static inline uint64_t sw_history_number(const sw_history_t *history,
            (uint64_t)(int64_t)(int32_t)(signature->number - (uint32_t)history->entered);
 }
 
-/* For a receive that has refused a message, and holds its layout. Gives SW_PENDING, with the
- * message set, if the sender has gone on to a later call and only a query can name this one. */
+/* For a receive that has refused a message, and whose layout now holds the sender's signature.
+ * Gives SW_PENDING, with the error text set, if that is of a later call: only a query can then find
+ * out what the sender did in this one. */
 sw_status_t sw_mismatch_explain(const sw_history_t *history, const sw_signature_t *ours,
                                 const sw_request_t *receive);
 
 /* Look at the oldest message that no receive has taken. Collectives before `unfinished` are over.
  */
-sw_status_t sw_mismatch_check_unexpected(const sw_history_t *history, sw_group_t *group,
+sw_status_t sw_mismatch_check_unexpected(const sw_history_t *history, sw_group_t *group, int queue,
                                          uint64_t unfinished);
 
-/* `is_blocked` says that the main thread waits for the collective. Any other thread may be in one
- * while the main thread is on its way to a barrier. */
-void sw_mismatch_query(sw_group_t *group, int rank, const sw_signature_t *ours, bool is_blocked);
+/* Send our signature to the other end of `part`. `is_blocked` says that the main thread waits for
+ * the collective. Only then is a barrier there a mismatch, since a background thread may be in a
+ * collective while the main thread is on its way to the barrier. */
+void sw_mismatch_query(const sw_request_t *part, const sw_signature_t *ours, bool is_blocked);
 sw_status_t sw_mismatch_on_query(const sw_history_t *history, const sw_group_t *group,
                                  const sw_control_t *frame, const sw_signature_t *theirs);

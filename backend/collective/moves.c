@@ -4,6 +4,9 @@
  * together and forwarded, so that each member deals with a logarithmic number of others. */
 #include "collective/algorithms.h"
 
+#include "collective/arithmetic.h"
+
+#include <stdlib.h>
 #include <string.h>
 
 enum { MOST_PACKED = 512 << 10 }; /* bytes of all members' blocks */
@@ -142,8 +145,8 @@ static sw_span_t block_from(const sw_call_t *call, int from)
                                     : sw_call_block(call, &call->output, from);
 }
 
-/* A round covers the same distances on every member, so each of its transfers has its other end
- * posted in that member's same round. */
+/* A round covers the same distances on every member, so both ends of a transfer are posted in the
+ * same round. */
 static bool play_direct(sw_run_t *run, size_t round)
 {
     const sw_call_t *call = run->call;
@@ -196,6 +199,47 @@ static bool play_ring(sw_run_t *run, size_t round)
     return hop + 2 < call->size;
 }
 
+static void exchange_words(sw_run_t *run, int distance)
+{
+    sw_round_send(run, sw_call_neighbour(run->call, distance),
+                  (sw_span_t){(char *)&run->word, sizeof run->word});
+    sw_round_receive(run, sw_call_neighbour(run->call, -distance),
+                     (sw_span_t){(char *)&run->their_word, sizeof run->their_word});
+}
+
+static sw_span_t allocate_block(sw_run_t *run, int rank, size_t count)
+{
+    size_t element = sw_dtype_size(run->call->signature.dtype);
+    char *data = count < SIZE_MAX / element ? malloc(count * element + 1) : NULL;
+    if (!data)
+        sw_round_fail(run, SW_FAIL_MEMORY());
+    run->call->allocated[rank] = (sw_block_t){data, data ? count : 0};
+    return (sw_span_t){data, data ? count * element : 0};
+}
+
+/* An all-gather round the ring, for counts that are not known. Each hop takes two rounds: the count
+ * of the block that is passed on, and then its data. */
+static bool play_allocating_all_gather(sw_run_t *run, size_t round)
+{
+    const sw_call_t *call = run->call;
+    int hop = (int)(round + 1) / 2, owner = sw_call_neighbour(call, -hop);
+    size_t element = sw_dtype_size(call->signature.dtype);
+    sw_block_t passed_on = call->allocated[sw_call_neighbour(call, 1 - hop)];
+    if (round == 0) {
+        sw_round_copy(run, allocate_block(run, owner, call->bytes / element).data,
+                      block_for(call, owner));
+    } else if (round % 2) {
+        run->word = passed_on.count;
+        exchange_words(run, 1);
+    } else {
+        sw_round_send(run, sw_call_neighbour(call, 1),
+                      (sw_span_t){passed_on.data, passed_on.count * element});
+        sw_round_receive(run, sw_call_neighbour(call, -1),
+                         allocate_block(run, owner, run->their_word));
+    }
+    return round < 2 * (size_t)(call->size - 1);
+}
+
 /* Bruck's: each round doubles the run of blocks, from our own on, that we hold. */
 static bool play_packed_all_gather(sw_run_t *run, size_t round)
 {
@@ -246,23 +290,59 @@ static bool play_packed_all_to_all(sw_run_t *run, size_t round)
     return true;
 }
 
+static bool can_pack_all_to_all(const sw_call_t *call)
+{
+    return !call->input.blocks && !call->output.blocks &&
+           (size_t)call->size * call->bytes <= MOST_PACKED;
+}
+
+/* A member knows only its own row and column of sizes. So all first find out, by dissemination,
+ * whether every member has small blocks of one size. `word` is that size plus 1, or 0. */
+static bool play_large_all_to_all(sw_run_t *run, size_t round)
+{
+    const sw_call_t *call = run->call;
+    size_t steps = (size_t)sw_log2_up(call->size);
+    if (round == 0)
+        run->word = can_pack_all_to_all(call) ? call->bytes + 1 : 0;
+    else if (round <= steps && run->their_word != run->word)
+        run->word = 0;
+    if (round >= steps)
+        return (run->word ? play_packed_all_to_all : play_direct)(run, round - steps);
+    exchange_words(run, 1 << round);
+    return true;
+}
+
 /* ---- Choosing ---- */
+
+/* A chain sends each byte once from each member, but takes a round for each member to fill. */
+static bool suits_chain(int members, size_t bytes)
+{
+    return members > 2 && bytes / ((size_t)SEGMENTS_A_ROUND * SEGMENT) >= (size_t)members;
+}
+
+int sw_broadcast_source(const sw_group_t *group, const sw_signature_t *signature)
+{
+    int place = (group->rank - signature->root + group->size) % group->size;
+    size_t element = sw_dtype_name(signature->dtype) ? sw_dtype_size(signature->dtype) : 0;
+    place = suits_chain(group->size, signature->count * element) ? place - 1 : place & (place - 1);
+    return (place + signature->root) % group->size;
+}
 
 sw_algorithm_t sw_algorithm_to_move(const sw_call_t *call)
 {
     size_t all = (size_t)call->size * call->bytes;
-    if (call->kind == SW_BROADCAST) {
-        /* A chain sends each byte once from each member, but takes a round a member to fill. */
-        bool is_long = call->bytes / ((size_t)SEGMENTS_A_ROUND * SEGMENT) >= (size_t)call->size;
-        return (sw_algorithm_t){call->size > 2 && is_long ? play_chain : play_down_tree, 0};
-    }
+    if (call->kind == SW_BROADCAST)
+        return (sw_algorithm_t){suits_chain(call->size, call->bytes) ? play_chain : play_down_tree,
+                                0};
+    if (call->allocated)
+        return (sw_algorithm_t){play_allocating_all_gather, 0};
     if (call->size <= SW_DIRECT_MEMBERS)
         return (sw_algorithm_t){call->kind == SW_ALL_GATHER ? play_direct_all_gather : play_direct,
                                 0};
+    if (call->kind == SW_ALL_TO_ALL)
+        return (sw_algorithm_t){play_large_all_to_all, can_pack_all_to_all(call) ? 2 * all : 0};
     if (call->signature.uneven || all > MOST_PACKED)
         return (sw_algorithm_t){call->kind == SW_ALL_GATHER ? play_ring : play_direct, 0};
-    if (call->kind == SW_ALL_TO_ALL)
-        return (sw_algorithm_t){play_packed_all_to_all, 2 * all};
     return (sw_algorithm_t){call->kind == SW_GATHER    ? play_up_tree
                             : call->kind == SW_SCATTER ? play_down_tree
                                                        : play_packed_all_gather,

@@ -4,7 +4,6 @@
 #include "collective/patrol.h"
 #include "collective/runner.h"
 #include "member/collective.h"
-#include "member/departure.h"
 #include "member/roll_call.h"
 #include "transfer/overlap.h"
 
@@ -15,10 +14,10 @@
 
 /* ---- Giving up ---- */
 
-/* Whether no other member can tell that it was entered. */
+/* Whether the collective can be withdrawn: it is the latest, and has exchanged no data yet. */
 static bool is_untouched(const sw_request_t *request)
 {
-    const sw_scheduler_t *scheduler = request->group->scheduler;
+    const sw_scheduler_t *scheduler = sw_scheduler_running(request);
     const sw_call_t *call = &request->collective.schedule->call;
     if ((call->kind != SW_BROADCAST && call->kind != SW_SCATTER) || call->rank == call->root ||
         request->number != request->group->collective.entered)
@@ -36,7 +35,7 @@ static bool cancel(sw_request_t *request)
     if (sw_request_has_ended(request) || !is_untouched(request))
         return false;
     sw_collective_take_back(request->group);
-    sw_history_drop_latest(&request->group->scheduler->history);
+    sw_scheduler_running(request)->history.entered--;
     sw_runner_dequeue(request);
     sw_request_record_failure(request, SW_FAIL(SW_ERR_CANCELLED, "the collective was withdrawn"));
     sw_request_complete(request);
@@ -48,7 +47,8 @@ static void abandon(sw_request_t *request)
     sw_group_t *group = sw_engine.running ? sw_group_find(request->group_key) : NULL;
     if (!group || request->failure != SW_OK || cancel(request))
         return;
-    /* One that has completed cannot be undone, but its retry must not meet the members' next. */
+    /* A collective that has just completed cannot be undone. Fail the ones after it, or the
+     * caller's retry would be matched with the other members' next collective. */
     const sw_schedule_t *schedule = request->collective.schedule;
     if (!schedule && request->number != group->collective.entered)
         return;
@@ -57,7 +57,7 @@ static void abandon(sw_request_t *request)
                  " (%s) and gave it up, so the group can run no more%s%s",
                  group->members[group->rank].job_rank, request->number, request->collective.name,
                  missing.chars[0] ? ". " : "", missing.chars);
-    sw_scheduler_t *scheduler = group->scheduler;
+    sw_scheduler_t *scheduler = &group->scheduler[request->collective.queue];
     sw_failure_spread(scheduler, schedule ? schedule->number : scheduler->history.entered + 1,
                       SW_ERR_UNDELIVERED);
 }
@@ -92,7 +92,6 @@ static sw_status_t order_side(const sw_request_t *request, const sw_call_t *call
 
 static void start(sw_scheduler_t *scheduler, sw_schedule_t *schedule)
 {
-    sw_group_t *group = scheduler->group;
     sw_schedule_t *earlier =
         sw_list_item(&scheduler->queue, scheduler->queue.prev, offsetof(sw_schedule_t, in_queue));
     sw_collective_enter(schedule->request);
@@ -101,9 +100,8 @@ static void start(sw_scheduler_t *scheduler, sw_schedule_t *schedule)
     sw_runner_enqueue(scheduler, schedule);
     if (schedule->number >= scheduler->failed.first)
         sw_failure_apply(scheduler);
-    /* Without a root, no member can have finished it and exited before we entered it. */
-    else if (sw_group_has_lost_a_member(group) && !sw_collective_has_root(schedule->call.kind))
-        sw_failure_spread(scheduler, schedule->number, sw_departure_blame_the_lost(group));
+    else if (sw_failure_check_unstarted(scheduler, &schedule->call.signature))
+        return;
     else if (earlier) /* members that wait for this one now also wait for that */
         sw_request_make_urgent(earlier->request);
     else if (schedule->request->collective.urgent)
@@ -119,10 +117,10 @@ static sw_status_t post_locked(sw_group_t *group, sw_schedule_t *schedule,
         SW_TRY(sw_gate_close(&schedule->gate, given->device, given->stream));
         SW_TRY(sw_group_usable(group));
     }
-    sw_scheduler_t *scheduler = sw_scheduler_of(group);
+    sw_scheduler_t *scheduler = sw_scheduler_of(group, given->queue);
     if (!scheduler)
         return SW_FAIL_MEMORY();
-    sw_patrol_on_post(scheduler);
+    sw_monitor_on_post(scheduler);
     SW_TRY(sw_group_usable(group));
     SW_TRY(order_side(schedule->request, call, &call->input, false));
     SW_TRY(order_side(schedule->request, call, &call->output,
@@ -134,6 +132,8 @@ static sw_status_t post_locked(sw_group_t *group, sw_schedule_t *schedule,
 sw_status_t sw_collective_post(sw_group_t *group, const sw_collective_t *given,
                                sw_request_t **request_out)
 {
+    if (given->queue < 0 || given->queue >= SW_QUEUES)
+        return SW_FAIL(SW_ERR_INVALID, "the queue is %d, but must be 0 or 1", given->queue);
     sw_schedule_t *schedule = malloc(sizeof *schedule);
     if (!schedule)
         return SW_FAIL_MEMORY();
@@ -148,6 +148,7 @@ sw_status_t sw_collective_post(sw_group_t *group, const sw_collective_t *given,
     }
     schedule->request = request;
     schedule->from_main_thread = is_main_thread();
+    request->collective.queue = given->queue;
     request->collective.urgent = !given->is_awaited;
     request->layout.dtype = given->dtype; /* for the trace */
     request->layout.size = schedule->call.bytes;

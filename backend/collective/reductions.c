@@ -19,30 +19,25 @@ static size_t aligned(size_t size)
     return (size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
 }
 
-/* Of the operands in `bytes` of the call's own dtype. */
-static sw_fold_t new_fold(const sw_call_t *call, void *output, size_t bytes)
+static sw_fold_t new_fold(const sw_call_t *call, void *output, size_t input_bytes, size_t widening)
 {
     return (sw_fold_t){.reduction = call->signature.reduction,
-                       .from = call->real,
-                       .to = call->real,
+                       .dtype = call->real,
+                       .is_wide = widening > 1,
                        .output = output,
-                       .count = bytes / sw_dtype_size(call->real),
+                       .count = input_bytes / sw_dtype_size(call->real),
                        .factor = 1,
-                       .divisor = 1};
+                       .members = call->size};
 }
 
-static int final_divisor(const sw_call_t *call)
+/* This member's input as an operand: the input itself, or else a partial result in `spare`. With a
+ * `widening` it must be a partial result that is so many times larger. With 0 either will do. */
+static char *contribution(const sw_call_t *call, sw_span_t input, size_t widening, char *spare)
 {
-    return call->signature.reduction == SW_AVERAGE ? call->size : 1;
-}
-
-/* What this member adds to the result: its input as it is, or else scaled or widened in `spare`. */
-static char *contribution(const sw_call_t *call, sw_span_t input, sw_dtype_t as, char *spare)
-{
-    if (call->factor == 1 && as == call->real)
+    bool averages = call->signature.reduction == SW_AVERAGE;
+    if (call->factor == 1 && widening <= (averages ? 0 : 1))
         return input.data;
-    sw_fold_t fold = new_fold(call, spare, input.size);
-    fold.to = as;
+    sw_fold_t fold = new_fold(call, spare, input.size, widening);
     fold.operands[fold.operand_count++] = input.data;
     fold.factor = call->factor;
     sw_fold(&fold);
@@ -52,8 +47,10 @@ static char *contribution(const sw_call_t *call, sw_span_t input, sw_dtype_t as,
 /* ---- Recursive doubling ---- */
 
 typedef struct doubling {
-    int members, steps; /* the largest power of two; each later member leans on one of those */
-    sw_dtype_t dtype;   /* of partial results */
+    /* The first `members`, a power of two, do the doubling. Each extra member hands its input to
+     * one of those, and gets the result back from it. */
+    int members, steps;
+    size_t widening; /* of partial results; 0 if there are none, as between two members */
     size_t bytes, partial_bytes;
     char *ours, *theirs, *result;
 } doubling_t;
@@ -63,15 +60,19 @@ static size_t whole_input(const sw_call_t *call)
     return call->bytes * (call->kind == SW_REDUCE_SCATTER ? (size_t)call->size : 1);
 }
 
+static size_t doubling_widening(const sw_call_t *call)
+{
+    return call->size > 2 ? sw_fold_widening(call->signature.reduction, call->real) : 0;
+}
+
 static doubling_t lay_out_doubling(const sw_run_t *run)
 {
     const sw_call_t *call = run->call;
-    bool widens = sw_dtype_is_half(call->real) && call->size > 2;
     doubling_t plan = {.steps = 31 - __builtin_clz((unsigned)call->size),
-                       .dtype = widens ? SW_FLOAT32 : call->real,
+                       .widening = doubling_widening(call),
                        .bytes = whole_input(call)};
     plan.members = 1 << plan.steps;
-    plan.partial_bytes = widens ? 2 * plan.bytes : plan.bytes;
+    plan.partial_bytes = SW_MAX(plan.widening, (size_t)1) * plan.bytes;
     plan.ours = run->scratch;
     plan.theirs = plan.ours + aligned(plan.partial_bytes);
     plan.result = call->kind != SW_REDUCE_SCATTER && call->output.data
@@ -86,7 +87,7 @@ static void start_doubling(sw_run_t *run, const doubling_t *plan)
     sw_span_t input = {call->input.blocks ? plan->result : call->input.data, plan->bytes};
     for (int rank = 0; call->input.blocks && rank < call->size; rank++)
         memcpy(input.data + (size_t)rank * call->bytes, call->input.blocks[rank].data, call->bytes);
-    run->partial = contribution(call, input, plan->dtype, plan->ours);
+    run->partial = contribution(call, input, plan->widening, plan->ours);
     if (call->rank >= plan->members)
         sw_round_send(run, call->rank - plan->members,
                       (sw_span_t){(char *)run->partial, plan->partial_bytes});
@@ -99,10 +100,10 @@ static void start_doubling(sw_run_t *run, const doubling_t *plan)
 static void fold_in(sw_run_t *run, const doubling_t *plan, int partner, bool is_last)
 {
     const sw_call_t *call = run->call;
-    sw_fold_t fold = new_fold(call, is_last ? plan->result : plan->ours, plan->bytes);
-    fold.from = plan->dtype;
-    fold.to = is_last ? call->real : plan->dtype;
-    fold.divisor = is_last ? final_divisor(call) : 1;
+    sw_fold_t fold =
+        new_fold(call, is_last ? plan->result : plan->ours, plan->bytes, plan->widening);
+    fold.partials = plan->widening ? 3 : 0;
+    fold.is_final = is_last;
     fold.operands[call->rank > partner] = run->partial;
     fold.operands[call->rank < partner] = plan->theirs;
     fold.operand_count = 2;
@@ -123,7 +124,7 @@ static bool play_doubling(sw_run_t *run, size_t round)
 {
     const sw_call_t *call = run->call;
     doubling_t plan = lay_out_doubling(run);
-    int step = (int)round - 1, leaning = call->rank + plan.members;
+    int step = (int)round - 1, extra = call->rank + plan.members;
     if (round == 0) {
         start_doubling(run, &plan);
         return true;
@@ -136,11 +137,11 @@ static bool play_doubling(sw_run_t *run, size_t round)
     }
     if (step > 0)
         fold_in(run, &plan, call->rank ^ 1 << (step - 1), step == plan.steps);
-    else if (leaning < call->size)
-        fold_in(run, &plan, leaning, false);
+    else if (extra < call->size)
+        fold_in(run, &plan, extra, false);
     if (step == plan.steps) {
-        if (leaning < call->size)
-            sw_round_send(run, leaning, (sw_span_t){plan.result, plan.bytes});
+        if (extra < call->size)
+            sw_round_send(run, extra, (sw_span_t){plan.result, plan.bytes});
         return finish_doubling(run, &plan);
     }
     int partner = call->rank ^ 1 << step;
@@ -156,10 +157,24 @@ typedef struct share {
     char *output; /* NULL if this member does not keep it */
 } share_t;
 
+/* A ring rounds half precision at each hop, except in an average of float16, whose range is too
+ * small for the partial sums. */
+static size_t ring_widening(const sw_call_t *call)
+{
+    bool widens = call->size > SW_DIRECT_MEMBERS && call->signature.reduction == SW_AVERAGE &&
+                  call->real != SW_BFLOAT16;
+    return widens ? sw_fold_widening(SW_AVERAGE, call->real) : 1;
+}
+
+static size_t share_size(const sw_call_t *call)
+{
+    return SHARE / ring_widening(call);
+}
+
 /* The bytes that one segment covers: of each block in a reduce-scatter, and else of the buffer. */
 static size_t segment_size(const sw_call_t *call)
 {
-    return call->kind == SW_REDUCE_SCATTER ? SHARE : SHARE * (size_t)call->size;
+    return share_size(call) * (call->kind == SW_REDUCE_SCATTER ? 1 : (size_t)call->size);
 }
 
 static size_t segment_count(const sw_call_t *call)
@@ -173,7 +188,7 @@ static share_t share_of(const sw_call_t *call, size_t segment, int owner)
     if (call->kind == SW_REDUCE_SCATTER) {
         sw_span_t block = sw_call_block(call, &call->input, owner);
         start = SW_MIN(start, block.size);
-        return (share_t){{block.data + start, SW_MIN((size_t)SHARE, block.size - start)},
+        return (share_t){{block.data + start, SW_MIN(share_size(call), block.size - start)},
                          owner == call->rank ? call->output.data + start : NULL};
     }
     size_t size = SW_MIN(segment_size(call), call->bytes - start), end = start + size;
@@ -185,7 +200,7 @@ static share_t share_of(const sw_call_t *call, size_t segment, int owner)
 
 static size_t slot_size(const sw_call_t *call)
 {
-    return aligned(SW_MIN((size_t)SHARE, call->largest));
+    return aligned(SW_MIN(share_size(call), call->largest) * ring_widening(call));
 }
 
 static char *slot(const sw_run_t *run, int index)
@@ -203,7 +218,7 @@ static void scatter_directly(sw_run_t *run, size_t segment)
     for (int distance = 1; distance < call->size; distance++) {
         int to = sw_call_neighbour(call, distance), from = sw_call_neighbour(call, -distance);
         sw_span_t part = share_of(call, segment, to).input;
-        part.data = contribution(call, part, call->real, slot(run, call->size + to));
+        part.data = contribution(call, part, 0, slot(run, call->size + to));
         sw_round_send(run, to, part);
         sw_round_receive(run, from, (sw_span_t){slot(run, from), size});
     }
@@ -214,12 +229,12 @@ static sw_span_t fold_own_share(sw_run_t *run, size_t segment)
     const sw_call_t *call = run->call;
     share_t share = share_of(call, segment, call->rank);
     char *spare = slot(run, call->rank);
-    sw_fold_t fold = new_fold(call, share.output ? share.output : spare, share.input.size);
+    sw_fold_t fold = new_fold(call, share.output ? share.output : spare, share.input.size, 1);
     for (int rank = 0; rank < call->size; rank++)
         fold.operands[rank] = slot(run, rank);
-    fold.operands[call->rank] = contribution(call, share.input, call->real, spare);
+    fold.operands[call->rank] = contribution(call, share.input, 0, spare);
     fold.operand_count = call->size;
-    fold.divisor = final_divisor(call);
+    fold.is_final = true;
     sw_fold(&fold);
     run->work += share.input.size;
     return (sw_span_t){fold.output, share.input.size};
@@ -256,22 +271,25 @@ static bool play_direct(sw_run_t *run, size_t round)
 
 enum { OUTGOING, INCOMING, SCALED, RING_SLOTS };
 
-/* Add our part to the partial result that has just come, or with none, start the share off. */
+/* Add our input to the partial result that has just come; on hop 0, make the first one. Gives what
+ * to send on, unless this was the last hop. */
 static sw_span_t add_to_share(sw_run_t *run, size_t segment, int hop)
 {
     const sw_call_t *call = run->call;
     bool is_last = hop == call->size - 1;
     share_t share = share_of(call, segment, sw_call_neighbour(call, -1 - hop));
-    char *ours = contribution(call, share.input, call->real, slot(run, SCALED));
+    size_t widening = ring_widening(call);
+    char *ours = contribution(call, share.input, hop == 0 ? widening : 0, slot(run, SCALED));
     if (hop == 0)
-        return (sw_span_t){ours, share.input.size};
+        return (sw_span_t){ours, share.input.size * widening};
     char *output = is_last && share.output ? share.output : slot(run, OUTGOING);
-    sw_fold_t fold = new_fold(call, output, share.input.size);
+    sw_fold_t fold = new_fold(call, output, share.input.size, widening);
     fold.operands[fold.operand_count++] = slot(run, INCOMING);
     fold.operands[fold.operand_count++] = ours;
-    fold.divisor = is_last ? final_divisor(call) : 1;
+    fold.partials = 1;
+    fold.is_final = is_last;
     sw_fold(&fold);
-    return (sw_span_t){output, share.input.size};
+    return (sw_span_t){output, share.input.size * widening};
 }
 
 /* Where the finished share of the member `hop` places back is, on its way round. */
@@ -293,7 +311,8 @@ static bool play_ring(sw_run_t *run, size_t round)
     if (hop < hops) {
         size_t size = share_of(call, segment, sw_call_neighbour(call, -2 - hop)).input.size;
         sw_round_send(run, next, add_to_share(run, segment, hop));
-        sw_round_receive(run, previous, (sw_span_t){slot(run, INCOMING), size});
+        sw_round_receive(run, previous,
+                         (sw_span_t){slot(run, INCOMING), size * ring_widening(call)});
         return true;
     }
     if (hop == hops)
@@ -315,13 +334,16 @@ static bool suits_doubling(const sw_call_t *call)
     if (call->size == 1 || (call->kind == SW_REDUCE_SCATTER &&
                             (call->signature.uneven || call->size <= SW_DIRECT_MEMBERS)))
         return false;
-    return whole_input(call) <= SW_MIN(most, (size_t)MOST_DOUBLED);
+    return whole_input(call) <= most &&
+           whole_input(call) * SW_MAX(doubling_widening(call) / 2, (size_t)1) <= MOST_DOUBLED;
 }
 
 sw_algorithm_t sw_algorithm_to_reduce(const sw_call_t *call)
 {
-    if (suits_doubling(call)) /* two widened partial results, and a final one */
-        return (sw_algorithm_t){play_doubling, 5 * aligned(whole_input(call))};
+    if (suits_doubling(call)) { /* two partial results, and a final one */
+        size_t widening = SW_MAX(doubling_widening(call), (size_t)1);
+        return (sw_algorithm_t){play_doubling, (2 * widening + 1) * aligned(whole_input(call))};
+    }
     if (call->size > SW_DIRECT_MEMBERS)
         return (sw_algorithm_t){play_ring, RING_SLOTS * slot_size(call)};
     return (sw_algorithm_t){play_direct, 2 * (size_t)call->size * slot_size(call)};

@@ -24,7 +24,7 @@ static sw_status_t post(sw_run_t *run, sw_request_kind_t kind, int rank, sw_span
     memcpy(shape + 1, &run->call->signature, sizeof run->call->signature);
     sw_layout_t layout = {shape, 1 + SW_SIGNATURE_WORDS, SW_UINT8, span.size};
     sw_tensor_t tensor = {.data = span.data};
-    sw_route_t route = {rank, SW_CHANNEL_COLLECTIVE, 0};
+    sw_route_t route = {rank, SW_CHANNEL_COLLECTIVE, whole->collective.queue};
     sw_request_t *part = sw_request_allocate(&layout);
     if (!part)
         return SW_FAIL_MEMORY();

@@ -1,8 +1,8 @@
 /* A collective runs as a series of rounds. A round does some arithmetic and posts some transfers,
  * and the next one starts when those have completed.
  *
- * The transfers are ordinary requests on a channel of their own. They have no tags: a group runs
- * one collective at a time, and two members post what they exchange in the same order. */
+ * The transfers are ordinary requests on a channel of their own. Their tag is just the queue's
+ * index: a queue runs one collective at a time, and both ends post its messages in one order. */
 #pragma once
 
 #include "collective/call.h"
@@ -11,17 +11,19 @@
 typedef struct sw_run sw_run_t;
 
 typedef struct sw_algorithm {
-    /* Plays round 0, 1 and so on. False once it has played the last. */
+    /* Runs round 0, 1 and so on. Returns false from the last. */
     bool (*play)(sw_run_t *run, size_t round);
     size_t scratch_size;
 } sw_algorithm_t;
 
-/* The collective that a group is running. */
+/* The collective that a queue is running. */
 struct sw_run {
     sw_request_t *request;
     const sw_call_t *call;
     char *scratch;
-    const char *partial; /* the algorithm's, from one round to the next */
+    /* What an algorithm keeps from one round to the next. */
+    const char *partial;
+    uint64_t word, their_word;
 
     size_t work; /* bytes posted or copied so far */
     struct {

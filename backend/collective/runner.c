@@ -26,7 +26,7 @@ void sw_schedule_free(sw_schedule_t *schedule)
 
 void sw_runner_dequeue(sw_request_t *request)
 {
-    sw_scheduler_t *scheduler = request->group->scheduler;
+    sw_scheduler_t *scheduler = sw_scheduler_running(request);
     sw_schedule_t *schedule = request->collective.schedule;
     request->collective.schedule = NULL;
     if (scheduler->run.request == request) {
@@ -112,7 +112,7 @@ void sw_runner_advance(sw_scheduler_t *scheduler)
         if (!run->copy.left && !sw_list_empty(&request->collective.parts))
             return;
         if (!run->copy.left && !scheduler->has_more_rounds) {
-            sw_list_remove(&scheduler->task.node); /* parts that ended at once have listed it */
+            sw_list_remove(&scheduler->task.node); /* a part that completed inline has queued it */
             sw_runner_dequeue(request);
             sw_request_complete(request);
             return;
@@ -147,14 +147,15 @@ void sw_runner_make_urgent(sw_request_t *request)
     request->collective.urgent = true;
     SW_EACH_PART (part, &request->collective.parts)
         sw_request_make_urgent(part);
-    if (!request->group->scheduler->run.request)
-        sw_runner_advance_soon(request->group->scheduler);
+    if (!sw_scheduler_running(request)->run.request)
+        sw_runner_advance_soon(sw_scheduler_running(request));
 }
 
-/* While each round ends with one small receive, play them from here and poll only that ring. */
+/* The fast path for small collectives: while a round waits for just one receive, poll only that
+ * peer's ring, and run the next round on the caller's thread. */
 void sw_runner_begin_wait(sw_request_t *request)
 {
-    sw_scheduler_t *scheduler = request->group->scheduler;
+    sw_scheduler_t *scheduler = sw_scheduler_running(request);
     const sw_list_t *parts = &request->collective.parts;
     if (scheduler->run.request || sw_scheduler_first(scheduler)->request != request)
         return;
@@ -180,9 +181,10 @@ static void on_part_failure(sw_scheduler_t *scheduler, const sw_request_t *part)
     else if ((status = sw_departure_check_member(scheduler->group, part->rank)) == SW_OK)
         status = sw_request_failure(part);
     sw_round_fail(run, status == SW_PENDING ? SW_ERR_MISMATCH : status);
-    /* If that member does not answer by naming both calls, the patrol fails it without. */
+    /* Ask the sender to name both calls. If no answer comes, the next periodic check fails the
+     * collective with what is known here. */
     if (status == SW_PENDING)
-        sw_mismatch_query(scheduler->group, part->rank, &run->call->signature, false);
+        sw_mismatch_query(part, &run->call->signature, false);
     else
         sw_runner_advance_soon(scheduler);
 }
@@ -190,7 +192,7 @@ static void on_part_failure(sw_scheduler_t *scheduler, const sw_request_t *part)
 void sw_runner_on_part_complete(sw_request_t *part)
 {
     sw_request_t *whole = part->whole;
-    sw_scheduler_t *scheduler = whole->group->scheduler;
+    sw_scheduler_t *scheduler = sw_scheduler_running(whole);
     sw_list_remove(&part->in_whole);
     if (!whole->collective.schedule || scheduler->run.failure != SW_OK)
         return;

@@ -1,19 +1,20 @@
-/* Takes the first collective of a group through its rounds. */
+/* Takes the first collective of a queue through its rounds. */
 #pragma once
 
 #include "collective/scheduler.h"
 
-/* Takes over the schedule. It does not start until it is urgent, is waited for, or is advanced. */
+/* Takes ownership of the schedule. The collective starts when one of the functions below runs. */
 void sw_runner_enqueue(sw_scheduler_t *scheduler, sw_schedule_t *schedule);
-/* Go on as far as one step may. The second leaves that to the next step. */
+/* Run rounds until one has to wait, or a progress step's share of work is done. */
 void sw_runner_advance(sw_scheduler_t *scheduler);
+/* Have the next progress step call sw_runner_advance(). */
 void sw_runner_advance_soon(sw_scheduler_t *scheduler);
 
 /* Needs the lock only if its gate is closed. */
 void sw_schedule_free(sw_schedule_t *schedule);
 
-/* The request's operations. The first stops its parts and frees its schedule, and leaves the
- * request to be completed. */
+/* The request's operations. sw_runner_dequeue() cancels the collective's transfers and frees its
+ * schedule, but does not complete the request. */
 void sw_runner_dequeue(sw_request_t *request);
 void sw_runner_make_urgent(sw_request_t *request);
 void sw_runner_begin_wait(sw_request_t *request);

@@ -2,31 +2,36 @@
 
 #include <stdlib.h>
 
-sw_scheduler_t *sw_scheduler_of(sw_group_t *group)
+sw_scheduler_t *sw_scheduler_of(sw_group_t *group, int index)
 {
-    sw_scheduler_t *scheduler = group->scheduler;
-    if (scheduler || !(scheduler = group->scheduler = calloc(1, sizeof *scheduler)))
-        return scheduler;
-    scheduler->group = group;
-    scheduler->failed.first = UINT64_MAX;
-    sw_list_init(&scheduler->queue);
-    sw_list_init(&scheduler->task.node);
-    sw_list_init(&scheduler->in_gated);
-    sw_list_init(&scheduler->in_patrolled);
-    return scheduler;
+    if (group->scheduler)
+        return &group->scheduler[index];
+    if (!(group->scheduler = calloc(SW_QUEUES, sizeof *group->scheduler)))
+        return NULL;
+    for (int i = 0; i < SW_QUEUES; i++) {
+        sw_scheduler_t *scheduler = &group->scheduler[i];
+        scheduler->group = group;
+        scheduler->index = i;
+        scheduler->failed.first = UINT64_MAX;
+        sw_list_init(&scheduler->queue);
+        sw_list_init(&scheduler->task.node);
+        sw_list_init(&scheduler->in_gated);
+        sw_list_init(&scheduler->in_monitored);
+    }
+    return &group->scheduler[index];
 }
 
 /* Its collectives have all ended by now. */
 static void on_group_closed(sw_group_t *group)
 {
-    sw_scheduler_t *scheduler = group->scheduler;
-    if (!scheduler)
-        return;
-    sw_list_remove(&scheduler->task.node);
-    sw_list_remove(&scheduler->in_gated);
-    sw_list_remove(&scheduler->in_patrolled);
-    free(scheduler->run.scratch);
-    free(scheduler);
+    for (int i = 0; group->scheduler && i < SW_QUEUES; i++) {
+        sw_scheduler_t *scheduler = &group->scheduler[i];
+        sw_list_remove(&scheduler->task.node);
+        sw_list_remove(&scheduler->in_gated);
+        sw_list_remove(&scheduler->in_monitored);
+        free(scheduler->run.scratch);
+    }
+    free(group->scheduler);
     group->scheduler = NULL;
 }
 

@@ -1,11 +1,11 @@
-/* A group's collectives, which run one at a time and in the order of their posts. */
+/* One of a group's queues of collectives, which run one at a time in the order of their posts. */
 #pragma once
 
 #include "collective/gate.h"
 #include "collective/mismatch.h"
 #include "collective/round.h"
 
-enum { SW_CAUSE_SIZE = 1024 };
+enum { SW_CAUSE_SIZE = 1024, SW_QUEUES = 2 };
 
 /* A collective that has been posted and has not ended. Its request points to it. */
 typedef struct sw_schedule {
@@ -20,11 +20,12 @@ typedef struct sw_schedule {
 /* Each run of fields is written by the file that its comment names. */
 typedef struct sw_scheduler {
     sw_group_t *group;
+    int index;            /* among the group's queues; also the tag of its messages */
     sw_history_t history; /* post.c */
 
-    /* runner.c. The rest is about the first in the queue, once `run` has a request. */
+    /* runner.c. From `run` on, these describe the first in the queue, once it has been started. */
     sw_list_t queue;
-    sw_task_t task; /* listed while that can go on */
+    sw_task_t task; /* listed while the first collective can advance */
     sw_list_t in_gated;
     sw_run_t run;
     sw_algorithm_t algorithm;
@@ -35,9 +36,9 @@ typedef struct sw_scheduler {
     uint64_t steps_taken; /* ever */
 
     /* patrol.c */
-    sw_list_t in_patrolled;
+    sw_list_t in_monitored;
     uint64_t steps_seen;
-    unsigned patrols_held_up;
+    unsigned stalled_checks; /* consecutive checks that found no progress */
 
     /* failure.c */
     struct {
@@ -47,8 +48,14 @@ typedef struct sw_scheduler {
     } failed;
 } sw_scheduler_t;
 
-/* Made on first use, and freed as the group closes. NULL without memory. */
-sw_scheduler_t *sw_scheduler_of(sw_group_t *group);
+/* A group's are made on first use, and freed as it closes. NULL without memory. */
+sw_scheduler_t *sw_scheduler_of(sw_group_t *group, int index);
+
+/* For a collective that is in flight. */
+static inline sw_scheduler_t *sw_scheduler_running(const sw_request_t *request)
+{
+    return &request->group->scheduler[request->collective.queue];
+}
 
 static inline sw_schedule_t *sw_scheduler_first(const sw_scheduler_t *scheduler)
 {

@@ -46,7 +46,9 @@ sw_status_t sw_departure_check_leavers(const sw_group_t *group, uint64_t collect
 {
     for (int i = 0; group->departures.count && i < group->near_count; i++) {
         const sw_member_t *member = &group->members[group->near[i]];
-        if (member->presence == SW_MEMBER_LEFT && member->roll_call.collectives < collective)
+        bool sent_leave =
+            member->presence == SW_MEMBER_LEFT || member->presence == SW_MEMBER_ABORTED;
+        if (sent_leave && member->roll_call.collectives < collective)
             return sw_departure_check_member(group, group->near[i]);
     }
     return SW_OK;

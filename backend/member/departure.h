@@ -17,7 +17,7 @@ void sw_departure_init(sw_group_t *group);
 void sw_departure_start(sw_group_t *group);
 /* SW_OK while the member is present. */
 sw_status_t sw_departure_check_member(const sw_group_t *group, int rank);
-/* An error if a near member has closed the group without entering the collective of that number. */
+/* An error if a near member has closed or aborted the group without entering that collective. */
 sw_status_t sw_departure_check_leavers(const sw_group_t *group, uint64_t collective);
 bool sw_departure_on_leave(const sw_inbound_t *inbound);
 bool sw_departure_on_gossip(const sw_inbound_t *inbound);

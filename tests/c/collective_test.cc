@@ -200,6 +200,84 @@ TEST_P(CollectiveLinks, ADeathFailsThemAllAndLeavesTransfersWorking)
     });
 }
 
+// Rank 3 gets a broadcast by way of rank 2, which enters once the others have exited.
+TEST_P(CollectiveLinks, ARankThatDiesAfterItsPartFailsNobody)
+{
+    for (sw_collective_kind_t kind : {SW_BROADCAST, SW_GATHER}) {
+        int root = kind == SW_GATHER ? 3 : 0;
+        Job{.size = 4, .link = GetParam(), .killed = {0, 1}}.run([&](Rank &me) {
+            Values own(1, me.rank + 1), all(4, me.rank + 1);
+            if (me.rank == 2) {
+                me.outlive(0);
+                me.outlive(1);
+                sleepMs(700); // several checks of rank 3's stalled collective
+            }
+            EXPECT_OK(run(me, callOf(kind, SW_INT32, 1, own.data(), all.data(), root)));
+            if (me.rank < 2)
+                me.die();
+            if (me.rank == 3) {
+                EXPECT_EQ(all, kind == SW_GATHER ? Values({1, 2, 3, 4}) : Values({1, 4, 4, 4}));
+            }
+        });
+    }
+}
+
+// Only rank 3 enters, and it waits for rank 2, which is alive.
+TEST_P(CollectiveLinks, ARankThatDiesBeforeItsPartFailsThoseThatWaitForAnother)
+{
+    for (auto [kind, root] : {std::pair{SW_ALL_REDUCE, 0}, {SW_BROADCAST, 0}, {SW_SCATTER, 2}}) {
+        Job{.size = 4, .link = GetParam(), .killed = {0}}.run([&](Rank &me) {
+            Values values(4);
+            sw_collective_t call = callOf(kind, SW_INT32, 1, values.data(), values.data(), root);
+            Request request = me.rank == 3 ? start(me, call) : nullptr;
+            me.meet();
+            if (me.rank == 0)
+                me.die();
+            if (me.rank != 3) {
+                me.outlive(3);
+                return;
+            }
+            EXPECT_ERROR(me.wait(request), SW_ERR_PEER_DIED, "rank 0 died");
+            EXPECT_LT(me.secondsSinceDeath(), 2);
+        });
+    }
+}
+
+// Rank 1 has arrived, but is stopped before it can pass the release on to rank 3.
+TEST_P(CollectiveLinks, ARankThatDiesAfterABarrierFailsNobody)
+{
+    Job{.size = 4, .link = GetParam(), .killed = {0}}.run([](Rank &me) {
+        EXPECT_OK(me.wait(me.ibarrier())); // opens the links
+        Request barrier = me.rank == 0 ? nullptr : me.ibarrier();
+        if (me.rank % 2) // each follows its sender's arrival, so rank 1's has gone up by the end
+            me.rank == 3 ? me.send(kSmall, 0, 1) : me.expect(kSmall, 0, 3);
+        me.meet();
+        if (me.rank == 0) {
+            stopProcess(me.pidOf(1));
+            EXPECT_OK(me.wait(me.ibarrier()));
+            me.die();
+        }
+        if (me.rank == 3) {
+            me.outlive(0);
+            EXPECT_EQ(sw_request_wait(barrier.get(), 800), SW_ERR_TIMEOUT) << sw_last_error();
+            kill(me.pidOf(1), SIGCONT);
+        }
+        EXPECT_OK(me.wait(barrier));
+    });
+}
+
+// Rank 1's arrival reaches rank 0 while the link back is still in its handshake.
+TEST(Collectives, ABarrierCompletesOnlyOnceItsReleaseHasBeenSent)
+{
+    for (int attempt = 0; attempt < 10 && !HasFailure(); attempt++) {
+        Job{.link = linkNamed("Tcp"), .killed = {0}}.run([](Rank &me) {
+            EXPECT_OK(me.wait(me.ibarrier()));
+            if (me.rank == 0)
+                me.die();
+        });
+    }
+}
+
 TEST_P(CollectiveLinks, ARankThatClosesFailsOnlyThoseThatItNeverEntered)
 {
     Job{3, GetParam()}.run([](Rank &me) {
@@ -324,6 +402,51 @@ TEST_P(CollectiveLinks, TheyRunInOrderWithNobodyWaiting)
             EXPECT_EQ(values, Values(count, 9));
         }
     });
+}
+
+TEST(Collectives, TheTwoQueuesKeepTheirOwnOrderAndFailures)
+{
+    Job{}.run([](Rank &me) {
+        Values values[] = {Values(1, 1), Values(kMiB, 2)};
+        auto on = [&](int queue) {
+            sw_collective_t call = sumOf(values[queue % 2]);
+            call.queue = queue;
+            return call;
+        };
+        Request first = start(me, on(me.rank));
+        EXPECT_OK(run(me, on(me.peer)));
+        EXPECT_OK(me.wait(first));
+        EXPECT_EQ(values[0].back(), 2);
+        EXPECT_EQ(values[1].back(), 4);
+        EXPECT_ERROR(run(me, on(2)), SW_ERR_INVALID, "the queue is 2");
+        if (me.rank == 0) {
+            EXPECT_OK(sw_request_abandon(start(me, on(1)).get()));
+        }
+        me.meet();
+        EXPECT_ERROR(run(me, on(1)), SW_ERR_UNDELIVERED, "gave it up");
+        EXPECT_OK(run(me, on(0)));
+    });
+}
+
+TEST(Collectives, AnAllGatherCanAllocateBlocksOfUnknownCounts)
+{
+    for (int size : {1, 4}) {
+        Job{size}.run([](Rank &me) {
+            auto valuesOf = [](int rank) {
+                return Values(rank == 1 ? 0 : 1 + 50'000 * rank, rank);
+            };
+            Values own = valuesOf(me.rank);
+            std::vector<sw_block_t> blocks(me.size);
+            sw_collective_t call = callOf(SW_ALL_GATHER, SW_INT32, own.size(), own.data(), nullptr);
+            call.allocated_blocks = blocks.data();
+            EXPECT_OK(run(me, call));
+            for (int rank = 0; rank < me.size; rank++) {
+                auto *data = static_cast<int32_t *>(blocks[rank].data);
+                EXPECT_EQ(Values(data, data + blocks[rank].count), valuesOf(rank));
+                free(data);
+            }
+        });
+    }
 }
 
 TEST(Collectives, OneThatFollowsAStreamReadsNothingBeforeIt)
