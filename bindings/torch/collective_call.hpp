@@ -2,9 +2,12 @@
 // the library.
 #pragma once
 
+#include <ATen/EmptyTensor.h>
+
 #include "backend.hpp"
 #include "batch.hpp"
 #include "errors.hpp"
+#include "tensors.hpp"
 
 namespace stagewire {
 
@@ -54,21 +57,47 @@ inline const void *offsetBy(const void *data, int blocks, const at::Tensor &bloc
                                           blocks * block.numel() * block.element_size());
 }
 
+// Goes by each tensor's first and last byte, so tensors that only interleave count too.
+inline bool overlapsAny(const at::Tensor &tensor, at::TensorList others)
+{
+    auto extentOf = [](const at::Tensor &each) {
+        auto start = reinterpret_cast<uintptr_t>(each.const_data_ptr());
+        return std::pair(start, start + at::detail::computeStorageNbytes(
+                                            each.sizes(), each.strides(), each.element_size()));
+    };
+    if (others.empty() || whyUnsupported(tensor))
+        return false;
+    return std::ranges::any_of(others, [&, own = extentOf(tensor)](const at::Tensor &other) {
+        auto [start, end] = extentOf(other);
+        return start < own.second && own.first < end;
+    });
+}
+
+// Several Works that make up one collective.
+inline Backend::WorkPtr asOne(std::vector<Backend::WorkPtr> parts)
+{
+    if (parts.size() == 1)
+        return parts[0];
+    return c10::make_intrusive<Batch>(c10d::OpType::COALESCED, std::move(parts), true);
+}
+
 // One call that the library runs. Its tensors are given to `operands`, and then it is posted.
 class Backend::Call {
 public:
     template <class Options>
     Call(Backend &backend, c10d::OpType type, const char *title, const at::Tensor &first,
          const Options &options)
-        : operands(first, [&backend] { backend.finishCollectives(); }), backend_(backend),
-          type_(type), title_(title), timeout_(backend.timeoutOf(options.timeout)),
+        : operands(first, [&backend] { backend.finishCollectives(); }),
+          ordersWithCuda(first.is_cuda()), backend_(backend), type_(type), title_(title),
+          timeout_(backend.timeoutOf(options.timeout)),
           blocks_(!options.asyncOp && !backend.isBatching())
     {
         backend.unfinished_->dropStale();
     }
 
-    WorkPtr post(const sw_collective_t &call, at::TensorList inputs, Tensors outputs)
+    WorkPtr post(sw_collective_t call, at::TensorList inputs, Tensors outputs)
     {
+        call.queue = ordersWithCuda;
         Work::Alias alias(operands.device().is_cuda() ? backend_.aliases_.cuda
                                                       : backend_.aliases_.cpu);
         auto work = c10::make_intrusive<Collective>(type_, title_, inputs, std::move(outputs),
@@ -78,9 +107,51 @@ public:
         return work;
     }
 
+    // Posts an all-reduce, an all-gather or a reduce-scatter for each output and input. As on Gloo,
+    // every input counts as it was before the first, even if it overlaps an earlier output.
+    template <class Options>
+    static WorkPtr postEach(Backend &backend, c10d::OpType type, const char *title,
+                            at::TensorList outputs, at::TensorList inputs, const Options &options,
+                            const sw_collective_t &common)
+    {
+        requireLength("the list of outputs", outputs.size(), inputs.size());
+        c10::SmallVector<std::pair<Call, sw_collective_t>, 1> parts;
+        parts.reserve(inputs.size());
+        for (size_t i = 0; i < inputs.size(); i++) {
+            auto &[call, collective] =
+                parts.emplace_back(Call(backend, type, title, inputs[i], options), common);
+            call.take(collective, outputs[i], inputs[i],
+                      overlapsAny(inputs[i], outputs.slice(0, i)));
+        }
+        std::vector<WorkPtr> works;
+        for (size_t i = 0; i < inputs.size(); i++)
+            works.push_back(parts[i].first.post(parts[i].second, inputs[i], {outputs[i]}));
+        return asOne(std::move(works));
+    }
+
     Operands operands;
+    // CPU and CUDA collectives each keep their own order, as they do when NCCL runs the latter.
+    bool ordersWithCuda;
 
 private:
+    void take(sw_collective_t &call, const at::Tensor &output, const at::Tensor &input, bool copies)
+    {
+        bool scatters = call.kind == SW_REDUCE_SCATTER;
+        const at::Tensor &block = scatters ? output : input;
+        if (call.kind != SW_ALL_REDUCE)
+            requireBlocks(scatters ? "the input of reduce_scatter" : "the output of all_gather",
+                          scatters ? input : output, block, backend_.getSize());
+        call.count = block.numel();
+        if (call.kind == SW_ALL_REDUCE && !copies) {
+            call.input = call.output = operands.update(output);
+            return;
+        }
+        call.output = operands.write(output);
+        int ownBlock = scatters ? -backend_.getRank() : backend_.getRank();
+        call.input = copies ? operands.readCopy(input)
+                            : operands.read(input, offsetBy(call.output, ownBlock, block));
+    }
+
     Backend &backend_;
     const c10d::OpType type_;
     const char *const title_;
@@ -108,21 +179,6 @@ inline void Backend::finishCollectives()
 {
     for (const WorkPtr &work : unfinished_->all())
         work->wait();
-}
-
-// A coalesced call, as one collective for each output and input.
-template <class PostOne>
-Backend::WorkPtr eachPair(const Backend::Tensors &outputs, const Backend::Tensors &inputs,
-                          PostOne postOne)
-{
-    requireLength("the list of outputs", outputs.size(), inputs.size());
-    std::vector<Backend::WorkPtr> parts;
-    parts.reserve(inputs.size());
-    for (size_t i = 0; i < inputs.size(); i++)
-        parts.push_back(postOne(outputs[i], inputs[i]));
-    if (parts.size() == 1)
-        return parts[0];
-    return c10::make_intrusive<Batch>(c10d::OpType::COALESCED, std::move(parts), true);
 }
 
 } // namespace stagewire

@@ -53,10 +53,12 @@ Backend::WorkPtr Backend::broadcast(Tensors &tensors, const c10d::BroadcastOptio
     });
 }
 
-// Gathers the rows of `all`, in place.
+// Gathers the rows of `all`, in place. It is a CPU tensor, but this is a step of the group's first
+// CUDA collective, and takes its place among those.
 Backend::WorkPtr Backend::postSetUp(const at::Tensor &all)
 {
     Call call(*this, OpType::ALLGATHER, nullptr, all, c10d::AllgatherOptions());
+    call.ordersWithCuda = true;
     at::Tensor ours = all[getRank()];
     sw_collective_t gather = callOf(SW_ALL_GATHER, ours);
     gather.output = call.operands.write(all);
@@ -91,13 +93,14 @@ Backend::WorkPtr Backend::allgather(std::vector<Tensors> &outputs, Tensors &inpu
         for (const Tensors &list : outputs)
             requireLength("the list of outputs", list.size(), inputs.size() * getSize());
         if (inputs.size() > 1) { // each list gets every input of every member
-            return eachPair(inputs, inputs, [&, list = outputs.begin()](auto &, auto &) mutable {
+            std::vector<WorkPtr> parts;
+            for (const Tensors &list : outputs) {
                 std::vector<Tensors> byMember(getSize());
-                for (size_t i = 0; i < list->size(); i++)
-                    byMember[i / inputs.size()].push_back((*list)[i]);
-                ++list;
-                return allGatherLists(byMember, inputs, options);
-            });
+                for (size_t i = 0; i < list.size(); i++)
+                    byMember[i / inputs.size()].push_back(list[i]);
+                parts.push_back(allGatherLists(byMember, inputs, options));
+            }
+            return asOne(std::move(parts));
         }
         Call call(*this, OpType::ALLGATHER, "stagewire:all_gather", inputs[0], options);
         std::vector<sw_block_t> blocks = call.operands.writeEach(outputs[0]);
@@ -108,23 +111,14 @@ Backend::WorkPtr Backend::allgather(std::vector<Tensors> &outputs, Tensors &inpu
     });
 }
 
-Backend::WorkPtr Backend::allGatherOne(const at::Tensor &output, const at::Tensor &input,
-                                       const c10d::AllgatherOptions &options)
-{
-    requireBlocks("the output of all_gather", output, input, getSize());
-    Call call(*this, OpType::_ALLGATHER_BASE, "stagewire:all_gather", input, options);
-    sw_collective_t gather = callOf(SW_ALL_GATHER, input);
-    gather.output = call.operands.write(output);
-    gather.input = call.operands.read(input, offsetBy(gather.output, getRank(), input));
-    return call.post(gather, input, {output});
-}
-
 Backend::WorkPtr Backend::_allgather_base(at::Tensor &output, at::Tensor &input,
                                           const c10d::AllgatherOptions &options)
 {
     auto onNccl = [&](auto &nccl) { return nccl._allgather_base(output, input, options); };
-    return collective("all_gather", input, onNccl,
-                      [&] { return allGatherOne(output, input, options); });
+    return collective("all_gather", input, onNccl, [&] {
+        return Call::postEach(*this, OpType::_ALLGATHER_BASE, "stagewire:all_gather", output, input,
+                              options, callOf(SW_ALL_GATHER, {}));
+    });
 }
 
 Backend::WorkPtr Backend::allgather_coalesced(std::vector<Tensors> &outputs, Tensors &inputs,
@@ -142,9 +136,8 @@ Backend::WorkPtr Backend::allgather_into_tensor_coalesced(Tensors &outputs, Tens
         return nccl.allgather_into_tensor_coalesced(outputs, inputs, options);
     };
     return collective("all_gather", inputs, onNccl, [&] {
-        return eachPair(outputs, inputs, [&](const auto &output, const auto &input) {
-            return allGatherOne(output, input, options);
-        });
+        return Call::postEach(*this, OpType::_ALLGATHER_BASE, "stagewire:all_gather", outputs,
+                              inputs, options, callOf(SW_ALL_GATHER, {}));
     });
 }
 

@@ -1,10 +1,132 @@
 // The Backend's collectives that reduce.
+#include <c10/core/InferenceMode.h>
+#include <c10/core/StreamGuard.h>
+
+#include <span>
+
 #include "collective_call.hpp"
-#include "reductions.hpp"
 
 namespace stagewire {
+namespace {
 
 using c10d::OpType;
+using c10d::ReduceOp;
+
+double factorOf(const ReduceOp &operation)
+{
+    const auto *given = dynamic_cast<c10d::NCCLPreMulSumSupplement *>(operation.supplement_.get());
+    if (!given)
+        fail("PREMUL_SUM has no factor");
+    return given->tensor_factor.defined() ? given->tensor_factor.item<double>()
+                                          : given->double_factor;
+}
+
+sw_collective_t reductionOf(sw_collective_kind_t kind, at::TensorList buffer,
+                            const ReduceOp &operation, int64_t root = 0)
+{
+    sw_collective_t call = callOf(kind, buffer, root);
+    constexpr std::pair<ReduceOp::RedOpType, sw_reduction_t> kKnown[] = {
+        {ReduceOp::SUM, SW_SUM},
+        {ReduceOp::AVG, SW_AVERAGE},
+        {ReduceOp::PRODUCT, SW_PRODUCT},
+        {ReduceOp::MIN, SW_MINIMUM},
+        {ReduceOp::MAX, SW_MAXIMUM},
+        {ReduceOp::BAND, SW_BIT_AND},
+        {ReduceOp::BOR, SW_BIT_OR},
+        {ReduceOp::BXOR, SW_BIT_XOR},
+        {ReduceOp::PREMUL_SUM, SW_SCALED_SUM}};
+    for (auto [theirs, ours] : kKnown) {
+        if (operation.op_ == theirs) {
+            call.reduction = ours;
+            call.factor = ours == SW_SCALED_SUM ? factorOf(operation) : 1;
+            return call;
+        }
+    }
+    fail(c10::str("the ReduceOp ", int{operation.op_}, " is not supported"), SW_ERR_UNSUPPORTED);
+}
+
+// What a member that gives an all-reduce several tensors adds to it.
+at::Tensor reduceLocally(at::TensorList tensors, const ReduceOp &operation)
+{
+    c10::NoGradGuard noAutograd;
+    at::Tensor result = tensors[0];
+    for (const at::Tensor &next : tensors.slice(1)) {
+        ReduceOp::RedOpType type = operation.op_;
+        result = type == ReduceOp::PRODUCT ? result * next
+                 : type == ReduceOp::MIN   ? result.minimum(next)
+                 : type == ReduceOp::MAX   ? result.maximum(next)
+                 : type == ReduceOp::BAND  ? result.bitwise_and(next)
+                 : type == ReduceOp::BOR   ? result.bitwise_or(next)
+                 : type == ReduceOp::BXOR  ? result.bitwise_xor(next)
+                                           : result + next;
+    }
+    return result;
+}
+
+// Starts a member's bytes in a sparse all-reduce. Its indices follow, and then its values.
+struct SparseHeader {
+    int64_t entries;
+    struct Form {
+        int64_t dtype, sparseDims, dims, shape[SW_MAX_DIMS];
+        bool operator==(const Form &) const = default;
+    } form;
+
+    std::string text() const
+    {
+        return c10::str(static_cast<at::ScalarType>(form.dtype), " of shape ",
+                        at::IntArrayRef(form.shape, form.dims), " with ", form.sparseDims,
+                        " sparse dimensions");
+    }
+};
+
+at::Tensor packSparse(at::TensorList tensors, const ReduceOp &operation)
+{
+    if (operation.op_ != ReduceOp::SUM || tensors[0].dim() > SW_MAX_DIMS)
+        fail("sparse tensors can only be summed, with up to 64 dimensions", SW_ERR_UNSUPPORTED);
+    c10::NoGradGuard noAutograd;
+    at::Tensor own = reduceLocally(tensors, operation).cpu().coalesce();
+    SparseHeader header{own._nnz(),
+                        {static_cast<int64_t>(own.scalar_type()), own.sparse_dim(), own.dim(), {}}};
+    std::ranges::copy(own.sizes(), header.form.shape);
+    auto bytesOf = [](const at::Tensor &part) { return pack(part).view(-1).view(at::kByte); };
+    return at::cat({at::from_blob(&header, {sizeof header}, at::kByte), bytesOf(own._indices()),
+                    bytesOf(own._values())});
+}
+
+// Replaces each tensor with the sum of the members' packSparse().
+void sumSparse(std::span<const sw_block_t> all, at::TensorList tensors)
+{
+    c10::InferenceMode asTheTensors(tensors[0].is_inference());
+    c10::NoGradGuard noAutograd;
+    const auto &first = *static_cast<const SparseHeader *>(all[0].data);
+    at::TensorOptions options = tensors[0].options().device(at::kCPU);
+    std::vector<at::Tensor> indices, values;
+    for (const sw_block_t &block : all) {
+        auto *header = static_cast<SparseHeader *>(block.data);
+        if (header->form != first.form)
+            fail(c10::str("the ranks disagree on a sparse all_reduce: the group's rank 0 has ",
+                          first.text(), ", but its rank ", indices.size(), " has ", header->text()),
+                 SW_ERR_MISMATCH);
+        at::Tensor bytes =
+            at::from_blob(block.data, {static_cast<int64_t>(block.count)}, at::kByte);
+        indices.push_back(
+            at::from_blob(header + 1, {first.form.sparseDims, header->entries}, at::kLong));
+        at::DimVector shape(tensors[0].sizes().slice(first.form.sparseDims));
+        shape.insert(shape.begin(), header->entries);
+        // Copied, since the indices leave them aligned to only 8 bytes.
+        values.push_back(bytes.slice(0, sizeof *header + indices.back().nbytes())
+                             .clone()
+                             .view(tensors[0].scalar_type())
+                             .view(shape));
+    }
+    at::Tensor sum =
+        at::sparse_coo_tensor(at::cat(indices, 1), at::cat(values), tensors[0].sizes(), options)
+            .coalesce();
+    for (const at::Tensor &tensor : tensors)
+        tensor.copy_(sum.to(tensor.device()));
+}
+
+} // namespace
 
 Backend::WorkPtr Backend::allreduce(Tensors &tensors, const c10d::AllreduceOptions &options)
 {
@@ -13,8 +135,7 @@ Backend::WorkPtr Backend::allreduce(Tensors &tensors, const c10d::AllreduceOptio
         if (tensors[0].is_sparse())
             return allReduceSparse(tensors, options);
         Call call(*this, OpType::ALLREDUCE, "stagewire:all_reduce", tensors[0], options);
-        sw_collective_t reduce = callOf(SW_ALL_REDUCE, tensors[0]);
-        setReduction(reduce, options.reduceOp);
+        sw_collective_t reduce = reductionOf(SW_ALL_REDUCE, tensors[0], options.reduceOp);
         reduce.input = reduce.output =
             tensors.size() == 1
                 ? call.operands.update(tensors)
@@ -28,28 +149,39 @@ Backend::WorkPtr Backend::allreduce_sparse(Tensors &tensors, const c10d::Allredu
     return allreduce(tensors, options);
 }
 
-// The members must know each other's sizes before they can post the rest, and all must post that
-// ahead of their next collective. So this one blocks even if it is asynchronous.
+// One all-gather of every member's entries. They are summed when it has ended.
 Backend::WorkPtr Backend::allReduceSparse(Tensors &tensors, const c10d::AllreduceOptions &options)
 {
-    c10d::AllgatherOptions blocking;
-    blocking.timeout = options.timeout;
-    blocking.asyncOp = false;
-    WorkPtr last;
-    sumSparse(tensors, options.reduceOp, getSize(),
-              [&](const Tensors &all, const at::Tensor &own, bool isLast) {
-                  const char *title =
-                      isLast ? "stagewire:sparse_all_reduce" : nullptr; // one event for all
-                  Call call(*this, OpType::_ALLREDUCE_SPARSE, title, own, blocking);
-                  std::vector<sw_block_t> blocks = call.operands.writeEach(all);
-                  sw_collective_t gather = callOf(SW_ALL_GATHER, own);
-                  gather.output_blocks = blocks.data();
-                  gather.input = call.operands.read(own, blocks[getRank()].data);
-                  last = call.post(gather, tensors, tensors);
-                  last->wait();
-              });
-    c10::static_intrusive_pointer_cast<Collective>(last)->setDevice(tensors[0].device());
-    return last;
+    auto isOurs = [&](const at::Tensor &each) { return each.is_same(tensors[0]); };
+    for (const WorkPtr &earlier : unfinished_->all()) {
+        if (std::ranges::any_of(earlier->result(), isOurs))
+            earlier->wait();
+    }
+    at::Tensor own = packSparse(tensors, options.reduceOp);
+    // A tensor, so that the request keeps it for as long as the library may write to it.
+    auto *blocks = new sw_block_t[getSize()]();
+    auto release = [blocks, members = getSize()](void *) {
+        for (int rank = 0; rank < members; rank++)
+            std::free(blocks[rank].data);
+        delete[] blocks;
+    };
+    at::Tensor table =
+        at::from_blob(blocks, {getSize() * int64_t{sizeof *blocks}}, release, at::kByte);
+    Call call(*this, OpType::_ALLREDUCE_SPARSE, "stagewire:sparse_all_reduce", own, options);
+    call.ordersWithCuda = tensors[0].is_cuda();
+    sw_collective_t gather = callOf(SW_ALL_GATHER, own);
+    gather.allocated_blocks = static_cast<sw_block_t *>(call.operands.write(table));
+    gather.input = call.operands.read(own);
+    call.operands.epilogue = [tensors, all = std::span(blocks, getSize()),
+                              stream = currentStreamOf(tensors[0])] {
+        c10::OptionalStreamGuard onPostsStream(stream);
+        sumSparse(all, tensors);
+        if (stream)
+            stream->synchronize();
+    };
+    WorkPtr work = call.post(gather, tensors, tensors);
+    c10::static_intrusive_pointer_cast<Collective>(work)->setDevice(tensors[0].device());
+    return work;
 }
 
 Backend::WorkPtr Backend::allreduce_coalesced(Tensors &tensors,
@@ -57,20 +189,17 @@ Backend::WorkPtr Backend::allreduce_coalesced(Tensors &tensors,
 {
     auto onNccl = [&](auto &nccl) { return nccl.allreduce_coalesced(tensors, options); };
     return collective("all_reduce", tensors, onNccl, [&] {
-        auto postAsOne = [&](at::TensorList some) {
-            Call call(*this, OpType::ALLREDUCE_COALESCED, "stagewire:all_reduce", some[0], options);
-            sw_collective_t reduce = callOf(SW_ALL_REDUCE, some);
-            setReduction(reduce, options.reduceOp);
-            reduce.input = reduce.output = call.operands.update(some);
-            return call.post(reduce, some, some.vec());
-        };
+        sw_collective_t reduce = reductionOf(SW_ALL_REDUCE, tensors, options.reduceOp);
         // Small tensors are worth copying into one buffer, to save the rounds of a call each.
         constexpr size_t kSmall = 64 << 10;
         bool alike = std::ranges::all_of(
             tensors, [&](const at::Tensor &each) { return each.dtype() == tensors[0].dtype(); });
-        if (alike && countOf(tensors) * tensors[0].element_size() < kSmall * tensors.size())
-            return postAsOne(tensors);
-        return eachPair(tensors, tensors, [&](const auto &one, auto &) { return postAsOne(one); });
+        if (!alike || reduce.count * tensors[0].element_size() >= kSmall * tensors.size())
+            return Call::postEach(*this, OpType::ALLREDUCE_COALESCED, "stagewire:all_reduce",
+                                  tensors, tensors, options, reduce);
+        Call call(*this, OpType::ALLREDUCE_COALESCED, "stagewire:all_reduce", tensors[0], options);
+        reduce.input = reduce.output = call.operands.update(tensors);
+        return call.post(reduce, tensors, tensors);
     });
 }
 
@@ -79,8 +208,8 @@ Backend::WorkPtr Backend::reduce(Tensors &tensors, const c10d::ReduceOptions &op
     auto onNccl = [&](auto &nccl) { return nccl.reduce(tensors, options); };
     return collective("reduce", tensors, onNccl, [&] {
         Call call(*this, OpType::REDUCE, "stagewire:reduce", only("the list", tensors), options);
-        sw_collective_t reduce = callOf(SW_REDUCE, tensors, options.rootRank);
-        setReduction(reduce, options.reduceOp);
+        sw_collective_t reduce =
+            reductionOf(SW_REDUCE, tensors, options.reduceOp, options.rootRank);
         reduce.input = reduce.output = options.rootRank == getRank() ? call.operands.update(tensors)
                                                                      : call.operands.read(tensors);
         return call.post(reduce, tensors, tensors);
@@ -96,8 +225,7 @@ Backend::WorkPtr Backend::reduce_scatter(Tensors &outputs, std::vector<Tensors> 
         requireLength("the list of inputs", given.size(), getSize());
         Call call(*this, OpType::REDUCE_SCATTER, "stagewire:reduce_scatter",
                   only("the list of outputs", outputs), options);
-        sw_collective_t reduce = callOf(SW_REDUCE_SCATTER, outputs);
-        setReduction(reduce, options.reduceOp);
+        sw_collective_t reduce = reductionOf(SW_REDUCE_SCATTER, outputs, options.reduceOp);
         reduce.output = call.operands.write(outputs);
         std::vector<sw_block_t> blocks = call.operands.readEach(given, getRank(), reduce.output);
         reduce.input_blocks = blocks.data();
@@ -105,24 +233,15 @@ Backend::WorkPtr Backend::reduce_scatter(Tensors &outputs, std::vector<Tensors> 
     });
 }
 
-Backend::WorkPtr Backend::reduceScatterOne(const at::Tensor &output, const at::Tensor &input,
-                                           const c10d::ReduceScatterOptions &options)
-{
-    requireBlocks("the input of reduce_scatter", input, output, getSize());
-    Call call(*this, OpType::_REDUCE_SCATTER_BASE, "stagewire:reduce_scatter", input, options);
-    sw_collective_t reduce = callOf(SW_REDUCE_SCATTER, output);
-    setReduction(reduce, options.reduceOp);
-    reduce.output = call.operands.write(output);
-    reduce.input = call.operands.read(input, offsetBy(reduce.output, -getRank(), output));
-    return call.post(reduce, input, {output});
-}
-
 Backend::WorkPtr Backend::_reduce_scatter_base(at::Tensor &output, at::Tensor &input,
                                                const c10d::ReduceScatterOptions &options)
 {
     auto onNccl = [&](auto &nccl) { return nccl._reduce_scatter_base(output, input, options); };
-    return collective("reduce_scatter", input, onNccl,
-                      [&] { return reduceScatterOne(output, input, options); });
+    return collective("reduce_scatter", input, onNccl, [&] {
+        return Call::postEach(*this, OpType::_REDUCE_SCATTER_BASE, "stagewire:reduce_scatter",
+                              output, input, options,
+                              reductionOf(SW_REDUCE_SCATTER, {}, options.reduceOp));
+    });
 }
 
 Backend::WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors &outputs, Tensors &inputs,
@@ -132,9 +251,9 @@ Backend::WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors &outputs, Tens
         return nccl.reduce_scatter_tensor_coalesced(outputs, inputs, options);
     };
     return collective("reduce_scatter", inputs, onNccl, [&] {
-        return eachPair(outputs, inputs, [&](const auto &output, const auto &input) {
-            return reduceScatterOne(output, input, options);
-        });
+        return Call::postEach(*this, OpType::_REDUCE_SCATTER_BASE, "stagewire:reduce_scatter",
+                              outputs, inputs, options,
+                              reductionOf(SW_REDUCE_SCATTER, {}, options.reduceOp));
     });
 }
 

@@ -1,7 +1,11 @@
 """The collectives that Stagewire runs itself: on the CPU, and on a GPU that the ranks share."""
 
+import math
 import os
 import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
 from pathlib import Path
 
 import pytest
@@ -72,8 +76,39 @@ def test_half_precision_is_rounded_once(cpu, dtype):
         a, b, c = (each.float() for each in [every, *others])
         mine = [every, *others][me.rank]
         assert_same(reduced(mine), (a + b + c).to(dtype))
-        assert_same(reduced(mine, ReduceOp.AVG), ((a + b + c) / 3).to(dtype))
+        assert_same(reduced(mine, ReduceOp.AVG), ((a / 4 + b / 4 + c / 4) / 0.75).to(dtype))
         assert_same(reduced(mine[:4096]), (a + c + b)[:4096].to(dtype))
+
+
+@pytest.mark.parametrize("size", [2, 3, 9])  # one fold; doubling and direct; doubling and the ring
+def test_an_average_does_not_overflow(cpu, size):
+    @cpu.ranks(size)
+    def _(me):
+        for dtype in *INTEGERS, *FLOATS:
+            limits = (torch.finfo if dtype in FLOATS else torch.iinfo)(dtype)
+            if dtype in FLOATS:  # powers of two, so that no sum is rounded
+                large = 2.0 ** (math.frexp(limits.max)[1] - 1)
+                mine = expected = [large, -large, limits.tiny, 1]
+            else:
+                every = [
+                    [limits.max, limits.min, limits.max - r, limits.min + r] for r in range(size)
+                ]
+                mine = every[me.rank]
+                expected = [
+                    math.trunc(Fraction(sum(column), size)) for column in zip(*every, strict=True)
+                ]
+            for repeats in 1, 36_000 // dtype.itemsize:
+                tensor, average = (
+                    torch.tensor(each, dtype=dtype).repeat(repeats) for each in (mine, expected)
+                )
+                assert_same(reduced(tensor, ReduceOp.AVG), average)
+                dist.reduce_scatter_tensor(
+                    part := torch.empty_like(tensor), tensor.repeat(size), ReduceOp.AVG
+                )
+                assert_same(part, average)
+                dist.reduce(part.copy_(tensor), 1, ReduceOp.AVG)
+                assert_same(part, average if me.rank == 1 else tensor)
+                assert reduced(tensor.fill_(limits.max), ReduceOp.AVG).isfinite().all()
 
 
 def test_half_precision_sums_are_closer_than_gloos(cpu):
@@ -129,6 +164,22 @@ def test_uneven_blocks(ranks_without_nccl):
         for rank in range(3):
             me.check(rows[rank * own : (rank + 1) * own], 14 * rank + 2 * start)
             me.check(blocks[rank], 14 * rank + 2 * start)
+
+
+def test_in_a_large_group_ranks_with_even_splits_may_leave_them_out(cpu):
+    @cpu.ranks(9)
+    def _(me):
+        for extra in 0, 1:  # from rank 1 to rank 2
+
+            def count(source, target, extra=extra):
+                return 2 + extra * ((source, target) == (1, 2))
+
+            coming = torch.tensor([count(rank, me.rank) for rank in range(9)])
+            going = torch.tensor([count(me.rank, rank) for rank in range(9)])
+            splits = [coming.tolist(), going.tolist()] if me.rank in (1, 2) else []
+            sent = (me.values(9) + 10 * me.rank).repeat_interleave(going)
+            dist.all_to_all_single(received := me.blank(coming.sum()), sent, *splits)
+            assert_same(received, (10 * me.values(9) + me.rank).repeat_interleave(coming))
 
 
 @pytest.mark.telling
@@ -192,6 +243,41 @@ def test_coalesced_and_multi_tensor_forms(ranks_without_nccl):
         lists = [list(me.blank(4, 1)) for _ in range(2)]
         world.allgather(lists, list(me.values(2, 2 * me.rank).view(2, 1))).wait()
         me.check(torch.cat(lists[1]))
+
+
+@pytest.mark.parametrize("count", [10, 50_000])
+def test_a_coalesced_call_takes_aliased_inputs_as_they_were(ranks_without_nccl, count):
+    @ranks_without_nccl()
+    def _(me):
+        world = dist.group.WORLD
+        for views in (
+            lambda whole: [whole, whole],
+            lambda whole: [whole[: 2 * count], whole[count:]],
+            lambda whole: [whole[::2], whole, whole.view(3, -1).t()],
+            lambda whole: [whole, torch.from_dlpack(whole)],  # another storage
+            lambda whole: [whole, whole if me.rank else whole.clone()],
+        ):
+            world.allreduce_coalesced(views(whole := me.values(3 * count))).wait()
+            me.check(whole / 2)
+        part = (whole := me.values(2 * count)).chunk(2)[me.rank]
+        with dist._coalescing_manager():
+            for _ in range(2):
+                dist.reduce_scatter_tensor(part, whole)
+        me.check(part / 2, me.rank * count)
+
+
+def test_a_sparse_all_reduce_returns_at_once_and_keeps_its_place(ranks_without_nccl):
+    @ranks_without_nccl()
+    def _(me):
+        if me.rank == 1:
+            me.meet()
+        sparse = torch.eye(4)[[me.rank] * 2].to_sparse().to(me.device)
+        dist.all_reduce(sparse, async_op=True)
+        if me.rank == 0:
+            me.meet()
+        dist.all_reduce(sparse, async_op=True)
+        dist.barrier()
+        assert sparse.cpu().to_dense().tolist() == [[2, 2, 0, 0]] * 2
 
 
 def test_sparse_tensors_are_summed(cpu):
@@ -266,6 +352,21 @@ def test_on_a_gpu_the_post_does_not_wait_for_the_stream():
         with pytest.raises(RuntimeError, match="cannot be captured"):  # noqa: SIM117
             with torch.cuda.graph(torch.cuda.CUDAGraph()):
                 dist.all_reduce(tensor.add_(1))
+
+
+@pytest.mark.gpu
+def test_cpu_and_cuda_collectives_each_keep_their_own_order():
+    @on_a_shared_gpu()
+    def _(me):
+        def run(device):
+            torch.cuda.set_device(me.device)
+            return [reduced(torch.ones(count, device=device)).sum().item() for count in (1, 2, 3)]
+
+        first, second = ("cpu", me.device) if me.rank else (me.device, "cpu")
+        with ThreadPoolExecutor() as pool:
+            background = pool.submit(run, first)
+            time.sleep(0.1)
+            assert run(second) == background.result() == [2, 4, 6]
 
 
 def test_no_gloo_is_made_and_no_store_is_needed(cpu):
