@@ -3,8 +3,8 @@
 
 #include "collective/signature.h"
 
-/* Up to this many members, each deals with every other directly. Beyond it, the links that this
- * would open cost more than the hops that it saves. */
+/* In a group of up to this many, each member sends straight to every other. In a larger one, all
+ * those links would cost more than forwarding does. */
 enum { SW_DIRECT_MEMBERS = 8 };
 
 typedef struct sw_span {
@@ -15,7 +15,7 @@ typedef struct sw_span {
 /* A member's input or output: one buffer, or a block for each member. */
 typedef struct sw_side {
     char *data;        /* the buffer, or the blocks one after another */
-    size_t size;       /* of that; 0 if there is none */
+    size_t size;       /* of `data`; 0 if the side is unused or has `blocks` */
     sw_span_t *blocks; /* or NULL */
 } sw_side_t;
 
@@ -26,7 +26,7 @@ typedef struct sw_call {
     sw_dtype_t real; /* what a reduction folds */
     double factor;
     size_t bytes;   /* of the one buffer, or of this member's block */
-    size_t largest; /* block */
+    size_t largest; /* bytes of the largest block */
     sw_side_t input, output;
     sw_block_t *allocated; /* the caller's `allocated_blocks`, in place of the output */
 } sw_call_t;

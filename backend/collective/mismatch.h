@@ -39,8 +39,8 @@ static inline uint64_t sw_history_number(const sw_history_t *history,
 sw_status_t sw_mismatch_explain(const sw_history_t *history, const sw_signature_t *ours,
                                 const sw_request_t *receive);
 
-/* Look at the oldest message that no receive has taken. Collectives before `unfinished` are over.
- */
+/* Check the queue's oldest unexpected message. `unfinished` is its first collective not to have
+ * ended, so no message of an earlier one should be left. */
 sw_status_t sw_mismatch_check_unexpected(const sw_history_t *history, sw_group_t *group, int queue,
                                          uint64_t unfinished);
 

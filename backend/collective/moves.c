@@ -31,7 +31,7 @@ static int subtree_size(const sw_call_t *call, int place)
     return place == 0 ? call->size : SW_MIN(place & -place, call->size - place);
 }
 
-/* What travels to or from the top of a subtree that is ours, or within ours. */
+/* The data of the subtree at `place`, which is this member's own or a child's. */
 static sw_span_t subtree_data(const sw_run_t *run, int place)
 {
     const sw_call_t *call = run->call;

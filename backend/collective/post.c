@@ -3,6 +3,7 @@
 #include "collective/failure.h"
 #include "collective/patrol.h"
 #include "collective/runner.h"
+#include "engine/gpus.h"
 #include "member/collective.h"
 #include "member/roll_call.h"
 #include "transfer/overlap.h"
@@ -34,7 +35,7 @@ static bool cancel(sw_request_t *request)
 {
     if (sw_request_has_ended(request) || !is_untouched(request))
         return false;
-    sw_collective_take_back(request->group);
+    request->group->collective.entered--;
     sw_scheduler_running(request)->history.entered--;
     sw_runner_dequeue(request);
     sw_request_record_failure(request, SW_FAIL(SW_ERR_CANCELLED, "the collective was withdrawn"));
@@ -108,13 +109,24 @@ static void start(sw_scheduler_t *scheduler, sw_schedule_t *schedule)
         sw_runner_advance(scheduler);
 }
 
+/* May drop the lock, to start CUDA. */
+static sw_status_t follow_stream(sw_schedule_t *schedule, const sw_collective_t *given)
+{
+    SW_TRY(sw_engine_open_gpu(given->device));
+    schedule->gpu = sw_gpu_find(given->device);
+    schedule->recorded_at = sw_now();
+    SW_TRY(sw_gpu_refuse_capture(schedule->gpu, given->stream));
+    SW_TRY(sw_event_get(schedule->gpu, &schedule->input_ready));
+    return sw_event_record(schedule->gpu, schedule->input_ready, given->stream);
+}
+
 static sw_status_t post_locked(sw_group_t *group, sw_schedule_t *schedule,
                                const sw_collective_t *given)
 {
     const sw_call_t *call = &schedule->call;
     SW_TRY(sw_group_usable(group));
     if (given->follows_stream) {
-        SW_TRY(sw_gate_close(&schedule->gate, given->device, given->stream));
+        SW_TRY(follow_stream(schedule, given));
         SW_TRY(sw_group_usable(group));
     }
     sw_scheduler_t *scheduler = sw_scheduler_of(group, given->queue);
@@ -137,7 +149,7 @@ sw_status_t sw_collective_post(sw_group_t *group, const sw_collective_t *given,
     sw_schedule_t *schedule = malloc(sizeof *schedule);
     if (!schedule)
         return SW_FAIL_MEMORY();
-    schedule->gate.event = NULL;
+    schedule->input_ready = NULL;
     sw_request_t *request = NULL;
     sw_status_t status = sw_call_init(&schedule->call, group, given);
     if (status == SW_OK)

@@ -267,7 +267,7 @@ static bool play_direct(sw_run_t *run, size_t round)
     return more;
 }
 
-/* ---- Round a ring ---- */
+/* ---- Around a ring ---- */
 
 enum { OUTGOING, INCOMING, SCALED, RING_SLOTS };
 

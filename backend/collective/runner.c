@@ -2,6 +2,7 @@
 
 #include "collective/algorithms.h"
 #include "collective/failure.h"
+#include "engine/gpus.h"
 #include "member/departure.h"
 #include "transfer/fast.h"
 
@@ -17,9 +18,16 @@ void sw_runner_enqueue(sw_scheduler_t *scheduler, sw_schedule_t *schedule)
     sw_list_append(&scheduler->queue, &schedule->in_queue);
 }
 
+static void release_event(sw_schedule_t *schedule)
+{
+    if (schedule->input_ready)
+        sw_event_put(schedule->gpu, schedule->input_ready);
+    schedule->input_ready = NULL;
+}
+
 void sw_schedule_free(sw_schedule_t *schedule)
 {
-    sw_gate_open(&schedule->gate);
+    release_event(schedule);
     sw_call_clear(&schedule->call);
     free(schedule);
 }
@@ -67,31 +75,35 @@ static void start_run(sw_scheduler_t *scheduler, const sw_schedule_t *schedule)
                                    sw_group_self_text(scheduler->group).chars));
 }
 
-static SW_STATE sw_list_t gated = SW_LIST_INIT(gated);
+static SW_STATE sw_list_t awaiting_gpu = SW_LIST_INIT(awaiting_gpu);
 
-static void poll_gates(int64_t now)
+static void poll_events(int64_t now)
 {
     (void)now;
-    for (sw_scheduler_t *scheduler; (scheduler = SW_LIST_POP(&gated, sw_scheduler_t, in_gated));)
-        sw_runner_advance_soon(scheduler);
+    for (sw_scheduler_t *each;
+         (each = SW_LIST_POP(&awaiting_gpu, sw_scheduler_t, in_awaiting_gpu));)
+        sw_runner_advance_soon(each);
 }
 
-static SW_STATE sw_timer_t gate_timer = SW_TIMER(poll_gates);
+static SW_STATE sw_timer_t event_timer = SW_TIMER(poll_events);
 
-static bool is_gated(sw_scheduler_t *scheduler, sw_schedule_t *schedule)
+static bool awaits_gpu(sw_scheduler_t *scheduler, sw_schedule_t *schedule)
 {
-    int64_t again_at = 0;
-    sw_status_t status = sw_gate_poll(&schedule->gate, &again_at);
-    schedule->request->collective.awaits_gpu = status == SW_PENDING;
-    if (status == SW_PENDING) {
-        sw_list_move_to_end(&gated, &scheduler->in_gated);
-        sw_timer_set(&gate_timer, again_at);
-    } else if (status != SW_OK) {
-        sw_error_set("the GPU of %s failed: %s", sw_group_self_text(scheduler->group).chars,
-                     sw_last_error());
-        sw_round_fail(&scheduler->run, status);
+    SW_ENTER_GPU(schedule->gpu);
+    sw_status_t status = sw_event_test(schedule->input_ready);
+    if ((schedule->request->collective.awaits_gpu = status == SW_PENDING)) {
+        int64_t now = sw_now();
+        sw_list_move_to_end(&awaiting_gpu, &scheduler->in_awaiting_gpu);
+        sw_timer_set(&event_timer,
+                     now + sw_gpu_poll_delay(SW_POLL_FAST, now - schedule->recorded_at));
+        return true;
     }
-    return status == SW_PENDING;
+    if (status != SW_OK)
+        sw_round_fail(&scheduler->run,
+                      SW_FAIL(status, "the GPU of %s failed: %s",
+                              sw_group_self_text(scheduler->group).chars, sw_last_error()));
+    release_event(schedule);
+    return false;
 }
 
 /* ---- Running ---- */
@@ -106,7 +118,7 @@ void sw_runner_advance(sw_scheduler_t *scheduler)
     sw_request_t *request = schedule->request;
     if (!run->request)
         start_run(scheduler, schedule);
-    if (schedule->gate.event && is_gated(scheduler, schedule))
+    if (schedule->input_ready && awaits_gpu(scheduler, schedule))
         return;
     for (size_t enough = run->work + STEP_WORK; run->failure == SW_OK; scheduler->steps_taken++) {
         if (!run->copy.left && !sw_list_empty(&request->collective.parts))

@@ -10,7 +10,7 @@ void sw_runner_advance(sw_scheduler_t *scheduler);
 /* Have the next progress step call sw_runner_advance(). */
 void sw_runner_advance_soon(sw_scheduler_t *scheduler);
 
-/* Needs the lock only if its gate is closed. */
+/* Needs the lock only if it holds an event. */
 void sw_schedule_free(sw_schedule_t *schedule);
 
 /* The request's operations. sw_runner_dequeue() cancels the collective's transfers and frees its

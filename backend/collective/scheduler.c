@@ -15,7 +15,7 @@ sw_scheduler_t *sw_scheduler_of(sw_group_t *group, int index)
         scheduler->failed.first = UINT64_MAX;
         sw_list_init(&scheduler->queue);
         sw_list_init(&scheduler->task.node);
-        sw_list_init(&scheduler->in_gated);
+        sw_list_init(&scheduler->in_awaiting_gpu);
         sw_list_init(&scheduler->in_monitored);
     }
     return &group->scheduler[index];
@@ -27,7 +27,7 @@ static void on_group_closed(sw_group_t *group)
     for (int i = 0; group->scheduler && i < SW_QUEUES; i++) {
         sw_scheduler_t *scheduler = &group->scheduler[i];
         sw_list_remove(&scheduler->task.node);
-        sw_list_remove(&scheduler->in_gated);
+        sw_list_remove(&scheduler->in_awaiting_gpu);
         sw_list_remove(&scheduler->in_monitored);
         free(scheduler->run.scratch);
     }

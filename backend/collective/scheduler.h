@@ -1,9 +1,9 @@
 /* One of a group's queues of collectives, which run one at a time in the order of their posts. */
 #pragma once
 
-#include "collective/gate.h"
 #include "collective/mismatch.h"
 #include "collective/round.h"
+#include "device/gpu.h"
 
 enum { SW_CAUSE_SIZE = 1024, SW_QUEUES = 2 };
 
@@ -13,7 +13,11 @@ typedef struct sw_schedule {
     sw_request_t *request;
     uint64_t number; /* in the history */
     bool from_main_thread;
-    sw_gate_t gate;
+    /* Until a CUDA stream has filled its input, an event that follows that work; otherwise NULL.
+     * The host polls it, so that no stream ever waits for a peer. */
+    sw_event_t *input_ready;
+    sw_gpu_t *gpu;
+    int64_t recorded_at;
     sw_call_t call;
 } sw_schedule_t;
 
@@ -26,7 +30,7 @@ typedef struct sw_scheduler {
     /* runner.c. From `run` on, these describe the first in the queue, once it has been started. */
     sw_list_t queue;
     sw_task_t task; /* listed while the first collective can advance */
-    sw_list_t in_gated;
+    sw_list_t in_awaiting_gpu;
     sw_run_t run;
     sw_algorithm_t algorithm;
     size_t round; /* the next to play */

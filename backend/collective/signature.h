@@ -6,8 +6,7 @@
 #include "engine/group.h"
 
 typedef struct sw_signature {
-    /* Elements; with `uneven`, a digest of every block's count, or 0 if no member knows them all.
-     */
+    /* Elements. With `uneven`, a hash of all blocks' counts, or 0 if no member knows them. */
     uint64_t count;
     uint32_t number; /* the low bits of its place among the group's collectives */
     uint16_t root;

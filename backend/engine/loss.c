@@ -98,8 +98,8 @@ static sw_control_t stalled_frame(void)
     return (sw_control_t){.type = SW_FRAME_STALLED, .count = losses.stalled};
 }
 
-/* A new peer hears what the others have been told, ahead of any failure of ours. */
-static void brief(sw_peer_t *peer)
+/* Tell a new peer of the first loss, and whether we are stalled, ahead of any other frame. */
+static void update_new_peer(sw_peer_t *peer)
 {
     if (is_relevant_at(sw_now()))
         sw_peer_post_with_body(peer, (sw_control_t){.type = SW_FRAME_FIRST_LOSS}, &losses.first,
@@ -201,4 +201,4 @@ static void on_peer_gone(sw_peer_t *peer)
     start_recovery_timer();
 }
 
-const sw_module_t sw_loss_module = {.peer_dialled = brief, .peer_gone = on_peer_gone};
+const sw_module_t sw_loss_module = {.peer_dialled = update_new_peer, .peer_gone = on_peer_gone};

@@ -18,7 +18,7 @@ typedef struct sw_loss {
 
 /* `cause` is a whole sentence, such as "rank 3 aborted the group". */
 void sw_loss_note(const sw_member_t *member, bool died, const char *cause);
-/* Puts the first loss before this thread's error, if this member went after it. */
+/* If this member was lost after another rank, prefix this thread's error with that first cause. */
 void sw_loss_add_context(const sw_member_t *member);
 /* The job rank that a peer's failure in this group goes back to, or -1. `rank` is the member that
  * was needed, or SW_ANY_SOURCE. */
@@ -32,10 +32,10 @@ static inline bool sw_loss_is_of_a_peer(sw_status_t status)
     return status == SW_ERR_PEER_DIED || status == SW_ERR_PEER_LEFT;
 }
 
-/* Start the recovery time: a request has failed with this thread's error, or its caller is learning
- * so. */
+/* Start the recovery timer. Called when a request fails with this thread's error, and again when a
+ * call reports that failure to the application. */
 void sw_loss_note_failure(sw_status_t status);
-/* Its message, while sw_engine.last_failure is set. */
+/* That failure's message, while sw_engine.last_failure is set. */
 const char *sw_loss_last_failure_text(void);
 /* The program has posted again after a failure, so it is not stalled. */
 void sw_loss_note_recovery(void);

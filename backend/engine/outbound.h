@@ -13,8 +13,7 @@ typedef struct sw_source {
 } sw_source_t;
 
 typedef struct sw_source_ops {
-    /* It is a stream's turn: sw_peer_write() its next frame. Returns the size, or 0 without room.
-     */
+    /* Write the stream's next frame with sw_peer_write(). Returns its size, or 0 without room. */
     size_t (*write_next)(sw_source_t *source, sw_peer_t *peer);
     /* The link has no more need of the bytes that it was given. The source may be freed. */
     void (*written)(sw_source_t *source);
@@ -22,36 +21,36 @@ typedef struct sw_source_ops {
 
 /* Write a frame now, if there is room. `source` may be NULL. */
 bool sw_peer_write(sw_peer_t *peer, const sw_frame_t *frame, sw_source_t *source);
-/* The same, now or after the frames before it. The head is copied, and the payload borrowed. Frames
- * to a peer that is gone are dropped. */
+/* Write a frame now, or queue it behind the backlog. The head is copied, and the payload borrowed.
+ * Frames to a peer that is gone are dropped. */
 void sw_peer_post(sw_peer_t *peer, const sw_frame_t *frame, sw_source_t *source);
-/* The same for a control frame, which wakes the peer. */
+/* Post a control frame, which wakes the peer. */
 void sw_peer_post_control(sw_peer_t *peer, sw_control_t frame);
-/* With a copy of `body` after it. */
+/* Post a control frame followed by a copy of `body`. */
 void sw_peer_post_with_body(sw_peer_t *peer, sw_control_t frame, const void *body, size_t size);
-/* To every other process that we have a link with. */
+/* Post one to every other process that we have a link with. */
 void sw_peer_broadcast(sw_control_t frame, const void *body, size_t size);
 
-/* For a frame that was written in place, past this file. */
+/* Count a frame that the fast path wrote straight into the ring. */
 static inline void sw_peer_count_frame(sw_peer_t *peer)
 {
     peer->out.frames_posted++;
 }
 
-/* Give the source the last turn among the peer's streams. */
+/* Put the source at the back of the peer's round-robin of streams. */
 void sw_peer_stream(sw_peer_t *peer, sw_source_t *source);
 /* Take the source's frame out of the backlog. */
 void sw_peer_unpost(sw_peer_t *peer, sw_source_t *source);
 /* The payload has moved to `copy`: stop using the old one. */
 void sw_peer_repoint(sw_peer_t *peer, sw_source_t *source, const void *copy);
-/* End its stream and the link's use of its payload. It hears nothing more. */
+/* End the source's stream and the link's use of its payload. Its ops are not called again. */
 void sw_peer_detach(sw_peer_t *peer, sw_source_t *source);
 void sw_peer_drop_backlog(sw_peer_t *peer);
 
-/* Whether the first `frames` frames posted have all left this process's care. */
+/* Whether the first `frames` frames posted are all in the ring or the kernel. */
 bool sw_peer_has_written(const sw_peer_t *peer, uint64_t frames);
-/* Whether the first `frames`, which have been written, would also outlast our host. Where the link
- * cannot say, this asks the peer. */
+/* Whether the peer's host has acknowledged the first `frames`, which must have been written. Where
+ * the kernel cannot say, this asks the peer with an ECHO. */
 bool sw_peer_has_received(sw_peer_t *peer, uint64_t frames);
 bool sw_peer_on_echo(const sw_inbound_t *inbound);
 

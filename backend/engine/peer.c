@@ -9,13 +9,13 @@
 #include <string.h>
 
 #define RETRY_PERIOD (20 * SW_MS)
-/* A program near its limit is often short for a moment only. */
+/* A program near its limit of descriptors often runs out for only a moment. */
 #define SHORTAGE_GRACE (250 * SW_MS)
 
 SW_STATE sw_shortage_t sw_shortage;
 static SW_STATE sw_timer_t retry_timer = SW_TIMER(sw_peer_retry);
-static SW_STATE bool
-    retiring_delayed; /* some peer has ended, with frames that we cannot get at yet */
+/* Some peer's link has ended, with frames that we cannot read yet. */
+static SW_STATE bool retiring_delayed;
 
 /* ---- Shortages ---- */
 
@@ -121,8 +121,8 @@ static void start_polling(sw_peer_t *peer)
         sw_list_append(&sw_engine.linked_peers, &peer->in_linked);
 }
 
-/* The peer will dial back. Lacking room for that, it is better to refuse a post than to begin a
- * transfer that cannot finish. Frames that are waiting already go if they can. */
+/* The peer will dial back, which takes descriptors too. Without those to spare, refuse the post
+ * rather than begin a transfer that cannot finish. A link that is already in use is exempt. */
 static sw_status_t dial(sw_peer_t *peer)
 {
     sw_link_t *link = &peer->link;

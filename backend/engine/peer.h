@@ -82,9 +82,9 @@ void sw_peer_probe(sw_peer_t *peer, int64_t now);
 /* Stop reading its frames, for the shortage that this thread's error names; or go on. */
 void sw_peer_pause(sw_peer_t *peer, bool paused);
 
-/* For a peer whose link has ended. The first takes its connection, if that still waits. The second
- * marks it gone, or returns false if a shortage keeps its last frames from us for now. */
+/* For a peer whose link has ended: accept its connection, if that is still in the listen queue. */
 void sw_peer_accept_last(const sw_peer_t *peer);
+/* False, and nothing is marked, while a shortage keeps us from reading its last frames. */
 bool sw_peer_mark_gone(sw_peer_t *peer);
 
 /* ---- Shortages ----
@@ -102,7 +102,7 @@ typedef struct sw_shortage {
 
 extern sw_shortage_t sw_shortage;
 
-/* Whether something that began to fail at `since`, unless that is 0, is past a passing shortage. */
+/* Whether a step that has been failing since that time has outlasted the grace. False for 0. */
 bool sw_shortage_has_lasted(int64_t since);
 /* An error if connections cannot be accepted. */
 sw_status_t sw_shortage_check_accepting(void);

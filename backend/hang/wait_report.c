@@ -77,7 +77,7 @@ static void remark_on_near_miss(const sw_request_t *receive, sw_text_t *remark)
 static const sw_request_t *running_part(const sw_request_t *wait)
 {
     SW_EACH_REQUEST (request, &wait->group->collectives) {
-        if (request->collective.schedule)
+        if (request->collective.schedule && request->collective.queue == wait->collective.queue)
             return sw_list_empty(&request->collective.parts)
                        ? request
                        : sw_request_part(request->collective.parts.next);

@@ -69,7 +69,7 @@ static void cancel(sw_request_t *request)
     sw_request_complete(request);
 }
 
-static void consent(sw_group_t *group, int rank, uint64_t number)
+static void grant_retraction(sw_group_t *group, int rank, uint64_t number)
 {
     if (rank != group->rank) {
         sw_member_t *child = &group->members[rank];
@@ -100,7 +100,7 @@ static void answer_retraction(sw_group_t *group, int rank)
     }
     group->members[rank].barrier.retracting = 0;
     if (number > group->barrier.passed) /* otherwise the release is the answer */
-        consent(group, rank, number);
+        grant_retraction(group, rank, number);
 }
 
 static void answer_children(sw_group_t *group)
@@ -129,7 +129,7 @@ static void start(sw_request_t *request)
 {
     sw_group_t *group = request->group;
     sw_request_begin(request);
-    answer_children(group); /* they may have asked while we were joining */
+    answer_children(group); /* they may have retracted while we were joining */
     bool rejoining = group->barrier.unclaimed;
     bool passed = rejoining && group->barrier.passed >= group->barrier.entered;
     sw_status_t status = passed ? SW_OK : sw_liveness_watch_group(group);

@@ -2,7 +2,7 @@
  * three links a rank.
  *
  * A member leaves a barrier the same way. Its retraction goes up as far as its arrival went, and
- * either the consent or the release comes back, so all members pass or none does. Members also
+ * either the grant or the release comes back, so all members pass or none does. Members also
  * retract when one has died, since that one may have exited after it had passed. */
 #pragma once
 
@@ -17,6 +17,6 @@ bool sw_barrier_on_frame(const sw_inbound_t *inbound);
 /* Ask to leave the latest barrier, or after a death this one and all later ones. The request then
  * passes, or ends with SW_ERR_CANCELLED or with the death's error. May be repeated. */
 void sw_barrier_retract(sw_request_t *request);
-/* The caller has gone, so the next barrier rejoins this one. If it is still in flight, it ends with
- * SW_ERR_CANCELLED now. */
+/* For a barrier that its caller has given up but that could not be retracted: the group's next
+ * barrier call takes its place. If it is still in flight, it ends with SW_ERR_CANCELLED now. */
 void sw_barrier_leave_unclaimed(sw_group_t *group, sw_request_t *request);

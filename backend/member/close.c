@@ -2,8 +2,8 @@
 
 #include <inttypes.h>
 
-/* The least that a close waits for its last frames to leave. */
-#define FAREWELL_TIME SW_SECOND
+/* A close gives its last frames at least this long to be sent, whatever its deadline. */
+#define MIN_DRAIN_TIME SW_SECOND
 
 /* A copy that is queued on a GPU is left to finish, since the caller's stream may already have work
  * behind it. */
@@ -27,7 +27,7 @@ static void stop_receiving(sw_group_t *group, sw_status_t status, const char *ca
     SW_NOTIFY(group_closing, (group, report));
 }
 
-/* Every member that we are in touch with is sent LEAVE, or it would take our exit for a death. */
+/* Sends LEAVE to every member that watches us, which would otherwise take our exit for a death. */
 static void stop_sending(sw_group_t *group, sw_status_t status, const char *cause, uint8_t flags)
 {
     fail_requests(&group->transfers, true, status, cause);
@@ -63,7 +63,7 @@ static bool is_flushed(void *argument)
 /* Whether our last frames are safe. Bytes that only our kernel holds outlive this process, but not
  * its container or its host, so the last group to close also waits for the peer's acknowledgement.
  */
-static bool has_said_farewell(void *argument)
+static bool links_are_drained(void *argument)
 {
     const sw_group_t *group = argument;
     for (int rank = 0; rank < group->size; rank++) {
@@ -84,13 +84,13 @@ static sw_status_t check_interrupt(void *unused)
 }
 
 /* Nothing wakes us for an acknowledgement, so we look every millisecond. */
-static sw_status_t say_farewell(sw_group_t *group, int64_t deadline)
+static sw_status_t drain_links(sw_group_t *group, int64_t deadline)
 {
     for (int64_t now = sw_now(), asked_at = now; now < deadline; now = sw_now()) {
-        sw_status_t status = sw_progress_until(has_said_farewell, group, now + SW_MS);
+        sw_status_t status = sw_progress_until(links_are_drained, group, now + SW_MS);
         if (status != SW_ERR_TIMEOUT)
             return status;
-        if (now - asked_at >= FAREWELL_TIME / 10) {
+        if (now - asked_at >= MIN_DRAIN_TIME / 10) {
             asked_at = now;
             SW_TRY(sw_engine_unlocked(check_interrupt, NULL));
         }
@@ -114,7 +114,7 @@ static sw_status_t close_group(sw_group_t *group, int64_t deadline)
     sw_progress_step(); /* so that the report sees messages that were left in the rings */
     SW_EACH_REQUEST (request, &group->collectives)
         sw_request_make_urgent(request);
-    /* They need to receive too, so they go first. */
+    /* Collectives are flushed first, since they also need to receive. */
     sw_status_t status =
         interrupted ? SW_ERR_INTERRUPTED : sw_progress_until(has_run_collectives, group, deadline);
     sw_group_tear_down_halted();
@@ -163,7 +163,7 @@ sw_status_t sw_group_leave(sw_group_t *group, bool flush, bool *first_out)
 
     sw_text_t error = sw_error_save();
     bool orderly = status == SW_OK || status == SW_ERR_UNDELIVERED;
-    if (say_farewell(group, SW_MAX(orderly ? deadline : 0, sw_now() + FAREWELL_TIME)) != SW_OK) {
+    if (drain_links(group, SW_MAX(orderly ? deadline : 0, sw_now() + MIN_DRAIN_TIME)) != SW_OK) {
         status = SW_FAIL(SW_ERR_INTERRUPTED, "closing the group was interrupted");
         error = sw_error_save();
     }

@@ -103,9 +103,9 @@ static void spread(sw_group_t *group, const sw_departure_t *departure)
     }
 }
 
-/* Keeps the first leaver and the worst loss, which decide when waits on the whole group fail, and
- * passes on only a change of those. It leaves the member's presence alone: its last messages may
- * still be in its link. */
+/* Records the member that left after the fewest barriers, and the most severe loss. Those two
+ * decide when waits on the whole group fail, so only a change in them is forwarded. The member's
+ * own presence is not changed here, since its last messages may still be in its link. */
 static void note_departure(sw_group_t *group, sw_departure_t departure)
 {
     if (departure.how == SW_MEMBER_LEFT &&
@@ -162,7 +162,7 @@ bool sw_departure_on_leave(const sw_inbound_t *inbound)
     if (member->presence != SW_MEMBER_PRESENT || frame->index == group->rank)
         return true;
     member->abandoned_by_it = frame->detail;
-    sw_roll_call_note_leave(member, frame->collectives);
+    member->roll_call.collectives = frame->collectives; /* its last answer to any roll call */
     sw_presence_t how = frame->flags & SW_FLAG_ABORTED ? SW_MEMBER_ABORTED : SW_MEMBER_LEFT;
     depart(group, (sw_departure_t){frame->index, how, frame->count});
     return true;
@@ -212,8 +212,7 @@ void sw_departure_start(sw_group_t *group)
     review(group);
 }
 
-/* Names the dead in preference to those that aborted, which probably did so because of the death.
- */
+/* Names dead members rather than those that aborted, probably because of the death. */
 sw_status_t sw_departure_blame_the_lost(const sw_group_t *group)
 {
     const sw_member_t *first = &group->members[group->departures.first_lost.rank];

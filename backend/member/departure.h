@@ -12,8 +12,8 @@ static inline bool sw_group_has_lost_a_member(const sw_group_t *group)
     return group->departures.first_lost.how != SW_MEMBER_PRESENT;
 }
 
-/* For a new group, and again once it has been joined. */
 void sw_departure_init(sw_group_t *group);
+/* Once the group is open: act on the departures that were seen while it was being joined. */
 void sw_departure_start(sw_group_t *group);
 /* SW_OK while the member is present. */
 sw_status_t sw_departure_check_member(const sw_group_t *group, int rank);
@@ -23,7 +23,7 @@ bool sw_departure_on_leave(const sw_inbound_t *inbound);
 bool sw_departure_on_gossip(const sw_inbound_t *inbound);
 
 bool sw_group_awaits_any_source(sw_group_t *group);
-/* In a large group, see to the link with the next member that is present. */
+/* In a large group, keep a link open to the next member that is present, to notice its death. */
 void sw_departure_watch_next(sw_group_t *group);
 /* The errors for group->departures.first_lost and group->departures.first_leaver. */
 sw_status_t sw_departure_blame_the_lost(const sw_group_t *group);

@@ -26,7 +26,7 @@ static void add_near(sw_group_t *group, int rank)
     group->near[place] = rank;
 }
 
-/* A member is near to those that are near to it. */
+/* The relation is symmetric, so near members know without a message to report their leaving. */
 static void find_near_members(sw_group_t *group)
 {
     for (int step = -SW_NEAR_DISTANCE; step <= SW_NEAR_DISTANCE; step++)
@@ -100,9 +100,9 @@ static sw_status_t await_table(sw_group_t *group, const sw_group_config_t *confi
 {
     int readers = sw_rendezvous_readers(group->size);
     sw_status_t status = group->rank < readers ? SW_OK : SW_ERR_TIMEOUT;
-    /* A member may have gone after it had passed the table on, so its loss counts only after one
-     * more wait for that. */
-    for (bool doomed = false; status == SW_ERR_TIMEOUT && sw_now() < deadline;) {
+    /* A member may have exited after it forwarded the table. So after seeing a loss, wait for the
+     * table once more before failing. */
+    for (bool was_lost = false; status == SW_ERR_TIMEOUT && sw_now() < deadline;) {
         status = sw_progress_until(has_table, group, SW_MIN(deadline, sw_now() + WATCH_PERIOD));
         if (status == SW_ERR_TIMEOUT && sw_shortage_check_accepting() != SW_OK)
             return cannot_join(group, SW_ERR_SYSTEM);
@@ -110,9 +110,9 @@ static sw_status_t await_table(sw_group_t *group, const sw_group_config_t *confi
             continue;
         sw_status_t members =
             sw_liveness_probe_members(config->job, config->job_ranks, config->size);
-        if (members != SW_OK && doomed)
+        if (members != SW_OK && was_lost)
             return cannot_join(group, members);
-        doomed = members != SW_OK;
+        was_lost = members != SW_OK;
     }
     if (status != SW_ERR_TIMEOUT)
         return status;
@@ -134,7 +134,7 @@ static void pass_table_on(sw_group_t *group)
 
 /* ---- Joining ---- */
 
-static sw_status_t seat_members(sw_group_t *group, uint64_t id)
+static sw_status_t open_group(sw_group_t *group, uint64_t id)
 {
     const sw_member_info_t *infos = group->table, *mine = &infos[group->rank];
     if (group->state != SW_GROUP_JOINING)
@@ -174,7 +174,7 @@ static sw_status_t meet_members(sw_group_t *group, const sw_group_config_t *conf
     sw_engine_lock();
     sw_status_t status = await_table(group, config, deadline);
     if (status == SW_OK)
-        status = seat_members(group, id);
+        status = open_group(group, id);
     if (status == SW_OK) {
         free(group->table);
         group->table = NULL;

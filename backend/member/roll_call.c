@@ -27,8 +27,8 @@ static uint64_t barriers_entered_during(const sw_group_t *group, uint64_t waited
     return group->barrier.entered + just_left;
 }
 
-/* A one-byte hash of a collective's name, which tells most from each other. */
-static uint8_t mark_of(const char *name)
+/* One byte, which is enough to tell most collectives' names apart. */
+static uint8_t hash_name(const char *name)
 {
     uint8_t mark = 0;
     while (*name)
@@ -36,7 +36,8 @@ static uint8_t mark_of(const char *name)
     return mark;
 }
 
-/* The answer is addressed from the call, since a group that is being joined knows no members. */
+/* The reply's address is taken from the frame, since a group that is being joined has no member
+ * table yet. If the group is closed here, the reply is a LEAVE. */
 bool sw_roll_call_on_call(const sw_inbound_t *inbound)
 {
     sw_group_t *group = inbound->group;
@@ -52,7 +53,7 @@ bool sw_roll_call_on_call(const sw_inbound_t *inbound)
         answer.type = SW_FRAME_PRESENT;
         answer.count = barriers_entered_during(group, frame->collectives);
         answer.detail = group->collective.entered;
-        answer.flags = mark_of(group->collective.name);
+        answer.flags = hash_name(group->collective.name);
     }
     sw_peer_post_control(inbound->peer, answer);
     return true;
@@ -82,7 +83,7 @@ static bool is_in_another_collective(const sw_request_t *request, int rank)
 {
     const sw_member_t *member = &request->group->members[rank];
     return request->kind == SW_COLLECTIVE && member->roll_call.collectives == request->number &&
-           member->roll_call.collective_mark != mark_of(request->collective.name);
+           member->roll_call.collective_mark != hash_name(request->collective.name);
 }
 
 void sw_roll_call_start(const sw_request_t *request)

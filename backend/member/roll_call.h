@@ -6,21 +6,15 @@
 
 #define SW_ROLL_CALL_TIME (300 * SW_MS)
 
-/* Call one member. From then on each of the two tells the other when it leaves. */
+/* Ask one member. From then on each of the two sends the other a LEAVE when it closes. */
 void sw_roll_call_member(sw_group_t *group, int rank);
 bool sw_roll_call_on_call(const sw_inbound_t *inbound);
 bool sw_roll_call_on_answer(const sw_inbound_t *inbound);
 
-/* For a member that is known to do so already. */
+/* Record that this member and we will send each other a LEAVE, without asking it. */
 static inline void sw_roll_call_introduce(sw_member_t *member)
 {
     member->in_touch = member->will_tell = true;
-}
-
-/* A member's LEAVE counts as its last answer. */
-static inline void sw_roll_call_note_leave(sw_member_t *member, uint64_t collectives)
-{
-    member->roll_call.collectives = collectives;
 }
 
 /* The rest take a barrier or a collective that is in flight. */
@@ -28,7 +22,7 @@ static inline void sw_roll_call_note_leave(sw_member_t *member, uint64_t collect
 void sw_roll_call_start(const sw_request_t *request);
 bool sw_roll_call_is_answered(const sw_request_t *request);
 bool sw_roll_call_is_silent(const sw_request_t *request, int rank);
-/* The member to ask next why it has not ended; this rank if there is none. */
+/* The member that a hang report should follow next; this rank if there is none. */
 int sw_roll_call_suspect(const sw_request_t *request);
 /* Such as "Not in the barrier: rank 4. Not answering: rank 1"; empty if nobody is known to be. */
 sw_text_t sw_roll_call_text(const sw_request_t *request);

@@ -89,13 +89,13 @@ sw_status_t sw_tcp_listen(const sw_listener_t *place)
 }
 
 /* A new socket has room for a few bytes. */
-static bool say(int socket, const void *message, size_t size)
+static bool send_handshake(int socket, const void *message, size_t size)
 {
     return send(socket, message, size, MSG_NOSIGNAL) == (ssize_t)size;
 }
 
 /* False once the connection is admitted or dropped. */
-static bool hear(pending_t *connection, bool overdue)
+static bool advance_handshake(pending_t *connection, bool overdue)
 {
     /* Read until the socket is empty, since a hang-up behind the bytes gives no event of its own.
      */
@@ -115,7 +115,7 @@ static bool hear(pending_t *connection, bool overdue)
         sw_handshake_verify(&acceptor.endpoint->contact.address, &connection->challenge,
                             &connection->response, &welcome) &&
         sw_tcp_admit(acceptor.endpoint, connection->response.greeting.id, connection->socket))
-        say(connection->socket, &welcome, sizeof welcome);
+        send_handshake(connection->socket, &welcome, sizeof welcome);
     else
         sw_fd_close(&connection->socket);
     return false;
@@ -131,13 +131,13 @@ static int64_t silence_allowed(void)
     return is_crowded() ? SILENCE_ALLOWED_IN_A_CROWD : SILENCE_ALLOWED;
 }
 
-static void hear_all(int64_t now)
+static void advance_handshakes(int64_t now)
 {
     int64_t overdue_since = now - silence_allowed();
     int kept = 0;
     for (int i = 0; i < acceptor.pending_count; i++) {
         pending_t *connection = &acceptor.pending[i];
-        if (hear(connection, connection->came_at <= overdue_since))
+        if (advance_handshake(connection, connection->came_at <= overdue_since))
             acceptor.pending[kept++] = *connection;
     }
     acceptor.pending_count = kept;
@@ -153,7 +153,7 @@ static sw_status_t challenge_new(int listener, int64_t now)
         if (sw_handshake_greet(acceptor.endpoint->contact.address.id, &connection.challenge) ==
                 SW_OK &&
             sw_poller_add_pending(acceptor.endpoint->poller.traffic, connection.socket) == SW_OK &&
-            say(connection.socket, &connection.challenge, sizeof connection.challenge))
+            send_handshake(connection.socket, &connection.challenge, sizeof connection.challenge))
             acceptor.pending[acceptor.pending_count++] = connection;
         else
             sw_poller_remove(acceptor.endpoint->poller.traffic, &connection.socket);
@@ -164,7 +164,7 @@ static sw_status_t challenge_new(int listener, int64_t now)
 sw_status_t sw_tcp_accept(void)
 {
     int64_t now = sw_now();
-    hear_all(now);
+    advance_handshakes(now);
     sw_status_t worst = SW_OK;
     for (sw_reach_t reach = SW_REACH_LOOPBACK; reach <= SW_REACH_NETWORK; reach++) {
         int listener = acceptor.listeners[reach];

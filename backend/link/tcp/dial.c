@@ -11,8 +11,8 @@
 #define REDIAL_DELAY (200 * SW_MS)
 enum { MAX_PROBES = 127 };
 
-/* Three quarters of the setting, since the kernel's timers run up to an eighth late. */
-static int64_t patience(const sw_link_t *link)
+/* Three quarters of STAGEWIRE_HOST_TIMEOUT, since the kernel's timers run up to an eighth late. */
+static int64_t silence_limit(const sw_link_t *link)
 {
     return link->endpoint->settings->host_timeout / SW_SECOND * 3 / 4 * SW_SECOND;
 }
@@ -30,7 +30,7 @@ static void keep_alive(int socket, int64_t timeout)
 
 sw_status_t sw_tcp_watch(const sw_link_t *link, int socket, uint32_t events, sw_watch_t *watch)
 {
-    keep_alive(socket, patience(link));
+    keep_alive(socket, silence_limit(link));
     return sw_poller_add(link->endpoint->poller.traffic, socket, events, watch);
 }
 
@@ -55,8 +55,8 @@ void sw_tcp_limit_unanswered_data(const sw_link_t *link)
      * the link to a stopped process whose buffer is full.
      */
     const sw_tcp_t *tcp = sw_tcp(link);
-    limit_unanswered_data(link->in_socket, patience(link));
-    limit_unanswered_data(tcp->out_socket, link->in_socket < 0 ? patience(link) : 0);
+    limit_unanswered_data(link->in_socket, silence_limit(link));
+    limit_unanswered_data(tcp->out_socket, link->in_socket < 0 ? silence_limit(link) : 0);
 }
 
 void sw_tcp_fail_outbound(sw_link_t *link, int error)
@@ -123,7 +123,7 @@ sw_status_t sw_tcp_dial(sw_link_t *link)
     if (link->dialled || link->end || !sw_inet_of(&link->listener).family)
         return SW_OK;
     int64_t now = sw_now();
-    if (tcp->failing_since && now - tcp->failing_since >= patience(link))
+    if (tcp->failing_since && now - tcp->failing_since >= silence_limit(link))
         sw_tcp_end(link, tcp->error);
     else if (tcp->state == SW_TCP_IDLE && now >= tcp->redial_at)
         SW_TRY(start_connecting(link));
@@ -134,7 +134,7 @@ sw_status_t sw_tcp_dial(sw_link_t *link)
 }
 
 /* True once `size` bytes are in tcp->heard. */
-static bool hear(sw_link_t *link, size_t size)
+static bool receive_handshake(sw_link_t *link, size_t size)
 {
     sw_tcp_t *tcp = sw_tcp(link);
     while (tcp->heard_size < size) {
@@ -180,12 +180,12 @@ static void check_welcome(sw_link_t *link)
 void sw_tcp_dial_advance(sw_link_t *link)
 {
     sw_tcp_t *tcp = sw_tcp(link);
-    if (tcp->state == SW_TCP_AWAITING_CHALLENGE && hear(link, sizeof(sw_greeting_t)))
+    if (tcp->state == SW_TCP_AWAITING_CHALLENGE && receive_handshake(link, sizeof(sw_greeting_t)))
         respond(link);
-    if (tcp->state == SW_TCP_AWAITING_WELCOME && hear(link, sizeof(sw_proof_t)))
+    if (tcp->state == SW_TCP_AWAITING_WELCOME && receive_handshake(link, sizeof(sw_proof_t)))
         check_welcome(link);
     /* Nothing more is ever sent this way, so this looks for an error or the end. */
-    if (tcp->state == SW_TCP_OPEN && hear(link, 1))
+    if (tcp->state == SW_TCP_OPEN && receive_handshake(link, 1))
         sw_link_end(link, SW_LINK_MALFORMED);
     tcp->writable = tcp->state == SW_TCP_OPEN;
 }
