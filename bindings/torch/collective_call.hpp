@@ -87,7 +87,7 @@ public:
     template <class Options>
     Call(Backend &backend, c10d::OpType type, const char *title, const at::Tensor &first,
          const Options &options)
-        : operands(first, [&backend] { backend.finishCollectives(); }),
+        : operands(first, [&backend, isCuda = first.is_cuda()] { finishEarlier(backend, isCuda); }),
           ordersWithCuda(first.is_cuda()), backend_(backend), type_(type), title_(title),
           timeout_(backend.timeoutOf(options.timeout)),
           blocks_(!options.asyncOp && !backend.isBatching())
@@ -124,6 +124,7 @@ public:
                       overlapsAny(inputs[i], outputs.slice(0, i)));
         }
         std::vector<WorkPtr> works;
+        works.reserve(parts.size());
         for (size_t i = 0; i < inputs.size(); i++)
             works.push_back(parts[i].first.post(parts[i].second, inputs[i], {outputs[i]}));
         return asOne(std::move(works));
@@ -134,6 +135,16 @@ public:
     bool ordersWithCuda;
 
 private:
+    // Not those on the other kind of device, which the other ranks may post after this one.
+    static void finishEarlier(Backend &backend, bool isCuda)
+    {
+        auto isElsewhere = [&](const at::Tensor &each) { return each.is_cuda() != isCuda; };
+        for (const WorkPtr &work : backend.unfinished_->all()) {
+            if (std::ranges::none_of(work->result(), isElsewhere))
+                work->wait();
+        }
+    }
+
     void take(sw_collective_t &call, const at::Tensor &output, const at::Tensor &input, bool copies)
     {
         bool scatters = call.kind == SW_REDUCE_SCATTER;
@@ -173,12 +184,6 @@ Backend::WorkPtr Backend::collective(const char *name, at::TensorList placed, On
         uint64_t number = ++collectivesRun_;
         return usesNccl ? nccl_->run(name, number, placed[0].device(), onNccl) : onOurs();
     });
-}
-
-inline void Backend::finishCollectives()
-{
-    for (const WorkPtr &work : unfinished_->all())
-        work->wait();
 }
 
 } // namespace stagewire

@@ -367,6 +367,12 @@ def test_cpu_and_cuda_collectives_each_keep_their_own_order():
             background = pool.submit(run, first)
             time.sleep(0.1)
             assert run(second) == background.result() == [2, 4, 6]
+        # The second post on one GPU tensor waits for the first, but not for a CPU collective.
+        on_cpu, on_gpu = torch.ones(1), me.values(SMALL)
+        for tensor in [on_cpu, on_gpu, on_gpu] if me.rank else [on_gpu, on_gpu, on_cpu]:
+            dist.all_reduce(tensor, async_op=me.rank == 1)
+        dist.barrier()
+        me.check(on_gpu / 4)
 
 
 def test_no_gloo_is_made_and_no_store_is_needed(cpu):
