@@ -19,7 +19,7 @@ from harness import Link
 from torch.distributed import ReduceOp
 
 SEEDS = int(os.environ.get("STAGEWIRE_TEST_SEEDS", "12"))
-STEPS = 40
+STEPS = 60
 CPU = torch.device("cpu")
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.int8]
 COUNTS = [1, 2, 7, 7, 300, 300, 9_000, 70_000]  # up to past the size that is sent inline
