@@ -7,8 +7,8 @@
 
 namespace stagewire::abort_hooks {
 
-void add(uint32_t group, int64_t id, std::function<void()> hook);
-void remove(uint32_t group, int64_t id);
+// An empty hook removes the one with that id.
+void set(uint32_t group, int64_t id, std::function<void()> hook);
 // For an orderly close: the operations that it ends are no failure.
 void removeAll(uint32_t group);
 

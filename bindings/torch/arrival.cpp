@@ -33,7 +33,7 @@ Paths tensorPaths(const sw_value_t &value)
 void lend(const at::Tensor &dense, const std::optional<c10::Stream> &stream, sw_tensor_t &item)
 {
     item.data = dense.mutable_data_ptr();
-    item.device = ordinalOf(dense);
+    item.device = describeShape(dense).device;
     item.stream = stream ? stream->native_handle() : nullptr;
 }
 

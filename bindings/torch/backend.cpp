@@ -4,15 +4,12 @@
 
 #include <algorithm>
 #include <map>
-#include <thread>
 
 #include "batch.hpp"
 #include "errors.hpp"
-#include "finisher.hpp"
-#include "gil.hpp"
 #include "tensors.hpp"
+#include "threads.hpp"
 #include "transfer.hpp"
-#include "waiting.hpp"
 
 namespace stagewire {
 namespace {
@@ -21,12 +18,6 @@ struct Registry {
     std::mutex mutex;
     std::vector<c10::weak_intrusive_ptr<Backend>> backends;
 };
-
-Registry &registry()
-{
-    static auto *const instance = new Registry; // used at exit
-    return *instance;
-}
 
 struct OpenBatch {
     std::vector<Backend::WorkPtr> works;
@@ -49,9 +40,10 @@ Backend::Backend(Membership membership, Timeout timeout)
 c10::intrusive_ptr<Backend> Backend::create(Membership membership, Timeout timeout)
 {
     auto backend = c10::make_intrusive<Backend>(std::move(membership), bounded(timeout));
-    std::lock_guard lock(registry().mutex);
-    std::erase_if(registry().backends, [](const auto &weak) { return weak.expired(); });
-    registry().backends.emplace_back(backend);
+    Registry &registry = processWide<Registry>();
+    std::lock_guard lock(registry.mutex);
+    std::erase_if(registry.backends, [](const auto &weak) { return weak.expired(); });
+    registry.backends.emplace_back(backend);
     return backend;
 }
 
@@ -134,34 +126,17 @@ Backend::~Backend()
     }
 }
 
-void Backend::closeEach(const std::vector<c10::weak_intrusive_ptr<Backend>> &backends, bool flush)
+void Backend::closeAll(bool flush)
 {
+    Registry &registry = processWide<Registry>();
+    std::unique_lock lock(registry.mutex);
+    auto backends = registry.backends;
+    lock.unlock();
     for (auto weak = backends.rbegin(); weak != backends.rend(); ++weak) {
         if (auto backend = weak->lock())
             backend->close(flush);
     }
-    abort_hooks::wait();
-}
-
-void Backend::abortAll()
-{
-    std::unique_lock lock(registry().mutex);
-    auto backends = registry().backends;
-    lock.unlock();
-    closeEach(backends, false);
-}
-
-void Backend::closeAll(bool flush)
-{
-    bool othersWait = Waiting::anyThread();
-    std::unique_lock lock(registry().mutex);
-    auto backends = std::exchange(registry().backends, {});
-    lock.unlock();
-    closeEach(backends, flush);
-    // Daemon threads whose waits have just failed must get the GIL before Python shuts down.
-    if (othersWait)
-        std::this_thread::sleep_for(std::chrono::milliseconds(200));
-    finisher::stop();
+    abort_hooks::wait(); // only now, so that no peer waits for a dump
 }
 
 // ---- Batches ----
@@ -212,12 +187,10 @@ Backend::WorkPtr Backend::transfer(bool sending, const Tensors &tensors, int ran
         if (tensors.size() != 1)
             fail(c10::str("a send or receive takes one tensor, not ", tensors.size()));
         lastGpu_->note(tensors[0]);
-        Work::Alias alias(tensors[0].is_cuda() ? aliases_.cuda : aliases_.cpu);
+        Work::Origin from = origin(tensors[0].is_cuda(), ++transfersRun_, timeout());
         bool later = isBatching() && supportsCoalescing();
-        Transfer::Draft draft = sending
-                                    ? Transfer::send(tensors[0], rank, tag, timeout())
-                                    : Transfer::receive(tensors[0], rank, tag, timeout(), later);
-        draft.work->enrol(id_, ++transfersRun_);
+        Transfer::Draft draft = sending ? Transfer::send(tensors[0], rank, tag, from)
+                                        : Transfer::receive(tensors[0], rank, tag, from, later);
         if (later)
             return openBatches[id_].drafts.emplace_back(std::move(draft)).work;
         Transfer::post(group(), draft);
@@ -252,13 +225,9 @@ Backend::WorkPtr Backend::barrier(const c10d::BarrierOptions &options, bool bloc
         if (!options.asyncOp)
             lastGpu_->synchronize();
         std::vector<WorkPtr> parts = unfinished_->all();
-        Work::Alias alias(aliases_.cpu);
-        auto own = Transfer::barrier(group(), timeoutOf(options.timeout), blocks);
-        // A retry has the number of the barrier that was withdrawn, so the members' stay alike.
-        uint64_t number = sw_request_barrier_number(own->request());
-        own->enrol(id_, collectivesRun_ += number > barriersRun_.exchange(number));
-        if (own->exception()) // it failed before it knew its group
-            abort_hooks::start(id_);
+        auto own = Transfer::barrier(
+            group(), origin(false, collectivesRun_, timeoutOf(options.timeout)), blocks);
+        barriersRun_ = std::max(barriersRun_.load(), sw_request_barrier_number(own->request()));
         parts.insert(parts.begin(), std::move(own));
         if (parts.size() == 1)
             return parts[0];

@@ -30,9 +30,8 @@ public:
 #endif
     };
 
-    // These three are called without the GIL. The last is for the process's exit.
+    // These two are called without the GIL. The second is for the process's exit.
     static c10::intrusive_ptr<Backend> create(Membership membership, Timeout timeout);
-    static void abortAll();
     static void closeAll(bool flush);
 
     Backend(Membership membership, Timeout timeout);
@@ -45,7 +44,7 @@ public:
     void setTimeout(Timeout timeout) override { nccl_->setTimeout(bounded(timeout)); }
     void enableCollectivesTiming() override { nccl_->enableTiming(); }
     void setSequenceNumberForGroup() override {}
-    uint64_t getSequenceNumberForGroup() override { return collectivesRun_; }
+    uint64_t getSequenceNumberForGroup() override { return collectivesRun_ + barriersRun_; }
     void shutdown() override;
     void abort() override;
     // The names that the program asked for, under STAGEWIRE_REPLACE. Call before any operation.
@@ -60,9 +59,9 @@ public:
     bool supportsAbortHooks() const override { return true; }
     void registerAbortHook(int64_t id, c10d::AbortHook hook) override
     {
-        abort_hooks::add(id_, id, std::move(hook));
+        abort_hooks::set(id_, id, std::move(hook));
     }
-    void unregisterAbortHook(int64_t id) override { abort_hooks::remove(id_, id); }
+    void unregisterAbortHook(int64_t id) override { abort_hooks::set(id_, id, {}); }
 #endif
 
     bool supportsSplitting() const override { return true; }
@@ -88,7 +87,10 @@ public:
     // Newer versions of torch have other names for some of these, which forward to the ones here.
     WorkPtr broadcast(Tensors &tensors, const c10d::BroadcastOptions &options) override;
     WorkPtr allreduce(Tensors &tensors, const c10d::AllreduceOptions &options) override;
-    WorkPtr allreduce_sparse(Tensors &tensors, const c10d::AllreduceOptions &options) override;
+    WorkPtr allreduce_sparse(Tensors &tensors, const c10d::AllreduceOptions &options) override
+    {
+        return allreduce(tensors, options);
+    }
     WorkPtr allreduce_coalesced(Tensors &tensors,
                                 const c10d::AllreduceCoalescedOptions &options) override;
     WorkPtr reduce(Tensors &tensors, const c10d::ReduceOptions &options) override;
@@ -137,6 +139,10 @@ private:
     WorkPtr addToBatch(WorkPtr work) const;
     static void dropBatches();
     Timeout timeoutOf(Timeout given) const;
+    Work::Origin origin(bool isCuda, uint64_t number, Timeout limit) const
+    {
+        return {isCuda ? aliases_.cuda : aliases_.cpu, static_cast<uint32_t>(id_), number, limit};
+    }
 
     WorkPtr transfer(bool sending, const Tensors &tensors, int rank, int tag);
     WorkPtr barrier(const c10d::BarrierOptions &options, bool blocks);
@@ -146,18 +152,10 @@ private:
     WorkPtr collective(const char *name, at::TensorList placed, OnNccl onNccl, OnOurs onOurs);
     WorkPtr postSetUp(const at::Tensor &all);
     WorkPtr allReduceSparse(Tensors &tensors, const c10d::AllreduceOptions &options);
-    WorkPtr reduceScatterOne(const at::Tensor &output, const at::Tensor &input,
-                             const c10d::ReduceScatterOptions &options);
-    WorkPtr allGatherOne(const at::Tensor &output, const at::Tensor &input,
-                         const c10d::AllgatherOptions &options);
     WorkPtr allGatherLists(const std::vector<Tensors> &outputs, const Tensors &inputs,
                            const c10d::AllgatherOptions &options);
-    void finishCollectives();
 
     void close(bool flush);
-    // Closes them all before it waits for a dump, so that no peer does.
-    static void closeEach(const std::vector<c10::weak_intrusive_ptr<Backend>> &backends,
-                          bool flush);
 
     const Membership membership_;
     const pid_t owner_;
@@ -168,9 +166,8 @@ private:
     struct {
         std::string cpu = "stagewire", cuda = "stagewire";
     } aliases_;
-    // Counted apart, as in NCCL, so that the first is the same on every member.
-    std::atomic<uint64_t> collectivesRun_ = 0, transfersRun_ = 0;
-    std::atomic<uint64_t> barriersRun_ = 0; // those among the collectives
+    // As in NCCL, transfers are counted apart, so that the others' sum is the same on every member.
+    std::atomic<uint64_t> collectivesRun_ = 0, barriersRun_ = 0, transfersRun_ = 0;
     const std::shared_ptr<LastGpu> lastGpu_ = std::make_shared<LastGpu>();
 };
 

@@ -51,8 +51,8 @@ Unfinished::Works Unfinished::all()
 // ---- One collective ----
 
 Collective::Collective(c10d::OpType type, const char *title, at::TensorList inputs,
-                       std::vector<at::Tensor> outputs, Timeout timeout, bool blocks)
-    : RequestWork(type, title, inputs, timeout), outputs_(std::move(outputs)), blocks_(blocks)
+                       std::vector<at::Tensor> outputs, const Origin &origin, bool blocks)
+    : RequestWork(type, title, inputs, origin), outputs_(std::move(outputs)), blocks_(blocks)
 {
 }
 

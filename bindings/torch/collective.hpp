@@ -22,7 +22,6 @@ public:
     // After a failed wait: keep it only for as long as the program does, so that dropping its
     // handle gives it up.
     void weaken(const Collective *work);
-    void dropStale() {}
 
 private:
     std::mutex mutex_;
@@ -35,7 +34,7 @@ public:
     // `inputs` are shown to the profiler, and `outputs` are the result. One that `blocks` is about
     // to be waited for by torch itself, and its program never sees the handle.
     Collective(c10d::OpType type, const char *title, at::TensorList inputs,
-               std::vector<at::Tensor> outputs, Timeout timeout, bool blocks);
+               std::vector<at::Tensor> outputs, const Origin &origin, bool blocks);
     void release_resources() override;
 
     void post(sw_group_t *group, sw_collective_t call, Operands &operands,

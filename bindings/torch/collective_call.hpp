@@ -92,17 +92,16 @@ public:
           timeout_(backend.timeoutOf(options.timeout)),
           blocks_(!options.asyncOp && !backend.isBatching())
     {
-        backend.unfinished_->dropStale();
     }
 
     WorkPtr post(sw_collective_t call, at::TensorList inputs, Tensors outputs)
     {
         call.queue = ordersWithCuda;
-        Work::Alias alias(operands.device().is_cuda() ? backend_.aliases_.cuda
-                                                      : backend_.aliases_.cpu);
-        auto work = c10::make_intrusive<Collective>(type_, title_, inputs, std::move(outputs),
-                                                    timeout_, blocks_);
-        work->enrol(backend_.id_, backend_.collectivesRun_);
+        auto work = c10::make_intrusive<Collective>(
+            type_, title_, inputs, std::move(outputs),
+            backend_.origin(operands.device().is_cuda(), backend_.getSequenceNumberForGroup(),
+                            timeout_),
+            blocks_);
         work->post(backend_.group(), call, operands, backend_.unfinished_);
         return work;
     }
@@ -181,7 +180,7 @@ Backend::WorkPtr Backend::collective(const char *name, at::TensorList placed, On
         bool usesNccl = placed[0].is_cuda() && !placed[0].is_sparse() &&
                         nccl_->serves(placed[0].device(),
                                       [&](const at::Tensor &all) { return postSetUp(all); });
-        uint64_t number = ++collectivesRun_;
+        uint64_t number = ++collectivesRun_ + barriersRun_;
         return usesNccl ? nccl_->run(name, number, placed[0].device(), onNccl) : onOurs();
     });
 }

@@ -43,7 +43,7 @@ Backend::WorkPtr Backend::broadcast(Tensors &tensors, const c10d::BroadcastOptio
             fail(c10::str("the root tensor is ", options.rootTensor, " of ", tensors.size()));
         const at::Tensor &source = tensors[options.rootTensor];
         bool isRoot = options.rootRank == getRank();
-        Call call(*this, OpType::BROADCAST, "stagewire:broadcast", source, options);
+        Call call(*this, OpType::BROADCAST, "broadcast", source, options);
         sw_collective_t broadcast = callOf(SW_BROADCAST, source, options.rootRank);
         broadcast.output = tensors.size() > 1
                                ? call.operands.writeAll(tensors, isRoot ? source : at::Tensor())
@@ -71,7 +71,7 @@ Backend::WorkPtr Backend::allGatherLists(const std::vector<Tensors> &outputs, co
                                          const c10d::AllgatherOptions &options)
 {
     requireLength("the list of output lists", outputs.size(), getSize());
-    Call call(*this, OpType::ALLGATHER_COALESCED, "stagewire:all_gather", inputs[0], options);
+    Call call(*this, OpType::ALLGATHER_COALESCED, "all_gather", inputs[0], options);
     Tensors all = flatten(outputs);
     for (const Tensors &list : outputs) {
         requireLength("each list of outputs", list.size(), inputs.size());
@@ -102,7 +102,7 @@ Backend::WorkPtr Backend::allgather(std::vector<Tensors> &outputs, Tensors &inpu
             }
             return asOne(std::move(parts));
         }
-        Call call(*this, OpType::ALLGATHER, "stagewire:all_gather", inputs[0], options);
+        Call call(*this, OpType::ALLGATHER, "all_gather", inputs[0], options);
         std::vector<sw_block_t> blocks = call.operands.writeEach(outputs[0]);
         sw_collective_t gather = callOf(SW_ALL_GATHER, inputs);
         gather.output_blocks = blocks.data();
@@ -116,8 +116,8 @@ Backend::WorkPtr Backend::_allgather_base(at::Tensor &output, at::Tensor &input,
 {
     auto onNccl = [&](auto &nccl) { return nccl._allgather_base(output, input, options); };
     return collective("all_gather", input, onNccl, [&] {
-        return Call::postEach(*this, OpType::_ALLGATHER_BASE, "stagewire:all_gather", output, input,
-                              options, callOf(SW_ALL_GATHER, {}));
+        return Call::postEach(*this, OpType::_ALLGATHER_BASE, "all_gather", output, input, options,
+                              callOf(SW_ALL_GATHER, {}));
     });
 }
 
@@ -136,8 +136,8 @@ Backend::WorkPtr Backend::allgather_into_tensor_coalesced(Tensors &outputs, Tens
         return nccl.allgather_into_tensor_coalesced(outputs, inputs, options);
     };
     return collective("all_gather", inputs, onNccl, [&] {
-        return Call::postEach(*this, OpType::_ALLGATHER_BASE, "stagewire:all_gather", outputs,
-                              inputs, options, callOf(SW_ALL_GATHER, {}));
+        return Call::postEach(*this, OpType::_ALLGATHER_BASE, "all_gather", outputs, inputs,
+                              options, callOf(SW_ALL_GATHER, {}));
     });
 }
 
@@ -149,8 +149,7 @@ Backend::WorkPtr Backend::gather(std::vector<Tensors> &outputs, Tensors &inputs,
         bool isRoot = options.rootRank == getRank();
         Tensors all = flatten(outputs);
         requireLength("the list of outputs", all.size(), isRoot ? getSize() : 0);
-        Call call(*this, OpType::GATHER, "stagewire:gather", only("the list of inputs", inputs),
-                  options);
+        Call call(*this, OpType::GATHER, "gather", only("the list of inputs", inputs), options);
         std::vector<sw_block_t> blocks = call.operands.writeEach(all);
         sw_collective_t gather = callOf(SW_GATHER, inputs, options.rootRank);
         gather.output_blocks = blocks.data();
@@ -165,7 +164,7 @@ Backend::WorkPtr Backend::gather_single(at::Tensor &output, at::Tensor &input,
 {
     auto onNccl = [&](auto &nccl) { return nccl.gather_single(output, input, options); };
     return collective("gather", input, onNccl, [&] {
-        Call call(*this, OpType::GATHER, "stagewire:gather", input, options);
+        Call call(*this, OpType::GATHER, "gather", input, options);
         sw_collective_t gather = callOf(SW_GATHER, input, options.rootRank);
         if (options.rootRank == getRank()) {
             requireBlocks("the output of gather", output, input, getSize());
@@ -185,8 +184,7 @@ Backend::WorkPtr Backend::scatter(Tensors &outputs, std::vector<Tensors> &inputs
         Tensors all = flatten(inputs);
         requireLength("the list of inputs", all.size(),
                       options.rootRank == getRank() ? getSize() : 0);
-        Call call(*this, OpType::SCATTER, "stagewire:scatter", only("the list of outputs", outputs),
-                  options);
+        Call call(*this, OpType::SCATTER, "scatter", only("the list of outputs", outputs), options);
         sw_collective_t scatter = callOf(SW_SCATTER, outputs, options.rootRank);
         scatter.output = call.operands.write(outputs);
         std::vector<sw_block_t> blocks = call.operands.readEach(all, getRank(), scatter.output);
@@ -204,7 +202,7 @@ Backend::WorkPtr Backend::alltoall_base(at::Tensor &output, at::Tensor &input,
         return nccl.alltoall_base(output, input, outputSplits, inputSplits, options);
     };
     return collective("all_to_all", input, onNccl, [&] {
-        Call call(*this, OpType::ALLTOALL_BASE, "stagewire:all_to_all", input, options);
+        Call call(*this, OpType::ALLTOALL_BASE, "all_to_all", input, options);
         sw_collective_t exchange = callOf(SW_ALL_TO_ALL, input);
         exchange.output = call.operands.write(output);
         void *data = call.operands.read(input);
@@ -232,7 +230,7 @@ Backend::WorkPtr Backend::alltoall(Tensors &outputs, Tensors &inputs,
     return collective("all_to_all", inputs, onNccl, [&] {
         requireLength("the list of inputs", inputs.size(), getSize());
         requireLength("the list of outputs", outputs.size(), getSize());
-        Call call(*this, OpType::ALLTOALL, "stagewire:all_to_all", inputs[0], options);
+        Call call(*this, OpType::ALLTOALL, "all_to_all", inputs[0], options);
         std::vector<sw_block_t> received = call.operands.writeEach(outputs);
         std::vector<sw_block_t> sent = call.operands.readEach(inputs, 0, nullptr);
         sw_collective_t exchange = callOf(SW_ALL_TO_ALL, {});

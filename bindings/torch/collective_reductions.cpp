@@ -134,7 +134,7 @@ Backend::WorkPtr Backend::allreduce(Tensors &tensors, const c10d::AllreduceOptio
     return collective("all_reduce", tensors, onNccl, [&] {
         if (tensors[0].is_sparse())
             return allReduceSparse(tensors, options);
-        Call call(*this, OpType::ALLREDUCE, "stagewire:all_reduce", tensors[0], options);
+        Call call(*this, OpType::ALLREDUCE, "all_reduce", tensors[0], options);
         sw_collective_t reduce = reductionOf(SW_ALL_REDUCE, tensors[0], options.reduceOp);
         reduce.input = reduce.output =
             tensors.size() == 1
@@ -142,11 +142,6 @@ Backend::WorkPtr Backend::allreduce(Tensors &tensors, const c10d::AllreduceOptio
                 : call.operands.writeAll(tensors, reduceLocally(tensors, options.reduceOp));
         return call.post(reduce, tensors, tensors);
     });
-}
-
-Backend::WorkPtr Backend::allreduce_sparse(Tensors &tensors, const c10d::AllreduceOptions &options)
-{
-    return allreduce(tensors, options);
 }
 
 // One all-gather of every member's entries. They are summed when it has ended.
@@ -167,7 +162,7 @@ Backend::WorkPtr Backend::allReduceSparse(Tensors &tensors, const c10d::Allreduc
     };
     at::Tensor table =
         at::from_blob(blocks, {getSize() * int64_t{sizeof *blocks}}, release, at::kByte);
-    Call call(*this, OpType::_ALLREDUCE_SPARSE, "stagewire:sparse_all_reduce", own, options);
+    Call call(*this, OpType::_ALLREDUCE_SPARSE, "sparse_all_reduce", own, options);
     call.ordersWithCuda = tensors[0].is_cuda();
     sw_collective_t gather = callOf(SW_ALL_GATHER, own);
     gather.allocated_blocks = static_cast<sw_block_t *>(call.operands.write(table));
@@ -195,9 +190,9 @@ Backend::WorkPtr Backend::allreduce_coalesced(Tensors &tensors,
         bool alike = std::ranges::all_of(
             tensors, [&](const at::Tensor &each) { return each.dtype() == tensors[0].dtype(); });
         if (!alike || reduce.count * tensors[0].element_size() >= kSmall * tensors.size())
-            return Call::postEach(*this, OpType::ALLREDUCE_COALESCED, "stagewire:all_reduce",
-                                  tensors, tensors, options, reduce);
-        Call call(*this, OpType::ALLREDUCE_COALESCED, "stagewire:all_reduce", tensors[0], options);
+            return Call::postEach(*this, OpType::ALLREDUCE_COALESCED, "all_reduce", tensors,
+                                  tensors, options, reduce);
+        Call call(*this, OpType::ALLREDUCE_COALESCED, "all_reduce", tensors[0], options);
         reduce.input = reduce.output = call.operands.update(tensors);
         return call.post(reduce, tensors, tensors);
     });
@@ -207,7 +202,7 @@ Backend::WorkPtr Backend::reduce(Tensors &tensors, const c10d::ReduceOptions &op
 {
     auto onNccl = [&](auto &nccl) { return nccl.reduce(tensors, options); };
     return collective("reduce", tensors, onNccl, [&] {
-        Call call(*this, OpType::REDUCE, "stagewire:reduce", only("the list", tensors), options);
+        Call call(*this, OpType::REDUCE, "reduce", only("the list", tensors), options);
         sw_collective_t reduce =
             reductionOf(SW_REDUCE, tensors, options.reduceOp, options.rootRank);
         reduce.input = reduce.output = options.rootRank == getRank() ? call.operands.update(tensors)
@@ -223,7 +218,7 @@ Backend::WorkPtr Backend::reduce_scatter(Tensors &outputs, std::vector<Tensors> 
     return collective("reduce_scatter", outputs, onNccl, [&] {
         const Tensors &given = only("the list of input lists", inputs);
         requireLength("the list of inputs", given.size(), getSize());
-        Call call(*this, OpType::REDUCE_SCATTER, "stagewire:reduce_scatter",
+        Call call(*this, OpType::REDUCE_SCATTER, "reduce_scatter",
                   only("the list of outputs", outputs), options);
         sw_collective_t reduce = reductionOf(SW_REDUCE_SCATTER, outputs, options.reduceOp);
         reduce.output = call.operands.write(outputs);
@@ -238,9 +233,8 @@ Backend::WorkPtr Backend::_reduce_scatter_base(at::Tensor &output, at::Tensor &i
 {
     auto onNccl = [&](auto &nccl) { return nccl._reduce_scatter_base(output, input, options); };
     return collective("reduce_scatter", input, onNccl, [&] {
-        return Call::postEach(*this, OpType::_REDUCE_SCATTER_BASE, "stagewire:reduce_scatter",
-                              output, input, options,
-                              reductionOf(SW_REDUCE_SCATTER, {}, options.reduceOp));
+        return Call::postEach(*this, OpType::_REDUCE_SCATTER_BASE, "reduce_scatter", output, input,
+                              options, reductionOf(SW_REDUCE_SCATTER, {}, options.reduceOp));
     });
 }
 
@@ -251,8 +245,8 @@ Backend::WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors &outputs, Tens
         return nccl.reduce_scatter_tensor_coalesced(outputs, inputs, options);
     };
     return collective("reduce_scatter", inputs, onNccl, [&] {
-        return Call::postEach(*this, OpType::_REDUCE_SCATTER_BASE, "stagewire:reduce_scatter",
-                              outputs, inputs, options,
+        return Call::postEach(*this, OpType::_REDUCE_SCATTER_BASE, "reduce_scatter", outputs,
+                              inputs, options,
                               reductionOf(SW_REDUCE_SCATTER, {}, options.reduceOp));
     });
 }

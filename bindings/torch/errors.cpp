@@ -84,6 +84,15 @@ std::exception_ptr makeError(const std::string &message, sw_status_t status)
     return std::make_exception_ptr(Error(message, status));
 }
 
+std::exception_ptr makeTimeout(const char *what, sw_request_t *request,
+                               std::chrono::duration<double> waited)
+{
+    char report[4096] = "";
+    check(sw_request_explain(request, report, sizeof report));
+    return makeError(c10::str(what, " timed out after ", waited.count(), " s\n", report),
+                     SW_ERR_TIMEOUT);
+}
+
 void fail(const std::string &message, sw_status_t status)
 {
     throw Error(message, status);

@@ -1,6 +1,7 @@
 // Turns the library's statuses, and Ctrl-C, into exceptions.
 #pragma once
 
+#include <chrono>
 #include <exception>
 #include <string>
 
@@ -12,6 +13,9 @@ namespace stagewire {
 // peer's failure, call these before the library is called again.
 std::exception_ptr makeError(const std::string &message, sw_status_t status = SW_ERR_INVALID);
 [[noreturn]] void fail(const std::string &message, sw_status_t status = SW_ERR_INVALID);
+// For a wait of the shim's own, such as for "a future". Following the waits takes a moment.
+std::exception_ptr makeTimeout(const char *what, sw_request_t *request,
+                               std::chrono::duration<double> waited);
 // One line on stderr. It takes no GIL, so it is safe in a destructor and at exit.
 void warn(const char *message) noexcept;
 // For a CUDA stream that waits for what will never come. Letting it go would have the program

@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "errors.hpp"
-#include "gil.hpp"
 #include "tensors.hpp"
+#include "threads.hpp"
 
 namespace stagewire {
 

@@ -1,8 +1,5 @@
 #include "finisher.hpp"
 
-#include <pthread.h>
-#include <pybind11/pybind11.h>
-
 #include <chrono>
 #include <condition_variable>
 #include <deque>
@@ -28,7 +25,7 @@ constexpr auto kRepeatPeriod = 100ms;
 constexpr auto kStopTimeout = 2s;
 // Idle threads beyond these end, once they have had no task for a while.
 constexpr int kIdleThreadsKept = 2;
-constexpr auto kLinger = 500ms;
+constexpr auto kIdleTimeout = 500ms;
 
 // A group's id for its callbacks, or none for our own tasks, which therefore sort first.
 using LineId = std::optional<uint64_t>;
@@ -132,7 +129,7 @@ private:
             // For good: a thread that ended now would run destructors while the process exits.
             while (stopped_)
                 changed_.wait(lock);
-            auto until = idle_ > kIdleThreadsKept ? idleSince + kLinger : now + 24h;
+            auto until = idle_ > kIdleThreadsKept ? idleSince + kIdleTimeout : now + 24h;
             bool surplus = until <= now;
             if (auto line = findReadyLine(now, until); line != lines_.end()) {
                 runFirstTask(line, lock);
@@ -184,36 +181,26 @@ private:
     bool stopped_ = false;
 };
 
-// Never destroyed, since its threads outlive main(). A forked child has none of them.
-Pool &pool()
-{
-    static Pool *current = [] {
-        pthread_atfork(nullptr, nullptr, [] { current = new Pool; });
-        return new Pool;
-    }();
-    return *current;
-}
-
 } // namespace
 
 void run(std::function<void()> task)
 {
-    pool().run(std::nullopt, std::move(task));
+    processWide<Pool>().run(std::nullopt, std::move(task));
 }
 
 void runCallbacks(uint64_t group, std::function<void()> task)
 {
-    pool().run(group, std::move(task));
+    processWide<Pool>().run(group, std::move(task));
 }
 
 void repeat(std::function<bool()> task)
 {
-    pool().repeat(std::move(task));
+    processWide<Pool>().repeat(std::move(task));
 }
 
 void stop()
 {
-    pool().stop();
+    processWide<Pool>().stop();
 }
 
 } // namespace stagewire::finisher

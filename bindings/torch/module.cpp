@@ -7,6 +7,7 @@
 
 #include "backend.hpp"
 #include "errors.hpp"
+#include "finisher.hpp"
 #include "pipeline_module.hpp"
 
 namespace stagewire {
@@ -66,8 +67,7 @@ void define(py::module_ &module)
         .def("set_aliases", &Backend::setAliases)
         .def("bytes_received", bytesReceived, NoGil())
         .def("counters", counters, NoGil())
-        .def("describe_path", describePath, NoGil())
-        .def_property_readonly("uses_nccl", &Backend::supportsCoalescing);
+        .def("describe_path", describePath, NoGil());
 
     module.def(
         "create",
@@ -77,8 +77,8 @@ void define(py::module_ &module)
                                    timeout);
         },
         NoGil());
-    module.def("abort_all", Backend::abortAll, NoGil());
     module.def("close_all", Backend::closeAll, NoGil());
+    module.def("stop_threads", finisher::stop, NoGil());
 }
 
 } // namespace

@@ -62,24 +62,15 @@ NcclWork::NcclWork(c10::intrusive_ptr<Work> inner, std::shared_ptr<NcclProgress>
 {
 }
 
-c10::intrusive_ptr<c10::ivalue::Future> NcclWork::getFutureResult()
-{
-    return inner_->getFutureResult();
-}
-
 void NcclWork::waitOnHost(std::chrono::milliseconds timeout)
 {
     using namespace std::chrono;
     auto start = steady_clock::now();
     while (!progress_->hasFinished()) {
         if (duration_cast<milliseconds>(steady_clock::now() - start) >= timeout) {
-            char report[4096] = "";
-            check(sw_request_explain(progress_->request(), report, sizeof report));
-            if (progress_->hasFinished())
-                return;
-            fail(c10::str("a collective timed out after ", duration<double>(timeout).count(),
-                          " s\n", report),
-                 SW_ERR_TIMEOUT);
+            auto error = makeTimeout("a collective", progress_->request(), timeout);
+            if (!progress_->hasFinished())
+                std::rethrow_exception(error);
         }
         std::this_thread::sleep_for(milliseconds(1));
         throwIfInterrupted();

@@ -52,7 +52,10 @@ public:
     std::exception_ptr exception() const override { return inner_->exception(); }
     std::vector<at::Tensor> result() override { return inner_->result(); }
     c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return inner_->getFuture(); }
-    c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override;
+    c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override
+    {
+        return inner_->getFutureResult();
+    }
     float getDuration() const override { return inner_->getDuration(); }
     uint64_t getSequencenumber() const override { return sequenceNumber_; }
 #ifdef STAGEWIRE_HAS_TORCH_2_14

@@ -34,8 +34,6 @@ public:
 
     std::function<void()> epilogue; // see Holdings::setEpilogue()
 
-    std::function<void()> epilogue; // see Holdings::setEpilogue()
-
     c10::Device device() const { return device_; }
     at::ScalarType dtype() const { return dtype_; }
 

@@ -4,7 +4,6 @@
 #include "exchange.hpp"
 #include "timeouts.hpp"
 #include "transfer.hpp"
-#include "waiting.hpp"
 
 namespace stagewire {
 namespace {
@@ -110,25 +109,17 @@ public:
     Queue(const Queue &) = delete;
     Queue &operator=(const Queue &) = delete;
 
-    void add(const Exchange &handle, uintptr_t key)
+    template <class Handle>
+    void add(const Handle &handle, uintptr_t key)
     {
-        insert(handle.request(), handle.timeout(), key);
-    }
-
-    void addWork(const c10::intrusive_ptr<c10d::Work> &work, uintptr_t key)
-    {
-        const auto *transfer = dynamic_cast<const Transfer *>(work.get());
-        if (!transfer)
-            throw py::type_error(
-                "stagewire: a wait queue takes only sends and receives that Stagewire carries");
-        insert(transfer->request(), transfer->timeout(), key);
+        check(sw_queue_add(queue_, handle.request(), reinterpret_cast<void *>(key)));
+        timeout_ = std::max(timeout_.load(), handle.timeout());
     }
 
     // The key of a handle that has ended, and whether it failed. Without a timeout, the longest of
     // the handles' groups.
     std::pair<uintptr_t, bool> waitAny(Seconds timeout)
     {
-        Waiting waiting(this);
         LateSignals signals;
         sw_request_t *request = nullptr;
         void *key = nullptr;
@@ -149,12 +140,6 @@ public:
     }
 
 private:
-    void insert(sw_request_t *request, std::chrono::milliseconds timeout, uintptr_t key)
-    {
-        check(sw_queue_add(queue_, request, reinterpret_cast<void *>(key)));
-        timeout_ = std::max(timeout_.load(), timeout);
-    }
-
     sw_queue_t *queue_ = nullptr;
     std::atomic<std::chrono::milliseconds> timeout_{};
 };
@@ -247,8 +232,8 @@ void definePipeline(py::module_ &module)
     module.def("send_microbatch", sendMicrobatch).def("receive_microbatch", receiveMicrobatch);
     py::class_<Queue>(module, "Queue")
         .def(py::init())
-        .def("add", &Queue::add)
-        .def("add_work", &Queue::addWork)
+        .def("add", &Queue::add<Exchange>)
+        .def("add", &Queue::add<Transfer>)
         .def("wait_any", &Queue::waitAny, NoGil())
         .def("fileno", &Queue::fileno);
 }

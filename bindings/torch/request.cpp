@@ -2,12 +2,12 @@
 
 #include "errors.hpp"
 #include "finisher.hpp"
-#include "gil.hpp"
-#include "waiting.hpp"
+#include "threads.hpp"
 
 namespace stagewire {
 namespace {
 
+thread_local const Request *blockedOn;
 thread_local bool lastWaitFailed;
 std::atomic<int> interruptedRequests; // suspended, and not by a timeout
 
@@ -72,7 +72,7 @@ void Request::follow()
     auto onCompletion = [](sw_request_t *, sw_status_t, void *context) {
         auto *self = static_cast<Request *>(context);
         Members kept = Members::reclaim(&self->handle_);
-        if (!Waiting::isFor(self)) // or else block() settles it, with no hand-off between threads
+        if (blockedOn != self) // or else block() settles it, with no hand-off between threads
             finisher::run([self, kept = std::move(kept)] { self->settleUnwaited(kept); });
     };
     std::ignore = keepMembers().release(); // the callback reclaims it
@@ -95,15 +95,13 @@ void Request::checkOrder()
 std::pair<sw_status_t, std::string> Request::block(std::chrono::milliseconds timeout,
                                                    std::optional<c10::Device> gpu)
 {
-    sw_status_t status;
     LateSignals signals;
     checkOrder();
-    {
-        Waiting waiting(this);
-        status = gpu ? sw_request_wait_stream(request_, currentStream(*gpu).native_handle(),
-                                              timeout.count())
-                     : sw_request_wait(request_, timeout.count());
-    }
+    void *stream = gpu ? currentStream(*gpu).native_handle() : nullptr;
+    const Request *outer = std::exchange(blockedOn, this); // signal handlers can nest waits
+    sw_status_t status = gpu ? sw_request_wait_stream(request_, stream, timeout.count())
+                             : sw_request_wait(request_, timeout.count());
+    blockedOn = outer;
     if (status == SW_OK)
         status = signals.poll();
     std::string cause = status == SW_OK ? "" : sw_last_error();

@@ -3,7 +3,6 @@
 
 #include "errors.hpp"
 #include "finisher.hpp"
-#include "tensors.hpp"
 
 namespace stagewire {
 
@@ -64,8 +63,7 @@ void RequestWork::watchFuture()
 
 void RequestWork::expireFuture()
 {
-    char report[4096] = "";
-    sw_request_explain(request(), report, sizeof report);
+    std::exception_ptr error = makeTimeout("a future", request(), timeout());
     giveUp(true);
     onGivenUp();
     std::vector<at::Tensor> released;
@@ -77,10 +75,7 @@ void RequestWork::expireFuture()
     state.unlock();
     if (handleGone_) // first, since the retry may follow the error at once
         onDropped();
-    future->setErrorIfNeeded(
-        makeError(c10::str("a future timed out after ",
-                           std::chrono::duration<double>(timeout()).count(), " s\n", report),
-                  SW_ERR_TIMEOUT));
+    future->setErrorIfNeeded(error);
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> RequestWork::getFuture()
@@ -99,7 +94,9 @@ c10::intrusive_ptr<c10::ivalue::Future> RequestWork::getFuture()
     {
         std::lock_guard state(state_);
         if ((first = !future_)) {
-            future_ = makeFuture(device_);
+            future_ = c10::make_intrusive<c10::ivalue::Future>(
+                c10::ListType::ofTensors(),
+                device_.is_cuda() ? std::vector{device_} : std::vector<c10::Device>());
             promised_.swap(promised);
         }
     }

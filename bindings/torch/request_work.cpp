@@ -7,8 +7,8 @@
 namespace stagewire {
 
 RequestWork::RequestWork(c10d::OpType type, const char *title, at::TensorList shown,
-                         Timeout timeout)
-    : Work(type, title, shown, timeout), Request(static_cast<Work &>(*this))
+                         const Origin &origin)
+    : Work(type, title, shown, origin), Request(static_cast<Work &>(*this))
 {
     sends_ = type == c10d::OpType::SEND;
 }
@@ -17,10 +17,7 @@ RequestWork::RequestWork(c10d::OpType type, const char *title, at::TensorList sh
 
 void RequestWork::onSettled()
 {
-    if (sw_request_status(request()) == SW_ERR_CANCELLED)
-        announceWithdrawal();
-    else
-        announceEnd();
+    announceEnd(sw_request_status(request()) == SW_ERR_CANCELLED);
 }
 
 RequestWork::~RequestWork()

@@ -8,7 +8,7 @@ namespace stagewire {
 
 class RequestWork : public Work, public Request {
 public:
-    RequestWork(c10d::OpType type, const char *title, at::TensorList shown, Timeout timeout);
+    RequestWork(c10d::OpType type, const char *title, at::TensorList shown, const Origin &origin);
     ~RequestWork() override;
     void release_resources() override;
 

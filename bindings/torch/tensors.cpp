@@ -183,11 +183,6 @@ std::string tensorText(const sw_tensor_t &tensor)
                     at::IntArrayRef(tensor.shape, tensor.ndim));
 }
 
-int ordinalOf(const at::Tensor &tensor)
-{
-    return tensor.is_cuda() ? static_cast<unsigned char>(tensor.device().index()) : 0;
-}
-
 sw_tensor_t describeShape(const at::Tensor &tensor)
 {
     return {nullptr,
@@ -195,7 +190,7 @@ sw_tensor_t describeShape(const at::Tensor &tensor)
             static_cast<int>(tensor.dim()),
             dtypeOf(tensor.scalar_type()),
             tensor.is_cuda() ? SW_MEMORY_CUDA : SW_MEMORY_CPU,
-            0,
+            tensor.is_cuda() ? static_cast<unsigned char>(tensor.device().index()) : 0,
             nullptr};
 }
 
@@ -204,10 +199,8 @@ sw_tensor_t describe(const at::Tensor &tensor, bool writable)
     sw_tensor_t described = describeShape(tensor);
     described.data =
         writable ? tensor.mutable_data_ptr() : const_cast<void *>(tensor.const_data_ptr());
-    if (tensor.is_cuda()) {
-        described.device = ordinalOf(tensor);
+    if (tensor.is_cuda())
         described.stream = currentStream(tensor.device()).native_handle();
-    }
     return described;
 }
 
@@ -285,13 +278,12 @@ std::optional<GpuEvent> unpack(const at::Tensor &packed, const at::Tensor &targe
             to = to.narrow(dim, 0, 1);
         }
     }
-    if (from.numel() != packed.numel() && !asBits(from.expand_as(packed)).equal(asBits(packed)))
-        fail(c10::str("the receiving tensor is expanded (shape ", target.sizes(), ", strides ",
-                      target.strides(), "), and cannot hold the different values that were sent"),
-             SW_ERR_MISMATCH);
-    if (mayOverlapItself(to) && !canHold(to, from))
-        fail(c10::str("the receiving tensor overlaps itself (shape ", target.sizes(), ", strides ",
-                      target.strides(), "), and cannot hold the different values that were sent"),
+    bool expanded = from.numel() != packed.numel();
+    if ((expanded && !asBits(from.expand_as(packed)).equal(asBits(packed))) ||
+        (mayOverlapItself(to) && !canHold(to, from)))
+        fail(c10::str("the receiving tensor ", expanded ? "is expanded" : "overlaps itself",
+                      " (shape ", target.sizes(), ", strides ", target.strides(),
+                      "), and cannot hold the different values that were sent"),
              SW_ERR_MISMATCH);
     copyValues(to, from);
     if (!target.is_cuda())
@@ -302,13 +294,6 @@ std::optional<GpuEvent> unpack(const at::Tensor &packed, const at::Tensor &targe
     if (isCapturing(currentStream(target.device()))) // its event could never be queried
         return std::nullopt;
     return GpuEvent(target.device());
-}
-
-c10::intrusive_ptr<c10::ivalue::Future> makeFuture(c10::Device device)
-{
-    return c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(),
-                                                    device.is_cuda() ? std::vector{device}
-                                                                     : std::vector<c10::Device>());
 }
 
 } // namespace stagewire

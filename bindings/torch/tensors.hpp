@@ -15,7 +15,7 @@ const char *whyUnsupported(const at::Tensor &tensor);
 // Whether its memory is its values in logical order.
 bool isDense(const at::Tensor &tensor);
 
-// Only the dtype, the kind of memory and the shape, which it borrows.
+// All but its data and stream. The result borrows its shape.
 sw_tensor_t describeShape(const at::Tensor &tensor);
 // For a dense tensor. The result borrows its shape and data, and names the current stream.
 sw_tensor_t describe(const at::Tensor &tensor, bool writable);
@@ -48,14 +48,9 @@ void useOnCurrentStream(const at::Tensor &tensor);
 
 // Nothing for a CPU tensor.
 std::optional<c10::Stream> currentStreamOf(const at::Tensor &tensor);
-// Of its GPU, or 0.
-int ordinalOf(const at::Tensor &tensor);
 sw_dtype_t dtypeOf(at::ScalarType type);
 at::ScalarType scalarTypeOf(sw_dtype_t dtype);
 // Such as "CUDA float32[4, 8]".
 std::string tensorText(const sw_tensor_t &tensor);
-
-// What a Work's future holds: a list of tensors on that device.
-c10::intrusive_ptr<c10::ivalue::Future> makeFuture(c10::Device device);
 
 } // namespace stagewire

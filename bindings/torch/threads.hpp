@@ -1,13 +1,36 @@
-// Start every thread of the shim's here. With std::thread, a child that is forked at that moment
-// can get a corrupt heap; see backend/base/thread.h.
+// What the shim's threads share.
 #pragma once
 
+#include <pthread.h>
+#include <pybind11/pybind11.h>
+
 #include <functional>
-#include <memory>
+#include <optional>
 
 #include "errors.hpp"
 
 namespace stagewire {
+
+// Releases the GIL for its scope, if this thread has it.
+struct WithoutGil : std::optional<pybind11::gil_scoped_release> {
+    WithoutGil()
+    {
+        if (Py_IsInitialized() && PyGILState_Check())
+            emplace();
+    }
+};
+
+// Never destroyed, since threads use it during exit. A forked child has none of those threads, so
+// it gets a new one.
+template <class State>
+State &processWide()
+{
+    static State *current = [] {
+        pthread_atfork(nullptr, nullptr, [] { current = new State; });
+        return new State;
+    }();
+    return *current;
+}
 
 // On a thread of ours, an exception that escaped would end the process.
 inline void runAndWarn(const std::function<void()> &task)
@@ -19,7 +42,9 @@ inline void runAndWarn(const std::function<void()> &task)
     }
 }
 
-// The thread is detached, and `name` is static. On false, sw_last_error() says why.
+// Start every thread here. With std::thread, a child that is forked at that moment can get a
+// corrupt heap; see backend/base/thread.h. The thread is detached, and `name` is static. On false,
+// sw_last_error() says why.
 [[nodiscard]] inline bool startThread(const char *name, std::function<void()> task)
 {
     using Task = std::function<void()>;

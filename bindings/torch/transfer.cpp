@@ -21,9 +21,9 @@ bool askPython(const char *question)
 
 // ---- Posting ----
 
-Transfer::Transfer(c10d::OpType type, const char *title, const at::Tensor &tensor, Timeout timeout)
-    : RequestWork(type, title, tensor.defined() ? at::TensorList(tensor) : at::TensorList(),
-                  timeout)
+Transfer::Transfer(c10d::OpType type, const char *title, const at::Tensor &tensor,
+                   const Origin &origin)
+    : RequestWork(type, title, tensor.defined() ? at::TensorList(tensor) : at::TensorList(), origin)
 {
     if (type == c10d::OpType::BARRIER)
         return;
@@ -33,10 +33,10 @@ Transfer::Transfer(c10d::OpType type, const char *title, const at::Tensor &tenso
     result_.emplace(tensor.getIntrusivePtr());
 }
 
-Transfer::Draft Transfer::send(const at::Tensor &tensor, int destination, int tag, Timeout timeout)
+Transfer::Draft Transfer::send(const at::Tensor &tensor, int destination, int tag,
+                               const Origin &origin)
 {
-    auto self =
-        c10::make_intrusive<Transfer>(c10d::OpType::SEND, "stagewire:send", tensor, timeout);
+    auto self = c10::make_intrusive<Transfer>(c10d::OpType::SEND, "send", tensor, origin);
     bool direct = isDense(tensor);
     direct ? checkStorage(tensor) : check(checkUse(tensor, SW_USE_READ));
     at::Tensor dense = direct ? tensor : pack(tensor);
@@ -45,15 +45,16 @@ Transfer::Draft Transfer::send(const at::Tensor &tensor, int destination, int ta
     return {std::move(self), operation, std::move(dense)};
 }
 
-Transfer::Draft Transfer::receive(const at::Tensor &tensor, int source, int tag, Timeout timeout,
-                                  bool postedLater)
+Transfer::Draft Transfer::receive(const at::Tensor &tensor, int source, int tag,
+                                  const Origin &origin, bool postedLater)
 {
-    auto self = c10::make_intrusive<Transfer>(source == SW_ANY_SOURCE ? c10d::OpType::RECVANYSOURCE
-                                                                      : c10d::OpType::RECV,
-                                              "stagewire:recv", tensor, timeout);
+    auto self = source == SW_ANY_SOURCE
+                    ? c10::make_intrusive<Transfer>(c10d::OpType::RECVANYSOURCE, "recvAnySource",
+                                                    tensor, origin)
+                    : c10::make_intrusive<Transfer>(c10d::OpType::RECV, "recv", tensor, origin);
     // Nothing reads the number that two of these receives share. Any other program's are refused.
     if (tensor.numel() == 1 && StorageHold::covers(tensor) && askPython("is_schedule_greeting"))
-        return receive(at::empty_like(tensor), source, tag, timeout, postedLater);
+        return receive(at::empty_like(tensor), source, tag, origin, postedLater);
     bool direct = isDense(tensor);
     direct ? checkStorage(tensor) : check(checkUse(tensor, SW_USE_WRITE));
     size_t index = self->holdings_.addOutput(tensor, direct ? SW_USE_RECEIVE : SW_USE_WRITE,
@@ -93,15 +94,17 @@ void Transfer::post(sw_group_t *group, const std::vector<Draft> &batch)
     }
 }
 
-c10::intrusive_ptr<Transfer> Transfer::barrier(sw_group_t *group, Timeout timeout, bool blocks)
+c10::intrusive_ptr<Transfer> Transfer::barrier(sw_group_t *group, const Origin &origin, bool blocks)
 {
     if (sw_group_has_suspended_collective(group))
         refuseRetryBehindTraceback();
-    auto self = c10::make_intrusive<Transfer>(c10d::OpType::BARRIER, "stagewire:barrier",
-                                              at::Tensor(), timeout);
+    auto self =
+        c10::make_intrusive<Transfer>(c10d::OpType::BARRIER, "barrier", at::Tensor(), origin);
     self->blocks_ = blocks;
     sw_request_t *request = nullptr;
     check(sw_ibarrier(group, &request));
+    // A retry has the number of the barrier that was withdrawn, so the members' stay alike.
+    self->sequenceNumber_ += sw_request_barrier_number(request);
     self->adopt(request);
     return self;
 }

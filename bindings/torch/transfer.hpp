@@ -14,17 +14,18 @@ public:
         at::Tensor dense; // owns the operation's shape
     };
 
-    // `timeout` serves the waits that give none of their own. A receive that is `postedLater`
-    // reserves its memory, so that nothing is packed from it meanwhile. A barrier that `blocks` has
-    // a handle that the program never sees.
-    static Draft send(const at::Tensor &tensor, int destination, int tag, Timeout timeout);
-    static Draft receive(const at::Tensor &tensor, int source, int tag, Timeout timeout,
+    // A receive that is `postedLater` reserves its memory, so that nothing is packed from it
+    // meanwhile. A barrier that `blocks` has a handle that the program never sees, and any barrier
+    // adds its place among the group's barriers to the origin's number.
+    static Draft send(const at::Tensor &tensor, int destination, int tag, const Origin &origin);
+    static Draft receive(const at::Tensor &tensor, int source, int tag, const Origin &origin,
                          bool postedLater);
     static void post(sw_group_t *group, const Draft &draft);
     static void post(sw_group_t *group, const std::vector<Draft> &batch);
-    static c10::intrusive_ptr<Transfer> barrier(sw_group_t *group, Timeout timeout, bool blocks);
+    static c10::intrusive_ptr<Transfer> barrier(sw_group_t *group, const Origin &origin,
+                                                bool blocks);
 
-    Transfer(c10d::OpType type, const char *title, const at::Tensor &tensor, Timeout timeout);
+    Transfer(c10d::OpType type, const char *title, const at::Tensor &tensor, const Origin &origin);
 
     // As Request's, but one that is withdrawn needs no wait afterwards.
     bool cancelAndConsume();

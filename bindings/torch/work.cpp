@@ -7,19 +7,15 @@
 namespace stagewire {
 namespace {
 
-thread_local const std::string *currentAlias;
-
-c10::ivalue::Future *newCompletedFuture(bool succeeded)
-{
-    auto future = makeResultFuture();
-    future->markCompleted(resultValue(succeeded));
-    return future.release(); // used at exit
-}
-
+// Shared by all Works, and never freed, since they are used at exit.
 c10::ivalue::Future *completedFuture(bool succeeded)
 {
-    static auto *const success = newCompletedFuture(true), *const failure =
-                                                               newCompletedFuture(false);
+    auto make = [](bool value) {
+        auto future = makeResultFuture();
+        future->markCompleted(resultValue(value));
+        return future.release();
+    };
+    static auto *const success = make(true), *const failure = make(false);
     return succeeded ? success : failure;
 }
 
@@ -36,60 +32,27 @@ c10::IValue resultValue(bool succeeded)
                                           : c10d::WorkResult::COMM_ERROR);
 }
 
-// ---- The profiler ----
-
-Work::Alias::Alias(const std::string &backend)
-{
-    currentAlias = &backend;
-}
-
-Work::Alias::~Alias()
-{
-    currentAlias = nullptr;
-}
-
-struct Work::Event {
-    std::string title; // "backend:operation", in Gloo's words
-    std::optional<std::vector<at::Tensor>> inputs;
-
-    Event(c10d::OpType type, const char *ownTitle, at::TensorList shown)
-    {
-        if (!ownTitle || !at::hasCallbacks())
-            return;
-        title = type == c10d::OpType::RECVANYSOURCE ? "stagewire:recvAnySource" : ownTitle;
-        if (currentAlias)
-            title.replace(0, title.find(':'), *currentAlias);
-        if (!shown.empty())
-            inputs = shown.vec();
-    }
-};
-
-Work::Work(c10d::OpType type, const char *title, at::TensorList shown, Timeout timeout)
-    : Work(type, Event(type, title, shown), timeout)
-{
-}
-
-Work::Work(c10d::OpType type, const Event &event, Timeout timeout)
-    : c10d::Work(-1, type, event.title.empty() ? nullptr : event.title.c_str(), event.inputs),
-      timeout_(timeout), profiled_(recordFunctionEndCallback_)
+// The profiler's event is "backend:operation", in Gloo's words.
+Work::Work(c10d::OpType type, const char *title, at::TensorList shown, const Origin &origin)
+    : c10d::Work(-1, type,
+                 title && at::hasCallbacks() ? (origin.backend + ':' + title).c_str() : nullptr,
+                 at::hasCallbacks() && !shown.empty() ? std::optional(shown.vec()) : std::nullopt),
+      sequenceNumber_(origin.sequenceNumber), timeout_(origin.timeout), group_(origin.group),
+      profiled_(recordFunctionEndCallback_)
 {
 }
 
 // ---- Ending ----
 
-void Work::publish(bool succeeded)
+void Work::announceEnd(bool withdrawn)
 {
+    bool succeeded = !exception();
     auto *awaited = recorded_.exchange(completedFuture(succeeded));
     if (awaited && !awaited->completed())
         awaited->markCompleted(resultValue(succeeded));
     if (profiled_)
         finish();
-}
-
-void Work::announceEnd(const std::exception_ptr &error)
-{
-    publish(!error);
-    if (error)
+    if (!succeeded && !withdrawn)
         abort_hooks::start(group_);
 }
 

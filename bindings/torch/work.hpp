@@ -14,25 +14,16 @@ class Work : public c10d::Work {
 public:
     using Timeout = std::chrono::milliseconds;
 
-    // The profiler is told of the `title` and the tensors `shown`, unless there is no title. They
-    // are not kept. `timeout` serves the waits that give none.
-    Work(c10d::OpType type, const char *title, at::TensorList shown, Timeout timeout);
-
-    // While one lives, the Works that this thread makes go by that backend's name in the profiler.
-    class Alias {
-    public:
-        explicit Alias(const std::string &backend);
-        ~Alias();
-        Alias(const Alias &) = delete;
-        Alias &operator=(const Alias &) = delete;
+    struct Origin {
+        const std::string &backend; // the name that the program asked for
+        uint32_t group;             // whose abort hooks a failure starts
+        uint64_t sequenceNumber;
+        Timeout timeout; // for the waits that give none
     };
 
-    // Gives it its number, and the id of the group whose abort hooks its failure starts.
-    void enrol(uint32_t group, uint64_t sequenceNumber)
-    {
-        group_.store(group, std::memory_order_relaxed);
-        sequenceNumber_ = sequenceNumber;
-    }
+    // The profiler is told of the `title` and the tensors `shown`, unless there is no title. They
+    // are not kept.
+    Work(c10d::OpType type, const char *title, at::TensorList shown, const Origin &origin);
 
     uint32_t group() const { return group_; }
     Timeout timeout() const { return timeout_; }
@@ -50,27 +41,21 @@ protected:
     // not: as on Gloo, a receive may read as pending until its caller has asked.
     bool isObserved() const { return profiled_; }
 
-    // Call one of these once, with no lock held, when the operation has ended.
-    void announceEnd() { announceEnd(exception()); }
-    void announceEnd(const std::exception_ptr &error);
-    // The caller took it back, which is no failure of the group's.
-    void announceWithdrawal() { publish(false); }
-
+    // Call once, with no lock held, when the operation has ended. A withdrawal is no failure of
+    // the group's.
+    void announceEnd(bool withdrawn);
     // Call with no lock held when a wait of `waited` has run out. Programs poll with short ones.
     void announceTimeout(Timeout waited) const;
 
-private:
-    struct Event; // what the profiler is told
-    Work(c10d::OpType type, const Event &event, Timeout timeout);
+    uint64_t sequenceNumber_;
 
-    void publish(bool succeeded);
+private:
     c10::intrusive_ptr<c10::ivalue::Future> futureForRecorder();
 
     const Timeout timeout_;
-    uint64_t sequenceNumber_ = 0;
     // Packed into one word. A Transfer of 505 to 520 bytes trades its memory with Flight Recorder's
     // ring, and the cache misses add a twentieth to a small message's latency.
-    std::atomic<uint32_t> group_ = 0;
+    const uint32_t group_;
     const bool profiled_;
     mutable std::atomic<bool> recorderIsAsking_ = false;
 

@@ -127,18 +127,18 @@ class WaitQueue:
 
     @not_compiled
     def add(self, handle: Handle | dist.Work) -> None:
-        if not isinstance(handle, Handle | dist.Work):
-            raise TypeError(f"stagewire: a wait queue takes handles, not {type(handle).__name__}")
+        if not isinstance(handle, (Handle, _shim.load().Work)):
+            raise TypeError(
+                "stagewire: a wait queue takes handles, and only sends and receives that Stagewire "
+                f"carries, not {type(handle).__name__}"
+            )
         self._insert(next(self._keys), handle)
 
     def _insert(self, key: int, handle: Handle | dist.Work) -> None:
         self._handles[key] = handle  # first, since another thread may be waiting
+        cancelled.pop(id(handle), None)
         try:
-            if isinstance(handle, Handle):
-                self._queue.add(handle._exchange, key)
-                cancelled.pop(id(handle), None)
-            else:
-                self._queue.add_work(handle, key)
+            self._queue.add(_request_of(handle), key)
         except Exception:
             del self._handles[key]
             raise

@@ -68,6 +68,7 @@ def _has_crashed() -> bool:
 def _close_groups() -> None:
     if shim := sys.modules.get(SHIM_MODULE):
         shim.close_all(not _has_crashed())
+        shim.stop_threads()
 
 
 def _abort_before_threads_are_joined() -> None:
@@ -80,7 +81,7 @@ def _abort_before_threads_are_joined() -> None:
     # A child of multiprocessing gets here from the function that turns its exception into a status.
     joiner = sys._getframe(1).f_back
     if _has_crashed() or (joiner and joiner.f_locals.get("exitcode")):
-        sys.modules[SHIM_MODULE].abort_all()
+        sys.modules[SHIM_MODULE].close_all(False)
 
 
 @functools.cache
