@@ -168,6 +168,18 @@ TEST(Collectives, BadArgumentsAreRefusedAndUseUpNoTurn)
     });
 }
 
+TEST(Collectives, NothingIsReadBeyondTheStructOfAnEarlierHeader)
+{
+    Job{}.run([](Rank &me) {
+        Values values(4, 1);
+        sw_collective_t call = sumOf(values);
+        call.struct_size = offsetof(sw_collective_t, allocated_blocks);
+        call.queue = 77; // padding, to that header
+        EXPECT_OK(run(me, call));
+        EXPECT_EQ(values, Values(4, 2));
+    });
+}
+
 // ---- Failures ----
 
 class CollectiveLinks : public testing::TestWithParam<Link> {};

@@ -194,6 +194,9 @@ def test_a_shim_for_another_torch_is_not_used_and_the_error_has_the_cures(
 
 
 def test_what_a_build_lacks_is_named(package, tmp_path, monkeypatch):
+    monkeypatch.setenv("STAGEWIRE_CACHE_DIR", "off")
+    with pytest.raises(BuildError, match="STAGEWIRE_CACHE_DIR is 'off', but must be a directory"):
+        _shim.build()
     monkeypatch.setenv("STAGEWIRE_CACHE_DIR", "/proc/no-such-place")
     with pytest.raises(
         BuildError, match=r"cannot write to /proc/no-such-place.*STAGEWIRE_CACHE_DIR"

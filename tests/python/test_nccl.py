@@ -209,7 +209,7 @@ def test_where_nccl_may_be_used_a_batch_is_posted_whole_when_it_ends(driver):
     def _(me):
         ctypes.CDLL(driver)
         me.init()
-        assert _groups.find(None).backend.uses_nccl
+        assert _groups.find(None).backend.supports_coalescing
 
         with dist._coalescing_manager(device=me.device, async_ops=True) as batch:
             dist.isend(me.values(SMALL, me.rank), me.peer)
