@@ -1,6 +1,5 @@
 """The lists in the library's public header, which is installed with the package."""
 
-import functools
 import re
 from dataclasses import make_dataclass
 from pathlib import Path
@@ -14,19 +13,12 @@ def _entries(macro: str, pattern: str) -> list[Any]:
     return re.findall(rf"\bX\({pattern}", definition)
 
 
-@functools.cache
 def _names_by_value(macro: str) -> dict[int, str]:
     return {int(value): name for value, name in _entries(macro, r'\w+, (\d+), "([^"]+)"')}
 
 
-def dtype_names() -> dict[int, str]:
-    return _names_by_value("SW_DTYPE_LIST")
-
-
-def status_names() -> dict[int, str]:
-    return _names_by_value("SW_STATUS_LIST")
-
-
+DTYPE_NAMES = _names_by_value("SW_DTYPE_LIST")
+STATUS_NAMES = _names_by_value("SW_STATUS_LIST")
 COUNTER_NAMES: list[str] = _entries("SW_COUNTER_LIST", r"(\w+)")
 
 # A frozen dataclass with an int for each counter, for others to extend.

@@ -86,7 +86,7 @@ def analyse(run: Run, messages: Messages) -> Analysis:
         for cause in CAUSES
         if members
     }
-    holdups, verdict = _judge(members, set(timelines))
+    holdups, verdict = _find_holdups(members, set(timelines))
     return Analysis(run, messages, chosen, timelines, shares, bubble, holdups, verdict)
 
 
@@ -147,7 +147,7 @@ def _shares(timeline: Timeline, records: Array, counted: Array, chosen: Window) 
     )
 
 
-def _judge(members: dict[int, Shares], traced: set[int]) -> tuple[list[int], str]:
+def _find_holdups(members: dict[int, Shares], traced: set[int]) -> tuple[list[int], str]:
     busy = {rank: share.busy for rank, share in members.items()}
     untraced = {share.awaited for share in members.values()} - traced
     caveat = ""
@@ -158,12 +158,14 @@ def _judge(members: dict[int, Shares], traced: set[int]) -> tuple[list[int], str
 
     busiest = max(busy, key=busy.__getitem__)
     usual = median(share for rank, share in busy.items() if rank != busiest)
-    bar = max(_HOLDUP_RATIO * usual, usual + _HOLDUP_MARGIN)
-    if busy[busiest] <= bar:
+    threshold = max(_HOLDUP_RATIO * usual, usual + _HOLDUP_MARGIN)
+    if busy[busiest] <= threshold:
         spread = " to ".join(dict.fromkeys(f"{pick(busy.values()):.0%}" for pick in (min, max)))
         return [], f"No rank holds the pipeline up: each is busy {spread} of the time.{caveat}"
     holdups = [
-        rank for rank, share in busy.items() if share > max(bar, busy[busiest] - _HOLDUP_MARGIN)
+        rank
+        for rank, share in busy.items()
+        if share > max(threshold, busy[busiest] - _HOLDUP_MARGIN)
     ]
     verb = "holds the pipeline up: it is" if len(holdups) == 1 else "hold the pipeline up: they are"
     usual = median(share for rank, share in busy.items() if rank not in holdups)

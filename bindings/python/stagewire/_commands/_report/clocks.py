@@ -66,35 +66,35 @@ def align(run: Run, messages: Messages) -> list[str]:
     return [line]
 
 
-def _meetings(run: Run) -> tuple[Array, Array]:
-    """Rows of each barrier and each making of a group, beside the rows of its first member."""
+def _synchronisations(run: Run) -> tuple[Array, Array]:
+    """The rows of all barriers and group creations, and for each the first member's row."""
     records = run.records
-    meeting = np.isin(records["kind"], (Kind.GROUP, Kind.BARRIER)) & (records["status"] == 0)
-    rows = np.flatnonzero(meeting)
+    synchronises = np.isin(records["kind"], (Kind.GROUP, Kind.BARRIER)) & (records["status"] == 0)
+    rows = np.flatnonzero(synchronises)
     keys = np.stack([records[field][rows] for field in ("group", "kind", "number")], axis=1)
     _, firsts, which = np.unique(keys, axis=0, return_index=True, return_inverse=True)
     return rows, rows[firsts][which.ravel()]
 
 
 def _orderings(run: Run, messages: Messages, clock_of_file: Array) -> Orderings:
-    member, first = _meetings(run)
+    member, first = _synchronisations(run)
     causes, effects = np.r_[messages.send, member, first], np.r_[messages.receive, first, member]
     one, other = clock_of_file[run.file_of(causes)], clock_of_file[run.file_of(effects)]
-    crossing = np.flatnonzero(one != other)
-    crossing = crossing[np.lexsort((other[crossing], one[crossing]))]
-    changes = np.flatnonzero(np.diff(one[crossing]) | np.diff(other[crossing])) + 1
+    remote = np.flatnonzero(one != other)
+    remote = remote[np.lexsort((other[remote], one[remote]))]
+    changes = np.flatnonzero(np.diff(one[remote]) | np.diff(other[remote])) + 1
     return {
         (int(one[part[0]]), int(other[part[0]])): (
             run.records["start"][causes[part]],
             run.records["end"][effects[part]],
         )
-        for part in np.split(crossing, changes)
+        for part in np.split(remote, changes)
         if len(part)
     }
 
 
 def _place(count: int, orderings: Orderings) -> list[Correction]:
-    """Fits one clock after another, each time the one with most evidence to those before it."""
+    """Fits the clocks in turn. Next is the one that shares most events with those fitted."""
     neighbours: dict[int, dict[int, int]] = defaultdict(lambda: defaultdict(int))
     for (one, other), (causes, _) in orderings.items():
         neighbours[one][other] += len(causes)
@@ -104,18 +104,18 @@ def _place(count: int, orderings: Orderings) -> list[Correction]:
     while evidence:
         clock = max(evidence, key=evidence.__getitem__)
         del evidence[clock]
-        floors, ceilings = [], []
+        lower, upper = [], []
         for other, weight in neighbours[clock].items():
             if other in evidence:
                 evidence[other] += weight
                 continue
             if (other, clock) in orderings:
                 theirs, ours = orderings[other, clock]
-                floors.append((ours, placed[other](theirs) - ours))
+                lower.append((ours, placed[other](theirs) - ours))
             if (clock, other) in orderings:
                 ours, theirs = orderings[clock, other]
-                ceilings.append((ours, placed[other](theirs) - ours))
-        placed[clock] = _fit(_joined(floors), _joined(ceilings))
+                upper.append((ours, placed[other](theirs) - ours))
+        placed[clock] = _fit(_joined(lower), _joined(upper))
     return [placed[clock] for clock in range(count)]
 
 
@@ -123,19 +123,19 @@ def _joined(parts: list[tuple[Array, Array]]) -> Array:
     return np.hstack([np.empty((2, 0)), *parts])
 
 
-def _fit(floors: Array, ceilings: Array) -> Correction:
-    """A line above the floors and below the ceilings, which are each rows of times and offsets."""
+def _fit(lower: Array, upper: Array) -> Correction:
+    """A line between the lower and upper bounds, each a row of times and a row of offsets."""
 
-    def room(drift: float) -> tuple[float, float]:
-        lowest = np.max(floors[1] - drift * floors[0], initial=-np.inf)
-        highest = np.min(ceilings[1] - drift * ceilings[0], initial=np.inf)
+    def offset_range(drift: float) -> tuple[float, float]:
+        lowest = np.max(lower[1] - drift * lower[0], initial=-np.inf)
+        highest = np.min(upper[1] - drift * upper[0], initial=np.inf)
         return float(lowest), float(highest)
 
     def width(drift: float) -> float:
-        lowest, highest = room(drift)
+        lowest, highest = offset_range(drift)
         return highest - lowest
 
-    lowest, highest = room(0)
+    lowest, highest = offset_range(0)
     if lowest <= 0 <= highest:
         return Correction()
     if np.isinf(highest - lowest):
@@ -149,7 +149,7 @@ def _fit(floors: Array, ceilings: Array) -> Correction:
             left += third
         else:
             right -= third
-    return Correction(sum(room(left)) / 2, left)
+    return Correction(sum(offset_range(left)) / 2, left)
 
 
 def _close_loops(corrections: list[Correction], orderings: Orderings) -> None:

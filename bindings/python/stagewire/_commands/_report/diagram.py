@@ -12,12 +12,11 @@ from stagewire._commands._report.analysis import Analysis
 from stagewire._commands._report.files import Array
 from stagewire._commands._report.spans import Spans
 from stagewire._commands._words import duration_text, size_text
-from stagewire._header import dtype_names
+from stagewire._header import DTYPE_NAMES
 
 BINS = 300
 _WIDTH, _LEFT, _RIGHT, _AXIS = 1120, 80, 24, 26
 _PLOT = _WIDTH - _LEFT - _RIGHT
-_FEW_MESSAGES = 12  # for each rank; further steps are drawn until there are this many
 _MOST_MESSAGES = 1500
 _MOST_MESSAGES_A_RANK = 150
 _THINNEST, _NEAR, _BOW = 0.6, 3, 7  # pixels
@@ -35,15 +34,13 @@ class Detail:
 
 @dataclass(frozen=True)
 class _Scale:
+    """Maps times to x coordinates."""
+
     start: int
     end: int
 
-    def __call__(self, times: Array) -> Array:
-        pixels: Array = _LEFT + (times - self.start) / max(1, self.end - self.start) * _PLOT
-        return pixels
-
     def at(self, time: float) -> float:
-        return float(self(np.array(time)))
+        return _LEFT + (time - self.start) / max(1, self.end - self.start) * _PLOT
 
     @property
     def pixel(self) -> float:
@@ -74,14 +71,8 @@ def choose_detail(analysis: Analysis, ranks: list[int]) -> Detail:
         lengths = np.diff(window.steps)
         settled = lengths[: max(1, len(lengths) - 1)]  # ranks may leave during the last step
         typical = int(np.argsort(settled)[(len(settled) - 1) // 2])
-        sent_before = np.searchsorted(sent, window.steps)
-        each = max(1, sent_before[typical + 1] - sent_before[typical])
-        steps = min(len(lengths), max(1, _FEW_MESSAGES * len(ranks) // each))
-        first = min(typical, len(lengths) - steps)
-        start, end = int(window.steps[first]), int(window.steps[first + steps])
+        start, end = int(window.steps[typical]), int(window.steps[typical + 1])
         description = "the step of median length"
-        if steps > 1:
-            description = f"{steps} steps, among them the one of median length"
     low, high = np.searchsorted(sent, [start, end])
     most = min(_MOST_MESSAGES, _MOST_MESSAGES_A_RANK * len(ranks))
     if high - low > most:
@@ -91,22 +82,18 @@ def choose_detail(analysis: Analysis, ranks: list[int]) -> Detail:
     return Detail(start, end, description, shown[low:high])
 
 
-def _canvas(parent: Element, height: float, label: str) -> Element:
+def _chart(parent: Element, scale: _Scale, height: float, label: str) -> Element:
+    """An empty picture with a time axis."""
     box = f"0 0 {_WIDTH} {height + _AXIS:.0f}"
-    return add(parent, "svg", viewBox=box, role="img", aria_label=label)
-
-
-def _axis(svg: Element, scale: _Scale, height: float) -> None:
+    svg = add(parent, "svg", viewBox=box, role="img", aria_label=label)
     length = max(10, scale.end - scale.start)
     power = 10 ** floor(log10(length / 10))
     tick = next(power * factor for factor in (1, 2, 5, 10) if length <= 10 * power * factor)
-    unit, size = next(
-        pair for pair in (("s", 10**9), ("ms", 10**6), ("µs", 10**3), ("ns", 1)) if length > pair[1]
-    )
     for time in range(0, scale.end - scale.start + 1, tick):
         x = scale.at(scale.start + time)
         add(svg, "line", "grid", x1=x, x2=x, y1=0, y2=height + 4)
-        add(svg, "text", "tick", f"{time / size:g} {unit}" if time else "0", x=x, y=height + 19)
+        add(svg, "text", "tick", duration_text(time) if time else "0", x=x, y=height + 19)
+    return svg
 
 
 def _rank_label(svg: Element, analysis: Analysis, rank: int, y: float) -> None:
@@ -119,7 +106,7 @@ def draw_detail(parent: Element, analysis: Analysis, ranks: list[int], detail: D
     tops = dict(zip(ranks, count(14, pitch), strict=False))
     height = tops[ranks[-1]] + bar + 14
     scale = _Scale(detail.start, detail.end)
-    svg = _canvas(parent, height, "Pipeline diagram, with a row for each rank")
+    svg = _chart(parent, scale, height, "Pipeline diagram, with a row for each rank")
     definitions = add(svg, "defs")
     for direction, other in permutations(("forward", "backward")):
         blend = add(definitions, "linearGradient", id=f"{direction}-{other}")
@@ -128,7 +115,6 @@ def draw_detail(parent: Element, analysis: Analysis, ranks: list[int], detail: D
         marker = add(definitions, "marker", id=direction, viewBox="0 0 6 6", refX=5, refY=3)
         marker.attrib.update(markerWidth="5", markerHeight="5", orient="auto")
         add(marker, "path", f"head {direction}", d="M0 0L6 3L0 6z")
-    _axis(svg, scale, height)
     for rank, top in tops.items():
         row = add(svg, "g", data_rank=rank)
         _rank_label(row, analysis, rank, top + bar / 2)
@@ -145,9 +131,8 @@ def _visible(spans: Spans, scale: _Scale) -> Spans:
     wide = spans.ends - spans.starts >= _THINNEST * scale.pixel
     edges = np.unique(np.linspace(scale.start, scale.end, _PLOT).astype(np.int64))
     # Thin spans still show where they fill most of a pixel.
-    crowded = 2 * Spans(spans.starts[~wide], spans.ends[~wide]).totals_between(edges) > np.diff(
-        edges
-    )
+    thin = Spans(spans.starts[~wide], spans.ends[~wide])
+    crowded = 2 * thin.totals_between(edges) > np.diff(edges)
     return Spans.union(
         np.r_[spans.starts[wide], edges[:-1][crowded]], np.r_[spans.ends[wide], edges[1:][crowded]]
     )
@@ -220,7 +205,7 @@ def _draw_arrows(
         bow = (x1 + x2) / 2 + (-_BOW if downward else _BOW)
         curve = f"M{x1:.1f} {y1}Q{bow:.1f} {(y1 + y2) / 2:.1f} {x2:.1f} {y2:.1f}"
         arrow = add(parent, "path", f"arrow {direction}{far}", d=curve)
-        dtype = dtype_names().get(int(send["dtype"]), "unknown dtype")
+        dtype = DTYPE_NAMES.get(int(send["dtype"]), "unknown dtype")
         microbatch = int(send["microbatch"]) - 1
         label = (
             f"tag {send['tag']}"
@@ -238,37 +223,25 @@ def draw_overview(parent: Element, analysis: Analysis, ranks: list[int], detail:
     pitch, bar, margin = (30, 24, 22) if len(ranks) <= 8 else (17, 14, 22)
     height = margin + pitch * len(ranks)
     scale = _Scale(0, int(analysis.run.records["end"].max()))
-    svg = _canvas(parent, height, "Each rank's busy share over the whole run")
+    svg = _chart(parent, scale, height, "Each rank's busy share over the whole run")
     edges = np.linspace(scale.start, scale.end, BINS + 1).astype(np.int64)
     lengths = np.maximum(1, np.diff(edges))
-    _axis(svg, scale, height)
     for rank, top in zip(ranks, count(margin, pitch), strict=False):
         timeline = analysis.timelines[rank]
         _rank_label(svg, analysis, rank, top + bar / 2)
         for style, spans in (("traced", timeline.traced), ("level", timeline.busy)):
             levels = top + bar * (1 - spans.totals_between(edges) / lengths)
-            outline = "".join(
-                f"V{y:.1f}H{x:.1f}"
-                for y, x, changes in zip(
-                    levels, scale(edges[1:]), np.r_[np.diff(levels) != 0, True], strict=True
-                )
-                if changes
-            )
+            changes = np.r_[np.diff(levels) != 0, True]
+            corners = zip(levels[changes], edges[1:][changes], strict=True)
+            outline = "".join(f"V{y:.1f}H{scale.at(edge):.1f}" for y, edge in corners)
             add(svg, "path", style, d=f"M{_LEFT} {top + bar}{outline}V{top + bar}z")
 
     left, right = scale.at(analysis.window.start), scale.at(analysis.window.end)
-    for start, end in ((float(_LEFT), left), (right, float(_LEFT + _PLOT))):
-        add(
-            svg,
-            "rect",
-            "veil",
-            x=start,
-            y=margin,
-            width=max(0.0, end - start),
-            height=height - margin,
-        )
+    for start, end in ((_LEFT, left), (right, _LEFT + _PLOT)):
+        width = max(0.0, end - start)
+        add(svg, "rect", "faded", x=start, y=margin, width=width, height=height - margin)
     add(svg, "path", "bracket", d=f"M{left:.1f} {margin - 2}v-5H{right:.1f}v5")
     add(svg, "text", "tick", "window", x=(left + right) / 2, y=margin - 12)
     x = scale.at(detail.start)
     width = max(1.5, scale.at(detail.end) - x)
-    add(svg, "rect", "lens", x=x, y=margin - 2, width=width, height=height - margin)
+    add(svg, "rect", "frame", x=x, y=margin - 2, width=width, height=height - margin)

@@ -86,7 +86,7 @@ class TraceFile:
 
 
 class UnreadableError(Exception):
-    """Its text follows the file's name."""
+    """Its message completes a sentence that starts with the file's name."""
 
 
 def scan(directory: Path, outputs: set[Path]) -> tuple[list[TraceFile], list[str]]:
@@ -111,7 +111,7 @@ def _inspect(path: Path) -> TraceFile:
         raise UnreadableError("is not a regular file")
     with path.open("rb") as file:
         header = file.read(HEADER.size)
-        _check_header(header, path)
+        _check_header(header)
         records = np.fromfile(file, RECORD)
     _, _, _, rank, _, clock, monotonic, realtime, host, _ = HEADER.unpack(header)
     if not (0 <= rank < RANK_LIMIT and abs(monotonic) < _TIME_LIMIT and 0 <= realtime < 1 << 62):
@@ -124,7 +124,7 @@ def _inspect(path: Path) -> TraceFile:
     return TraceFile(
         path=path,
         rank=rank,
-        host=_text(host),
+        host=printable(host.partition(b"\0")[0].decode(errors="replace")),
         clock=clock,
         epoch=realtime - monotonic,
         first=int(records["start"].min()),
@@ -135,16 +135,10 @@ def _inspect(path: Path) -> TraceFile:
     )
 
 
-def _text(field: bytes) -> str:
-    return printable(field.partition(b"\0")[0].decode(errors="replace"))
-
-
-def _check_header(header: bytes, path: Path) -> None:
-    if not header:
+def _check_header(header: bytes) -> None:
+    if not any(header):  # a crash of the host can leave a file of zeros
         raise UnreadableError("is empty")
     if not MAGIC.startswith(header[: len(MAGIC)]):
-        if path.suffix == SUFFIX and not any(header):
-            raise UnreadableError("is empty, but for zeros")
         raise UnreadableError("is not a Stagewire trace")
     if len(header) < HEADER.size:
         raise UnreadableError("is truncated within its header")
@@ -161,15 +155,15 @@ def _check_header(header: bytes, path: Path) -> None:
 def _readable_part(records: Array, monotonic: int) -> tuple[int, str | None]:
     """How many records can be trusted, and what is wrong if they do not finish with END."""
     kind, peer, start, end = (records[field] for field in ("kind", "peer", "start", "end"))
-    sound = (kind >= Kind.GROUP) & (kind <= Kind.END) & (peer >= -1) & (peer < RANK_LIMIT)
-    sound &= (monotonic - _DURATION_LIMIT < start) & (start <= end)
-    sound &= end < monotonic + _DURATION_LIMIT
-    sound &= (kind != Kind.GROUP) | (records["number"] <= RANK_LIMIT)
-    stops = ~sound | (kind == Kind.END)
+    valid = (kind >= Kind.GROUP) & (kind <= Kind.END) & (peer >= -1) & (peer < RANK_LIMIT)
+    valid &= (monotonic - _DURATION_LIMIT < start) & (start <= end)
+    valid &= end < monotonic + _DURATION_LIMIT
+    valid &= (kind != Kind.GROUP) | (records["number"] <= RANK_LIMIT)
+    stops = ~valid | (kind == Kind.END)
     if not stops.any():
         return len(records), f"is truncated after {len(records):,} records"
     stop = int(stops.argmax())
-    if sound[stop]:
+    if valid[stop]:
         return stop + 1, None
     if kind[stop] == 0:
         return stop, f"stops after {stop:,} records; its process was killed, or is still running"

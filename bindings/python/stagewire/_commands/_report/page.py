@@ -1,4 +1,4 @@
-"""Writes the report as one page of HTML, whose size does not grow with the trace."""
+"""Writes the report as one page of HTML, whose size does not grow with the run's length."""
 
 from pathlib import Path
 from typing import TextIO
@@ -10,8 +10,6 @@ from stagewire._commands._report.diagram import Detail, add
 from stagewire._commands._words import count_text, duration_text, ranks_text
 
 _MOST_RANKS = 32
-_MOST_PROBLEMS = 12
-_LONGEST_PROBLEM = 400  # characters
 _LEGEND = {
     "work forward": "forward",
     "work backward": "backward",
@@ -40,7 +38,10 @@ def write(analysis: Analysis, remarks: list[str], problems: list[str], file: Tex
     detail = diagram.choose_detail(analysis, ranks)
     add(main, "h1", text="Stagewire report")
     add(main, "p", "quiet", " ".join([text.run_line(analysis) + ".", *remarks]))
-    _problems(main, problems)
+    if problems:
+        items = add(main, "ul", "problems")
+        for problem in problems:
+            add(items, "li", text=problem)
     _summary(main, analysis)
     if len(ranks) < len(analysis.timelines):
         total = len(analysis.timelines)
@@ -66,17 +67,6 @@ def _ranks_to_show(analysis: Analysis) -> list[int]:
     ranks = next((joined for joined in pipelines if busiest in joined), ranks)
     first = max(0, min(ranks.index(busiest) - _MOST_RANKS // 2, len(ranks) - _MOST_RANKS))
     return ranks[first : first + _MOST_RANKS]
-
-
-def _problems(parent: Element, problems: list[str]) -> None:
-    if not problems:
-        return
-    items = add(parent, "ul", "problems")
-    for problem in problems[:_MOST_PROBLEMS]:
-        cut = "…" if len(problem) > _LONGEST_PROBLEM else ""
-        add(items, "li", text=problem[:_LONGEST_PROBLEM] + cut)
-    if (more := len(problems) - _MOST_PROBLEMS) > 0:
-        add(items, "li", text=f"and {more:,} more, which the command prints")
 
 
 def _summary(parent: Element, analysis: Analysis) -> None:

@@ -4,6 +4,7 @@ Each rank is a process. Its first track is busy or waiting throughout. Transfers
 nesting, so each goes on the first further track that is free.
 """
 
+import functools
 import heapq
 import json
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ import numpy as np
 
 from stagewire._commands._report.analysis import Analysis, Timeline
 from stagewire._commands._report.files import Array, Kind
-from stagewire._header import dtype_names, status_names
+from stagewire._header import DTYPE_NAMES, STATUS_NAMES
 
 Event = dict[str, Any]
 
@@ -53,7 +54,7 @@ def _events(analysis: Analysis) -> Iterator[Event]:
     for rank, own in analysis.run.rows_by_rank().items():
         rows = own.start + np.flatnonzero(np.isin(records["kind"][own], list(_OPERATIONS)))
         rows = rows[np.argsort(starts[rows], kind="stable")]
-        tracks[rows] = activity + 1 + _lanes(starts[rows], ends[rows])
+        tracks[rows] = activity + 1 + _assign_tracks(starts[rows], ends[rows])
         last = int(tracks[own].max(initial=activity))
         yield from _names(analysis.timelines[rank], activity, last)
         yield from _activity(analysis.timelines[rank], activity)
@@ -70,18 +71,18 @@ def _rows(*columns: Array) -> Iterator[tuple[Any, ...]]:
         yield from zip(*(each[first : first + _BATCH].tolist() for each in columns), strict=True)
 
 
-def _lanes(starts: Array, ends: Array) -> Array:
-    """For spans in order of their starts, the lowest lane that is free."""
-    lanes = []
+def _assign_tracks(starts: Array, ends: Array) -> Array:
+    """For spans in order of their starts, the lowest track that is free."""
+    tracks = []
     free: list[int] = []
     taken: list[tuple[int, int]] = []
     for start, end in _rows(starts, ends):
         while taken and taken[0][0] < start:
             heapq.heappush(free, heapq.heappop(taken)[1])
-        lane = heapq.heappop(free) if free else len(taken)
-        heapq.heappush(taken, (end, lane))
-        lanes.append(lane)
-    return np.array(lanes, np.int32)
+        track = heapq.heappop(free) if free else len(taken)
+        heapq.heappush(taken, (end, track))
+        tracks.append(track)
+    return np.array(tracks, np.int32)
 
 
 def _names(timeline: Timeline, activity: int, last_track: int) -> Iterator[Event]:
@@ -111,53 +112,34 @@ def _activity(timeline: Timeline, track: int) -> Iterator[Event]:
 def _operations(
     rank: int, records: Array, starts: Array, ends: Array, tracks: Array
 ) -> Iterator[Event]:
-    labels: dict[tuple[int, ...], tuple[str, Event]] = {}
-    fields = "kind", "peer", "status", "dtype", "bytes", "tag", "microbatch"
-    facts = _rows(*(records[field] for field in fields))
+    facts = records[["kind", "peer", "status", "dtype", "bytes", "tag", "microbatch"]].tolist()
     spans = _rows(tracks, starts / 1e3, (ends - starts) / 1e3)
     for fact, (track, start, length) in zip(facts, spans, strict=True):
-        name, arguments = labels.get(fact) or labels.setdefault(fact, _label(*fact))
+        name, arguments = _label(*fact)
         yield _span(name, rank, track, start, length) | {"args": arguments}
 
 
+@functools.lru_cache(_BATCH)
 def _label(
     kind: int, peer: int, status: int, dtype: int, size: int, tag: int, microbatch: int
 ) -> tuple[str, Event]:
     arguments: Event = {}
     if kind in (Kind.SEND, Kind.RECEIVE):
-        arguments = {"dtype": dtype_names().get(dtype, dtype), "bytes": size, "tag": tag}
+        arguments = {"dtype": DTYPE_NAMES.get(dtype, dtype), "bytes": size, "tag": tag}
     if microbatch:
         arguments["microbatch"] = microbatch - 1
     if status:
-        arguments["error"] = status_names().get(status, status)
+        arguments["error"] = STATUS_NAMES.get(status, status)
     return _OPERATIONS[Kind(kind)].format(peer if peer >= 0 else "any"), arguments
 
 
 def _arrows(analysis: Analysis, starts: Array, ends: Array, tracks: Array) -> Iterator[Event]:
     messages = analysis.messages
     send, receive = messages.send, messages.receive
-    tails = _rows(messages.source, tracks[send], (starts[send] + _INSET) / 1e3)
-    heads = _rows(messages.destination, tracks[receive], (ends[receive] - _INSET) / 1e3)
-    for number, ((forward,), tail, head) in enumerate(
-        zip(_rows(messages.forward), tails, heads, strict=True), start=1
-    ):
-        name = "forward" if forward else "backward"
-        yield {
-            "ph": "s",
-            "name": name,
-            "cat": "message",
-            "id": number,
-            "pid": tail[0],
-            "tid": tail[1],
-            "ts": tail[2],
-        }
-        yield {
-            "ph": "f",
-            "bp": "e",
-            "name": name,
-            "cat": "message",
-            "id": number,
-            "pid": head[0],
-            "tid": head[1],
-            "ts": head[2],
-        }
+    tails = {"ph": "s"}, messages.source, tracks[send], starts[send] + _INSET
+    heads = {"ph": "f", "bp": "e"}, messages.destination, tracks[receive], ends[receive] - _INSET
+    for phase, ranks, threads, times in (tails, heads):
+        points = _rows(messages.forward, ranks, threads, times / 1e3)
+        for number, (forward, rank, track, time) in enumerate(points, start=1):
+            name = "forward" if forward else "backward"
+            yield dict(phase, name=name, cat="message", id=number, pid=rank, tid=track, ts=time)

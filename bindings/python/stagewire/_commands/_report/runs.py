@@ -1,10 +1,9 @@
 """Picks the latest run out of a directory's files, and loads its records."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime, timezone
-from itertools import accumulate, groupby
+from itertools import accumulate
 
 import numpy as np
 
@@ -84,28 +83,13 @@ def load_latest(files: list[TraceFile]) -> tuple[Run, list[str]]:
 
 
 def _missing(run: Run) -> Iterator[str]:
+    """Names the ranks that have no file, but are a peer or are implied by a group's size."""
     present = {file.rank for file in run.files}
-    sizes: dict[int, int] = {}
-    members: dict[int, set[int]] = defaultdict(set)
-    for file, records in run.records_by_file():
-        sizes |= file.groups
-        transfers = np.isin(records["kind"], (Kind.SEND, Kind.RECEIVE)) & (records["peer"] >= 0)
-        groups, peers = records["group"][transfers], records["peer"][transfers]
-        for group in file.groups:
-            members[group].add(file.rank)
-        for group, peer in set(zip(groups.tolist(), peers.tolist(), strict=True)):
-            members[group].add(peer)
-    known = present.union(*members.values())
-    largest = max(sizes.values(), default=0)
+    transfers = np.isin(run.records["kind"], (Kind.SEND, Kind.RECEIVE))
+    known = present.union(np.unique(run.records["peer"][transfers]).tolist()) - {-1}
+    largest = max((size for file in run.files for size in file.groups.values()), default=0)
     if largest > max(known):  # a job with such a group has all of these ranks
         known.update(range(largest))
     if absent := sorted(known - present):
         patterns = f"rank-{absent[0] if len(absent) == 1 else 'R'}-*.swtrace"
         yield f"the trace of {ranks_text(absent)} is missing: no readable {patterns} in this run"
-    short = sorted(
-        (size, sorted(members[group]))
-        for group, size in sizes.items()
-        if len(members[group]) + len(absent) < size
-    )
-    for (size, ranks), _ in groupby(short):
-        yield f"traces are missing: of a group of {size}, only {ranks_text(ranks)} can be named"

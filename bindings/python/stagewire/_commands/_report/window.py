@@ -10,7 +10,7 @@ import numpy as np
 
 from stagewire._commands._report.files import Array, Kind
 from stagewire._commands._report.runs import Run
-from stagewire._header import dtype_names
+from stagewire._header import DTYPE_NAMES
 
 _SLOW_STEP = 1.5  # times the median
 _MOST_SLOW_STEPS = 3  # that are left out at each end; more than that is the job's real pace
@@ -57,7 +57,7 @@ def _payload(records: Array) -> Array:
     integers or scalars."""
     transfers: Array = np.isin(records["kind"], (Kind.SEND, Kind.RECEIVE))
     transfers &= records["status"] == 0
-    floats = [value for value, name in dtype_names().items() if "float" in name]
+    floats = [value for value, name in DTYPE_NAMES.items() if "float" in name]
     floating: Array = transfers & np.isin(records["dtype"], floats)
     for likely in (floating & (records["bytes"] > _SCALAR_BYTES), floating):
         if 10 * likely.sum() > transfers.sum():
