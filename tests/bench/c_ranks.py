@@ -15,7 +15,7 @@ from stagewire._errors import CommandError
 
 ECHO, COPY, STREAM, LINE, ALL_REDUCE = range(5)  # as in c/turns.h
 SECONDS_PER_TURN = 0.02
-PATIENCE_SECONDS = 60
+TIMEOUT_SECONDS = 60
 
 # With only shared memory on their lists, the peers fail instead of falling back on a network.
 UCX_SETTINGS = {"UCX_TLS": "sm"}
@@ -87,7 +87,7 @@ class Pair(contextlib.ExitStack):
             if any(process.poll() is not None for process in processes):
                 raise CommandError(f"{self.name} did not start")
         with listener.accept()[0] as connection:
-            connection.settimeout(PATIENCE_SECONDS)
+            connection.settimeout(TIMEOUT_SECONDS)
             return connection.makefile("rwb")
 
     def read(self, rank, count):

@@ -3,7 +3,7 @@
 import matplotlib.pyplot as plt
 import numpy as np
 import tables
-from stagewire._commands._bench import format_size
+from stagewire._commands._words import size_text
 
 STYLES = {
     "stagewire": {"color": "#0072b2", "linewidth": 2.5, "marker": "o", "zorder": 3},
@@ -40,7 +40,7 @@ def curves(axes, rows, convert):
         axes.plot(sizes, median, label=tables.NAMES[name], **style)
         axes.fill_between(sizes, *band, color=style["color"], alpha=0.12, linewidth=0)
     axes.set(xscale="log", yscale="log")
-    axes.set_xticks(list(rows), map(format_size, rows))
+    axes.set_xticks(list(rows), map(size_text, rows))
     axes.yaxis.set_major_locator(plt.LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter("{x:,g}")
     axes.minorticks_off()

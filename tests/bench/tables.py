@@ -2,7 +2,7 @@
 
 import math
 
-from stagewire._commands._bench import format_size
+from stagewire._commands._words import size_text
 
 NAMES = {
     "stagewire": "Stagewire",
@@ -87,7 +87,7 @@ def contender_table(caption, corner, rows, cell, ratio_of="latency_us"):
         [corner, *(NAMES[name] for name in names), *([RATIO] if ratio_of else [])],
         [
             [
-                format_size(label) if isinstance(label, int) else label,
+                size_text(label) if isinstance(label, int) else label,
                 *(cell(label, backends[name]) if name in backends else "" for name in names),
                 *([speed_up_cell(backends, ratio_of)] if ratio_of else []),
             ]
@@ -112,7 +112,7 @@ def transfers(result):
         yield contender_table("GB/s:", "Size", large, lambda size, row: rate_cell(row, size / 1e3))
     if "line" in echoes[0]:
         caption = "A bare cache line's trip between the cores, among each size's turns:"
-        header = [format_size(row["bytes"]) for row in echoes]
+        header = [size_text(row["bytes"]) for row in echoes]
         yield table(caption, header, [[time_cell(row["line"]) for row in echoes]])
     if bursts := by_size(result.get("bursts", [])):
         caption = "The 99th percentile of the one-way time, in µs:"
@@ -148,7 +148,7 @@ def collectives(result):
         rows = {kind: by_size(sizes) for kind, sizes in kinds.items()}
         yield table(
             f"Stagewire's time on {ranks} ranks, and its speed-up over Gloo:",
-            ["Collective", *map(format_size, rows["all_reduce"])],
+            ["Collective", *map(size_text, rows["all_reduce"])],
             [
                 [f"`{kind}`", *map(time_and_speed_up_cell, sizes.values())]
                 for kind, sizes in rows.items()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import tables
 from jobs import LARGE_ACTIVATIONS
-from stagewire._commands._bench import format_size
+from stagewire._commands._words import size_text
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -21,14 +21,14 @@ class Target:
 
 def sizes(least, most=None, over=None):
     return lambda result: {
-        format_size(size): tables.speed_up(backends, over)
+        size_text(size): tables.speed_up(backends, over)
         for size, backends in tables.by_size(result["echoes"], least, most or least).items()
     }
 
 
 def at_sizes(suite, work, bounds):
     return [
-        Target(suite, f"{work}, {format_size(size)}", bound, sizes(size))
+        Target(suite, f"{work}, {size_text(size)}", bound, sizes(size))
         for size, bound in bounds.items()
     ]
 
@@ -125,7 +125,7 @@ TARGETS = [
     *(
         Target(
             "collectives",
-            f"`{kind}` against Gloo, {format_size(size)}",
+            f"`{kind}` against Gloo, {size_text(size)}",
             bound,
             collective(kind, size),
         )

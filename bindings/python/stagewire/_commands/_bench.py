@@ -17,6 +17,7 @@ from tqdm import tqdm
 
 from stagewire import _values
 from stagewire._commands import _launch
+from stagewire._commands._words import size_text
 from stagewire._names import NAME
 
 SECONDS_PER_TURN = 0.05
@@ -33,7 +34,7 @@ class Contender:
     name: str
     send: Callable[[Any], object]
     receive: Callable[[Any], Any]  # is offered a buffer, and returns what it received
-    delivers: bool = True  # a limit does not
+    delivers: bool = True  # False for a local copy that is timed as a lower bound
 
 
 def run(sizes: list[int], turns: int, device: str | None, as_json: bool) -> None:
@@ -63,13 +64,16 @@ def direct(name: str, group: Any) -> Contender:
     return Contender(name, lambda tensor: dist.send(tensor, peer, group), receive)
 
 
-def through_pinned_memory(contender: Contender, capacity: int) -> Contender:
-    """Gloo cannot send CUDA tensors, so this does what its users do."""
-    pinned = torch.empty(capacity, dtype=torch.uint8, pin_memory=True)
+def gloo_on(device: torch.device, group: Any, sizes: list[int]) -> Contender:
+    """Gloo cannot send CUDA tensors, so they go through pinned memory, as its users send them."""
+    gloo = direct("gloo", group)
+    if device.type == "cpu":
+        return gloo
+    pinned = torch.empty(max([*sizes, VALUE_TENSOR_SIZE]), dtype=torch.uint8, pin_memory=True)
     return Contender(
-        contender.name,
-        lambda tensor: contender.send(pinned[: len(tensor)].copy_(tensor)),
-        lambda tensor: tensor.copy_(contender.receive(pinned[: len(tensor)])),
+        gloo.name,
+        lambda tensor: gloo.send(pinned[: len(tensor)].copy_(tensor)),
+        lambda tensor: tensor.copy_(gloo.receive(pinned[: len(tensor)])),
     )
 
 
@@ -170,7 +174,7 @@ class Echo:
         self.buffers = make_payload(), make_payload()
         self.generator = torch.Generator().manual_seed(0)
 
-    def settle(self) -> float:
+    def synchronised_time(self) -> float:
         if self.device.type == "cuda":
             torch.cuda.synchronize()
         return time.perf_counter()
@@ -190,7 +194,7 @@ class Echo:
             source.copy_(pattern)
             target.zero_()
         send, receive, clock = contender.send, contender.receive, time.perf_counter
-        self.settle()
+        self.synchronised_time()
         dist.barrier(self.pair)
         laps = [clock()]
         if leads():
@@ -203,19 +207,19 @@ class Echo:
                 second = receive(second)
                 send(second)
                 laps.append(clock())
-        laps[-1] = self.settle()
+        laps[-1] = self.synchronised_time()
         dist.barrier(self.pair)
         arrived = tensors_in(first) + tensors_in(second)
         if contender.delivers and not all(map(torch.equal, arrived, expected * 2)):
             raise RuntimeError(f"{contender.name} delivered wrong data")
         return laps
 
-    def turn_of(self, contender: Contender, seconds: float) -> Callable[[], list[float]]:
-        trips = count_per_turn(lambda count: float(np.ptp(self.laps(contender, count))), seconds)
+    def turn_of(self, contender: Contender) -> Callable[[], list[float]]:
+        trips = count_per_turn(lambda count: float(np.ptp(self.laps(contender, count))))
         return partial(self.laps, contender, trips)
 
     def measure(self, contenders: list[Contender], turns: int) -> dict[str, Any]:
-        work = {each.name: self.turn_of(each, SECONDS_PER_TURN) for each in contenders}
+        work = {each.name: self.turn_of(each) for each in contenders}
         size = sum(map(len, tensors_in(self.buffers[0])))
         singly = self.device.type == "cpu"  # a GPU's trips end later than the calls that queue them
         samples = take_turns(work, turns).items()
@@ -250,13 +254,6 @@ def measure_values(
     }
 
 
-def gloo_on(device: torch.device, group: Any, sizes: list[int]) -> Contender:
-    gloo = direct("gloo", group)
-    if device.type == "cuda":
-        return through_pinned_memory(gloo, max([*sizes, VALUE_TENSOR_SIZE]))
-    return gloo
-
-
 def measure_all(sizes: list[int], turns: int, device_kind: str, as_json: bool) -> None:
     device = _launch.rank_device(device_kind)
     gloo_group = dist.new_group(backend="gloo")
@@ -278,20 +275,13 @@ def measure_all(sizes: list[int], turns: int, device_kind: str, as_json: bool) -
 # ---- Printing ----
 
 
-def format_size(size: int) -> str:
-    for unit, name in ((1 << 20, "MiB"), (1 << 10, "KiB")):
-        if size % unit == 0:
-            return f"{size // unit} {name}"
-    return f"{size} B"
-
-
 def format_sizes(results: Any) -> list[str]:
     ours, *others = names = list(results[0]["backends"])
     header = ["size", *(f"{name} {unit}" for name in names for unit in ("us", "GB/s"))]
     rows = [header + [f"vs {name}" for name in others]]
     for result in results:
         figures = result["backends"]
-        row = [format_size(result["bytes"])]
+        row = [size_text(result["bytes"])]
         for name in names:
             row += [f"{figures[name][key]:.2f}" for key in ("latency_us", "gigabytes_per_second")]
         ratios = (figures[name]["latency_us"] / figures[ours]["latency_us"] for name in others)

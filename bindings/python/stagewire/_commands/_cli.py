@@ -1,8 +1,10 @@
 """The `stagewire` command. It imports torch only after parsing, so that --help is quick."""
 
 import argparse
+import importlib
 import sys
 from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -72,7 +74,6 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="N",
         help="timings of each backend at each size (default: 9)",
     )
-    option("--json", action="store_true", help="print JSON instead of a table")
 
     for command in (demo, bench):
         command.add_argument(
@@ -87,59 +88,38 @@ def make_parser() -> argparse.ArgumentParser:
     option = status.add_argument
     option("pids", nargs="*", type=count_up_to(1 << 22), metavar="PID", help="default: every rank")
     option("--watch", action="store_true", help="refresh every second, until Ctrl-C")
-    option("--json", action="store_true", help="print JSON instead of a table")
 
     report = commands.add_parser("report", help="say where a traced job's time went")
     option = report.add_argument
     option("directory", type=Path, metavar="DIR", help="what STAGEWIRE_TRACE was set to")
-    option("--html", type=Path, metavar="FILE", help="write a page with the pipeline's diagram")
-    option("--perfetto", type=Path, metavar="FILE", help="write Chrome trace JSON")
-    option("--json", action="store_true", help="print JSON instead of a table")
+    output = partial(option, type=Path, metavar="FILE")
+    output("--html", dest="html_file", help="write a page with the pipeline's diagram")
+    output("--perfetto", dest="perfetto_file", help="write Chrome trace JSON")
 
+    for command in (bench, status, report):
+        command.add_argument(
+            "--json", action="store_true", dest="as_json", help="print JSON instead of a table"
+        )
     commands.add_parser("build", help="compile the shim for this torch, for every user")
     return parser
 
 
-def run(options: argparse.Namespace) -> None:
-    if options.command == "demo":
-        from stagewire._commands import _demo
-
-        _demo.run(
-            options.text_file,
-            options.stages,
-            options.schedule,
-            options.steps,
-            options.backend,
-            options.device,
-        )
-    elif options.command == "bench":
-        from stagewire._commands import _bench
-
-        _bench.run(options.sizes, options.turns, options.device, options.json)
-    elif options.command == "doctor":
-        from stagewire._commands import _doctor
-
-        _doctor.run()
-    elif options.command == "status":
-        from stagewire._commands import _status
-
-        _status.run(options.pids, options.watch, options.json)
-    elif options.command == "report":
-        from stagewire._commands import _report
-
-        _report.run(options.directory, options.html, options.perfetto, options.json)
-    else:
+def run(command: str, **options: object) -> None:
+    """Each command but `build` is a module, whose run() takes the options by name."""
+    if command == "build":
         from stagewire import _shim
 
         path = _shim.store()
         _shim.load()
         print(path)
+    else:
+        importlib.import_module(f"stagewire._commands._{command}").run(**options)
 
 
 def main() -> int:
     options = make_parser().parse_args()
     try:
-        run(options)
+        run(**vars(options))
     except (BuildError, CommandError) as error:
         print(f"stagewire: {error}", file=sys.stderr)
         return 1

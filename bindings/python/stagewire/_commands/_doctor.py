@@ -11,10 +11,9 @@ import platform
 import socket
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
 from datetime import timedelta
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -31,8 +30,7 @@ SIZES = 8, 4 << 20  # bytes: in one frame, and in many
 NONE = "none"
 
 
-@dataclass(frozen=True)
-class Check:
+class Check(NamedTuple):
     """What `rank` received from `peer`."""
 
     rank: int
@@ -40,17 +38,6 @@ class Check:
     device: str
     path: str
     error: str
-
-
-@dataclass(frozen=True)
-class Findings:
-    setups: dict[int, dict[str, str]]
-    checks: list[Check]
-    silent: list[int]
-
-    @property
-    def failures(self) -> int:
-        return sum(bool(check.error) for check in self.checks) + len(self.silent)
 
 
 # ---- One rank's part ----
@@ -70,21 +57,17 @@ def describe_setup() -> dict[str, str]:
     }
 
 
-def neighbouring_pairs(size: int) -> list[tuple[int, int]]:
-    return [(rank, (rank + 1) % size) for rank in range(size if size > 2 else size - 1)]
-
-
 def pattern(sender: int, size: int) -> torch.Tensor:
     return torch.arange(size // 8, dtype=torch.int64) * 0x9E3779B1 + sender
 
 
 def swap(peer: int, device: str) -> str:
-    """Return what went wrong, if anything. Wrong data ends nothing, since the peer goes on."""
+    """Return what went wrong, if anything. Wrong data does not raise, since the peer goes on."""
     error = ""
     for size in SIZES:
         values = pattern(dist.get_rank(), size).to(device)
         sent, received = torch.full_like(values, -2), torch.full_like(values, -1)
-        if device == "cuda":  # a copy that does not wait for the GPU finds other values
+        if device == "cuda":  # delay the copy, so that a send that does not wait sends -2
             _gpu_checks.keep_busy(0.02)
         sent.copy_(values)
         # As a batch, since the first transfer on an NCCL lane blocks until the other end posts.
@@ -93,12 +76,12 @@ def swap(peer: int, device: str) -> str:
             work.wait(REPLY_TIMEOUT)
         if not torch.equal(received.cpu(), pattern(peer, size)):
             error = f"{size} bytes from rank {peer} arrived with the wrong contents"
-        if device == "cuda":  # so that the next takes the path that a job would
+        if device == "cuda":  # wait for the choice of path, so that the next size takes it
             _gpu_checks.settled_path(peer)
     return error
 
 
-def plain(error: Exception) -> str:
+def error_text(error: Exception) -> str:
     return str(error).strip().removeprefix("stagewire: ")
 
 
@@ -106,7 +89,7 @@ def check_path(peer: int, device: str) -> Check:
     try:
         error = swap(peer, device)
     except RuntimeError as failure:
-        error = plain(failure)
+        error = error_text(failure)
     path = "unknown"
     with contextlib.suppress(RuntimeError):  # the group has failed
         path = _groups.find(None).backend.describe_path(peer, device == "cuda")
@@ -114,9 +97,10 @@ def check_path(peer: int, device: str) -> Check:
 
 
 def check_neighbours(store: dist.Store) -> Iterator[Check]:
-    rank = dist.get_rank()
+    rank, size = dist.get_rank(), dist.get_world_size()
+    ring = [(first, (first + 1) % size) for first in range(size if size > 2 else size - 1)]
     # Even pairs first, so that all are done in a few rounds and not one after another.
-    for pair in sorted(neighbouring_pairs(dist.get_world_size()), key=lambda pair: pair[0] % 2):
+    for pair in ring[::2] + ring[1::2]:
         if rank in pair:
             peer = sum(pair) - rank
             yield check_path(peer, "cpu")
@@ -141,16 +125,6 @@ def fetch(store: dist.Store, what: str, ranks: Iterable[int], rounds: int = 1) -
     return found
 
 
-def gather(store: dist.Store) -> Findings:
-    ranks = range(dist.get_world_size())
-    checks = fetch(store, "checks", ranks, rounds=2)  # each has two neighbours to wait for
-    return Findings(
-        setups=fetch(store, "setup", checks),
-        checks=[Check(**fields) for each in checks.values() for fields in each],
-        silent=[rank for rank in ranks if rank not in checks],
-    )
-
-
 def examine() -> bool:
     """Every rank of the world calls this, and learns whether all is well. Rank 0 prints why."""
     rank = dist.get_rank()
@@ -159,16 +133,20 @@ def examine() -> bool:
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     store = dist.PrefixStore(f"doctor-{attempt}", dist.distributed_c10d._get_default_store())
     store.set(f"setup/{rank}", json.dumps(describe_setup()))
-    store.set(f"checks/{rank}", json.dumps([asdict(check) for check in check_neighbours(store)]))
+    store.set(f"checks/{rank}", json.dumps(list(check_neighbours(store))))
     if rank == 0:
-        findings = gather(store)
-        print(*report(findings), sep="\n", flush=True)
-        store.set("healthy/0", json.dumps(findings.failures == 0))
+        ranks = range(dist.get_world_size())
+        answers = fetch(store, "checks", ranks, rounds=2)  # each has two neighbours to wait for
+        checks = [Check(*fields) for answer in answers.values() for fields in answer]
+        silent = set(ranks) - answers.keys()
+        print(*report_setups(fetch(store, "setup", answers)), sep="\n", end="\n\n")
+        print(*report_checks(checks, silent), sep="\n", flush=True)
+        store.set("healthy/0", json.dumps(not silent and not any(each.error for each in checks)))
     # Nobody leaves before this: torchrun ends all its ranks when one fails.
     healthy = bool(fetch(store, "healthy", [0], rounds=4).get(0))
     store.set(f"done/{rank}", "true")
     if rank == 0:  # the store may end with this process
-        fetch(store, "done", findings.setups)
+        fetch(store, "done", answers)
     return healthy
 
 
@@ -188,29 +166,23 @@ def report_setups(setups: dict[int, dict[str, str]]) -> Iterator[str]:
         yield f"{subject:<10} {text}"
 
 
-def report(findings: Findings) -> Iterator[str]:
-    yield from report_setups(findings.setups)
-    size = len(findings.setups) + len(findings.silent)
-    by_ends: dict[tuple[int, int], list[Check]] = {}
-    for check in findings.checks:
-        by_ends.setdefault((check.rank, check.peer), []).append(check)
-    width = len(f"rank {size - 1} with {size - 1}")
-    yield ""
-    for pair in neighbouring_pairs(size):
-        for check in (check for ends in (pair, pair[::-1]) for check in by_ends.get(ends, [])):
-            ends = f"rank {check.rank} with {check.peer}"
-            verdict = "FAILED" if check.error else "ok"
-            yield f"{ends:<{width}}  {check.device.upper():<4}  {verdict:<6}  {check.path}"
-            yield from (f"    {line}" for line in check.error.splitlines())
-    if size == 1:
+def report_checks(checks: list[Check], silent: set[int]) -> Iterator[str]:
+    last = dist.get_world_size() - 1
+    if last == 0:
         yield "The job has one rank, so there is no path to check."
         return
+    width = len(f"rank {last} with {last}")
+    for check in sorted(checks, key=lambda check: sorted((check.rank, check.peer))):
+        ends = f"rank {check.rank} with {check.peer}"
+        verdict = "FAILED" if check.error else "ok"
+        yield f"{ends:<{width}}  {check.device.upper():<4}  {verdict:<6}  {check.path}"
+        yield from (f"    {line}" for line in check.error.splitlines())
     yield ""
-    if findings.silent:
-        yield f"No findings came from {ranks_text(findings.silent)}."
-    passed = sum(not check.error for check in findings.checks)
+    if silent:
+        yield f"No findings came from {ranks_text(silent)}."
+    passed = sum(not check.error for check in checks)
     yield (
-        f"{passed} of {len(findings.checks)} checks passed. "
+        f"{passed} of {len(checks)} checks passed. "
         f"Each sent and received {SIZES[0]} B and {SIZES[1] >> 20} MiB."
     )
 
@@ -225,8 +197,8 @@ def examine_into(healthy: Any) -> None:
 def examine_two_local_ranks() -> bool:
     healthy = multiprocessing.RawArray("b", 2)
     _launch.run_ranks(len(healthy), NAME, examine_into, healthy)
-    gpus_are_well = not torch.cuda.is_available() or _gpu_doctor.examine()
-    return all(healthy) and gpus_are_well
+    gpus_are_healthy = not torch.cuda.is_available() or _gpu_doctor.examine()
+    return all(healthy) and gpus_are_healthy
 
 
 def examine_this_job() -> bool:
@@ -238,7 +210,7 @@ def examine_this_job() -> bool:
     except BuildError:
         raise
     except (RuntimeError, ValueError) as error:
-        raise CommandError(plain(error)) from None
+        raise CommandError(error_text(error)) from None
     return healthy
 
 

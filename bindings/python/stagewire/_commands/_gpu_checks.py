@@ -28,7 +28,7 @@ def keep_busy(seconds: float) -> None:
 
 
 def settled_path(peer: int, limit: float = 20) -> str:
-    """Once the peer has received a CUDA tensor from us: how the next will go."""
+    """Waits until the CUDA path to `peer` is chosen, which takes one transfer, and names it."""
     deadline = time.monotonic() + limit
     while UNPROVEN in (path := str(_groups.find(None).backend.describe_path(peer, True))):
         if time.monotonic() > deadline:
@@ -52,7 +52,7 @@ def _require(received: torch.Tensor, seed: int) -> None:
 
 
 def _send_late(seed: int, destination: int, delay: float) -> None:
-    """A copy that does not wait for the GPU finds other values."""
+    """Fills the tensor after `delay`, so a send that does not wait for the GPU is wrong."""
     values, tensor = _pattern(seed), _pattern(-1)
     keep_busy(delay)
     _world().send([tensor.copy_(values)], destination, 0).wait()

@@ -29,7 +29,7 @@ class Trial:
     check: Callable[[], str]
     settings: dict[str, str] = field(default_factory=dict)
     exit_codes: tuple[int, int] = (0, 0)
-    remark: str = ""  # for one whose rank 1 cannot give it
+    remark: str = ""  # shown if the check ends rank 1, which then returns none
 
 
 _FATAL = (KILLED, os.EX_SOFTWARE), "the receiver ended, with nothing read"

@@ -21,7 +21,7 @@ from stagewire._commands._words import count_text, duration_text, size_text, tab
 from stagewire._errors import CommandError
 from stagewire._header import COUNTER_NAMES, Counts
 
-PATIENCE = 2.0  # seconds, for all ranks together
+REPLY_TIMEOUT = 2.0  # seconds, for all ranks together
 REFRESH = 1.0
 _LISTENER = re.compile(rb"(?m) 00010000 0005 01 +(\d+) @stagewire-([0-9a-f]{16})$")
 _CREDENTIALS = struct.Struct("iII")
@@ -30,7 +30,7 @@ _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _NOBODY = "no Stagewire rank of this user is running in this network namespace"
 _UNANSWERED = {
     "stopped": "stopped by a signal or a debugger",
-    "silent": f"silent for {PATIENCE:g} s",
+    "silent": f"silent for {REPLY_TIMEOUT:g} s",
     "unreadable": "gave an answer that this release cannot read",
 }
 
@@ -155,8 +155,8 @@ def _is_stopped(pid: int) -> bool:
         return False
 
 
-def _ask(process: str, pids: list[int]) -> tuple[socket.socket, int] | None:
-    """The connection and the PID behind it, unless that is gone or is not one to ask."""
+def _request_snapshot(process: str, pids: list[int]) -> tuple[socket.socket, int] | None:
+    """The connection and the rank's PID; None if it is gone, another user's, or not in `pids`."""
     connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
     with contextlib.suppress(OSError):
         connection.connect(f"\0stagewire-{process}")
@@ -171,8 +171,10 @@ def _ask(process: str, pids: list[int]) -> tuple[socket.socket, int] | None:
     return None
 
 
-def _hear(process: str, pid: int, connection: socket.socket, deadline: float) -> Rank | None:
-    """None if it has just closed its last group, or exited."""
+def _read_snapshot(
+    process: str, pid: int, connection: socket.socket, deadline: float
+) -> Rank | None:
+    """None if the rank has just closed its last group, or exited."""
     stopped = _is_stopped(pid)
     connection.settimeout(0 if stopped else max(deadline - time.monotonic(), 0))
     try:
@@ -193,26 +195,26 @@ def _hear(process: str, pid: int, connection: socket.socket, deadline: float) ->
 
 
 class Survey(contextlib.AbstractContextManager["Survey"]):
-    """An unanswered question is kept, since more would fill a stopped rank's listening queue."""
+    """Keeps an unanswered request open, since new ones would fill a stopped rank's backlog."""
 
     def __init__(self, pids: list[int]) -> None:
         self._pids = pids
-        self._questions: dict[str, tuple[socket.socket, int]] = {}
+        self._requests: dict[str, tuple[socket.socket, int]] = {}
 
     def __exit__(self, *_: object) -> None:
-        for connection, _pid in self._questions.values():
+        for connection, _pid in self._requests.values():
             connection.close()
 
     def take(self) -> list[Rank]:
-        for process in _listening_processes(self._pids) - self._questions.keys():
-            if question := _ask(process, self._pids):
-                self._questions[process] = question
-        deadline, ranks = time.monotonic() + PATIENCE, []
-        for process, (connection, pid) in list(self._questions.items()):
-            if rank := _hear(process, pid, connection, deadline):
+        for process in _listening_processes(self._pids) - self._requests.keys():
+            if request := _request_snapshot(process, self._pids):
+                self._requests[process] = request
+        deadline, ranks = time.monotonic() + REPLY_TIMEOUT, []
+        for process, (connection, pid) in list(self._requests.items()):
+            if rank := _read_snapshot(process, pid, connection, deadline):
                 ranks.append(rank)
             if not rank or rank.state not in ("stopped", "silent"):
-                self._questions.pop(process)[0].close()
+                self._requests.pop(process)[0].close()
         return ranks
 
 
@@ -232,7 +234,7 @@ def _sort_into_jobs(ranks: list[Rank]) -> list[list[Rank]]:
     return sorted(jobs, key=lambda job: min(rank.pid for rank in job))
 
 
-# ---- Words ----
+# ---- Printing ----
 
 
 def _states(rank: Rank) -> list[str]:
@@ -254,6 +256,7 @@ def _link_row(rank: Rank, link: Link) -> list[object]:
     def traffic(messages: int, size: int) -> str:
         return f"{messages:,} ({size_text(size)})" if messages else "0"
 
+    cuda_paths = [path for path in link.bytes_received_by_path if path.startswith(("CUDA", "NCCL"))]
     return [
         rank.rank,
         link.peer,
@@ -263,14 +266,8 @@ def _link_row(rank: Rank, link: Link) -> list[object]:
         link.pending_sends,
         link.pending_receives,
         traffic(link.unreceived_messages, link.unreceived_bytes),
-        link.departure or _path_text(link),
+        link.departure or "; ".join([link.path, *cuda_paths]),
     ]
-
-
-def _path_text(link: Link) -> str:
-    """The path of CPU tensors, and any that CUDA tensors have come by."""
-    on_gpu = [path for path in link.bytes_received_by_path if path.startswith(("CUDA", "NCCL"))]
-    return "; ".join([link.path, *on_gpu])
 
 
 def _job_lines(job: list[Rank], number: int) -> Iterator[str]:
