@@ -1,6 +1,5 @@
 """Autograd across the boundary between two stages."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,11 +32,11 @@ def marked(value: Any, number: int = 0) -> Any:
     )
 
 
-class Departure:
+class SentActivation:
     """The tensors of one sent value that require grad, from the send until their gradients come.
 
     It keeps their graph but not their data, so a stage's output is freed once it has been sent.
-    `root` stands for all of them, and is None if there are none.
+    `root` is one empty tensor that depends on all of them, or None if there are none.
     """
 
     def __init__(self, value: Any) -> None:
@@ -54,7 +53,7 @@ class Departure:
         self._count = len(outputs)
         self._gradients: list[Tensor | None] = []
         self.root: Tensor | None = _Join.apply(self._gradients, *outputs) if outputs else None
-        self.seed = None if self.root is None else torch.empty_like(self.root)  # its gradient
+        self.root_gradient = None if self.root is None else torch.empty_like(self.root)
 
     def find_mesh(self, names: tuple[str, ...]) -> Any:
         """A DTensor's gradient belongs on the mesh that the DTensor left."""
@@ -66,7 +65,7 @@ class Departure:
             raise MismatchError(f"stagewire: {len(gradients)} gradients came for {self._count}")
         self._gradients[:] = gradients
 
-    def has_all(self) -> bool:
+    def has_all_gradients(self) -> bool:
         return all(each is not None for each in self._gradients)
 
 
@@ -84,7 +83,7 @@ def _leaves_behind(start: Any, wanted: set[int]) -> set[int]:
 
 
 def inputs_behind(root: Tensor, inputs: list[Tensor]) -> list[Tensor]:
-    """The inputs that a loss or a Departure's root depends on; none if some output needs none."""
+    """The inputs that `root` depends on, or [] if one of the outputs behind it depends on none."""
     node: Any = root.grad_fn
     is_join = getattr(node, "_forward_cls", None) is _Join
     starts = [each for each, _ in node.next_functions] if is_join else [node] * bool(node)
@@ -95,7 +94,7 @@ def inputs_behind(root: Tensor, inputs: list[Tensor]) -> list[Tensor]:
 # ---- For the verbs ----
 
 
-class _Return:
+class _InputGradients:
     """The gradients of one received value, as a backward pass gathers them."""
 
     def __init__(self, number: int, send: Callable[[Any], Any]) -> None:
@@ -105,46 +104,48 @@ class _Return:
         self.stream: torch.cuda.Stream | None = None
 
 
-class _Gate(torch.autograd.Function):
-    """Comes before all of a value's _Entry nodes, so that a backward pass reaches it last."""
+class _SendGradients(torch.autograd.Function):
+    """An input of all of a value's _RecordGradient nodes, so a backward pass reaches it last."""
 
     @staticmethod
-    def forward(context: Any, anchor: Tensor, way_back: _Return) -> Tensor:
-        context.way_back = way_back
+    def forward(context: Any, anchor: Tensor, pending: _InputGradients) -> Tensor:
+        context.pending = pending
         return torch.empty_like(anchor)
 
     @staticmethod
     def backward(context: Any, _: Tensor) -> tuple[None, None]:
-        way_back = context.way_back
-        if way_back.send is None:
+        pending = context.pending
+        if pending.send is None:
             raise RuntimeError(
                 "stagewire: this activation's gradients have already gone back. "
                 "Add its losses up, and call backward() once"
             )
-        message = way_back.number, way_back.gradients
-        if way_back.stream:
-            with way_back.stream:
-                way_back.send(message)
+        message = pending.number, pending.gradients
+        if pending.stream:
+            with pending.stream:
+                pending.send(message)
         else:
-            way_back.send(message)
-        way_back.send, way_back.gradients = None, [None] * len(way_back.gradients)
+            pending.send(message)
+        pending.send, pending.gradients = None, [None] * len(pending.gradients)
         return None, None
 
 
-class _Entry(torch.autograd.Function):
+class _RecordGradient(torch.autograd.Function):
     # The tensor comes in a list: an input that is returned would be a view that cannot be changed.
     @staticmethod
-    def forward(context: Any, gate: Tensor, way_back: _Return, received: list[Tensor]) -> Tensor:
+    def forward(
+        context: Any, sender: Tensor, pending: _InputGradients, received: list[Tensor]
+    ) -> Tensor:
         context.set_materialize_grads(False)
-        context.way_back, context.index = way_back, len(way_back.gradients)
-        way_back.gradients.append(None)
+        context.pending, context.index = pending, len(pending.gradients)
+        pending.gradients.append(None)
         return received[0].detach()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor | None) -> tuple[None, None, None]:
-        context.way_back.gradients[context.index] = gradient
+        context.pending.gradients[context.index] = gradient
         if gradient is not None and gradient.is_cuda:
-            context.way_back.stream = torch.cuda.current_stream(gradient.device)
+            context.pending.stream = torch.cuda.current_stream(gradient.device)
         return None, None, None
 
 
@@ -152,7 +153,7 @@ def object_maker(
     send_back: Callable[[Any], Any], find_mesh: _dtensors.MeshFinder
 ) -> _types.ObjectMaker:
     """For one received activation. A backward pass that reaches it calls `send_back`, once."""
-    opened: list[tuple[Tensor, _Return]] = []
+    opened: list[tuple[Tensor, _InputGradients]] = []
 
     def make_object(name: str, contents: Any, context: Any) -> Any:
         if name != _types.DIFFERENTIABLE:
@@ -160,40 +161,9 @@ def object_maker(
         # The sender awaits gradients, whichever mode the receiver happens to wait in.
         with torch.inference_mode(False), torch.enable_grad():
             if not opened:
-                way_back = _Return(context, send_back)
+                pending = _InputGradients(context, send_back)
                 anchor = torch.empty(0, device="cpu", requires_grad=True)
-                opened.append((_Gate.apply(anchor, way_back), way_back))
-            return _Entry.apply(*opened[0], [contents])
+                opened.append((_SendGradients.apply(anchor, pending), pending))
+            return _RecordGradient.apply(*opened[0], [contents])
 
     return make_object
-
-
-class Crossing:
-    """The activations that one stage has sent and that await gradients.
-
-    Each has a number, which its gradients bring back, so backward passes may come in any order.
-    """
-
-    def __init__(self) -> None:
-        self._numbers = itertools.count()
-        self.awaited: dict[int, Departure] = {}
-
-    def send(self, value: Any, send: Callable[[Any], Any]) -> Any:
-        if not torch.is_grad_enabled():
-            return send(value)
-        number, departure = next(self._numbers), Departure(value)
-        posted = send(marked(value, number))
-        if departure.root is not None:
-            self.awaited[number] = departure
-        return posted
-
-    def find_mesh(self, names: tuple[str, ...]) -> Any:
-        meshes = (departure.find_mesh(names) for departure in self.awaited.values())
-        return next(filter(None, meshes), None)
-
-    def backward(self, number: int, gradients: Gradients) -> None:
-        departure = self.awaited.pop(number, None)
-        if departure is None or departure.root is None:
-            raise MismatchError("stagewire: gradients came for an activation that awaits none")
-        departure.take_gradients(gradients)
-        departure.root.backward(departure.seed)

@@ -150,12 +150,6 @@ _RETURN_TYPE = Kind(
 # ---- Enums ----
 
 
-def _build_member(parts: Parts) -> Any:
-    if parts.contents not in parts.cls._member_map_:
-        raise ValueError(f"it has no member {parts.contents!r} here")
-    return parts.cls._member_map_[parts.contents]
-
-
 def _take_apart_member(value: enum.Enum) -> tuple[Any, Any]:
     members = type(value)._member_map_
     if members.get(value._name_) is value:
@@ -174,7 +168,9 @@ def _combines(cls: type) -> bool:
 def _build_enum(parts: Parts) -> Any:
     if type(parts.context) is int and _combines(parts.cls):
         return parts.cls(parts.context)
-    return _build_member(parts)
+    if parts.contents not in parts.cls._member_map_:
+        raise ValueError(f"it has no member {parts.contents!r} here")
+    return parts.cls._member_map_[parts.contents]
 
 
 _ENUM = Kind("enum", _take_apart_member, _build_enum, tuple[str, None] | tuple[None, int])
@@ -199,9 +195,8 @@ def _dtype_from(text: str) -> Any:
 
 def _take_apart_array(array: Any) -> tuple[Any, Any]:
     dtype = _dtype_text(array)
-    data = (
-        np.require(array, requirements=("C", "W")).reshape(-1).view(np.uint8)
-    )  # as torch needs it
+    # torch.from_numpy() needs a writable array.
+    data = np.require(array, requirements=("C", "W")).reshape(-1).view(np.uint8)
     return None, (dtype, array.shape, torch.from_numpy(data))
 
 
@@ -346,13 +341,13 @@ def kind_of(cls: type) -> Kind | None:
     if issubclass(cls, np.generic):
         return _NUMPY_SCALAR if cls.__module__ == "numpy" else None
     # A finaliser would run on whatever attributes the wire gave.
-    is_inert = _inherited(cls, "__del__") is None
+    no_finaliser = _inherited(cls, "__del__") is None
     if issubclass(cls, tuple) and type(_inherited(cls, "_fields")) is tuple:
-        return _NAMED_TUPLE if is_inert else None
+        return _NAMED_TUPLE if no_finaliser else None
     if issubclass(cls, tuple) and cls.__module__ == "torch.return_types":
         return _RETURN_TYPE
     if pytree_name(cls):
         return _PYTREE
     if _inherited(cls, "__dataclass_fields__") is not None and not has_native_state(cls):
-        return _DATACLASS if is_inert else None
+        return _DATACLASS if no_finaliser else None
     return None

@@ -1,6 +1,6 @@
 """One stage's microbatches in flight: what it has received, and what it has yet to send."""
 
-import functools
+import contextlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,9 +15,9 @@ from stagewire._handles import Handle
 @dataclass
 class Microbatch:
     inputs: list[Tensor] = field(default_factory=list)  # those received that require grad
-    departure: _autograd.Departure | None = None
+    sent: _autograd.SentActivation | None = None
     # These two are keyed by whether the value goes backward.
-    incoming: dict[bool, Any] = field(default_factory=dict)  # a Handle, or the value in a tuple
+    incoming: dict[bool, Any] = field(default_factory=dict)  # a Handle, or (index, value)
     outgoing: dict[bool, Any] = field(default_factory=dict)
 
 
@@ -31,17 +31,18 @@ class Microbatches(dict[int, Microbatch]):
     ) -> None:
         self._group = group
         self._stage_index = stage_index
-        self._gpu = device if device.type == "cuda" else None
+        self._on_device: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         self._find_mesh = find_mesh
         placement = _shim.load().Placement(len(group.job_ranks), 1, False, False)
         self._queues = placement.open(group.backend, "PipelineStage")
-        if self._gpu:
-            torch.cuda.init()  # until then, receives would take GPU 0 for granted
+        if device.type == "cuda":
+            torch.cuda.init()  # until then, receives would assume GPU 0
+            self._on_device = torch.cuda.device(device)
 
     def __missing__(self, index: int) -> Microbatch:
         return self.setdefault(index, Microbatch())
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         """Withdraws the receives that a failed step has left, which would take the next step's."""
         for microbatch in self.values():
             for incoming in microbatch.incoming.values():
@@ -50,8 +51,8 @@ class Microbatches(dict[int, Microbatch]):
         self.clear()
 
     def _object_maker(self, index: int, backward: bool) -> _types.ObjectMaker:
-        inputs, departure = self[index].inputs, self[index].departure
-        find_mesh = departure.find_mesh if backward and departure else self._find_mesh
+        inputs, sent = self[index].inputs, self[index].sent
+        find_mesh = sent.find_mesh if backward and sent else self._find_mesh
 
         def make_object(name: str, contents: Any, context: Any) -> Any:
             if name != _types.DIFFERENTIABLE:
@@ -71,16 +72,11 @@ class Microbatches(dict[int, Microbatch]):
 
     def receive(self, index: int, backward: bool, rank: int) -> Handle:
         link = self._stage_index - (not backward)
-        post = functools.partial(
-            _shim.load().receive_microbatch,
-            *(self._group.backend, rank, self._queues, link, backward, index),
-            torch.cuda.is_initialized(),
-        )
-        if self._gpu:
-            with torch.cuda.device(self._gpu):
-                exchange = post()
-        else:
-            exchange = post()
+        backend, cuda_started = self._group.backend, torch.cuda.is_initialized()
+        with self._on_device:
+            exchange = _shim.load().receive_microbatch(
+                backend, rank, self._queues, link, backward, index, cuda_started
+            )
         make_object = self._object_maker(index, backward)
         self[index].incoming[backward] = handle = Handle(exchange, self._group, lambda: make_object)
         return handle

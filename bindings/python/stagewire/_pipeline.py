@@ -1,6 +1,7 @@
 """Stages: where they sit, and the verbs between neighbours."""
 
 import functools
+import itertools
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from stagewire import _autograd, _awaiting, _dtensors, _groups, _shim, _types
 from stagewire._compiling import not_compiled
+from stagewire._exceptions import MismatchError
 from stagewire._handles import Handle, Timeout, as_seconds, finish
 
 
@@ -216,9 +218,12 @@ class Stage:
 
 
 class _AutogradStage(Stage):
+    """Gradients bring back their activation's number, so backward passes may come in any order."""
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._crossing = _autograd.Crossing()
+        self._numbers = itertools.count()
+        self._awaited: dict[int, _autograd.SentActivation] = {}
 
     def _post(self, transfers: dict[str, Any]) -> Any:
         post = super()._post
@@ -227,11 +232,18 @@ class _AutogradStage(Stage):
                 "stagewire: with autograd=True the way back is for gradients, which backward() "
                 "moves. Send other values through another Pipeline"
             )
-        if "send_forward" not in transfers or (self.is_last and not self._placement.ring):
+        sends = "send_forward" in transfers and (self._placement.ring or not self.is_last)
+        if not sends or not torch.is_grad_enabled():
             return post(transfers)
-        return self._crossing.send(
-            transfers["send_forward"], lambda value: post(transfers | {"send_forward": value})
-        )
+        value = transfers["send_forward"]
+        number, sent = next(self._numbers), _autograd.SentActivation(value)
+        exchange = post(transfers | {"send_forward": _autograd.marked(value, number)})
+        if sent.root is not None:
+            self._awaited[number] = sent
+        return exchange
+
+    def _gradient_mesh(self, names: tuple[str, ...]) -> Any:
+        return next(filter(None, (sent.find_mesh(names) for sent in self._awaited.values())), None)
 
     def _object_maker(self) -> _types.ObjectMaker:
         post = super()._post
@@ -240,8 +252,13 @@ class _AutogradStage(Stage):
 
     @not_compiled
     def backward(self, *, timeout: Timeout = None) -> None:
-        if self._crossing.awaited:
-            make_object = functools.partial(_types.make_object, find_mesh=self._crossing.find_mesh)
-            seconds = as_seconds(timeout)
-            came = finish(seconds, super()._post({"recv_backward": None}), make_object)
-            self._crossing.backward(*came)
+        if not self._awaited:
+            return
+        make_object = functools.partial(_types.make_object, find_mesh=self._gradient_mesh)
+        seconds = as_seconds(timeout)
+        number, gradients = finish(seconds, super()._post({"recv_backward": None}), make_object)
+        sent = self._awaited.pop(number, None)
+        if sent is None or sent.root is None:
+            raise MismatchError("stagewire: gradients came for an activation that awaits none")
+        sent.take_gradients(gradients)
+        sent.root.backward(sent.root_gradient)

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 from stagewire import _autograd, _dtensors, _groups
 from stagewire._microbatches import Microbatches
 
-# Those on which the tests have passed.
+# The versions on which the tests have passed.
 TORCH_VERSIONS = "2.11", "2.12", "2.13", "2.14", "2.15", "2.16"
 FORWARD, BACKWARD = False, True
 
@@ -100,7 +100,7 @@ class PipelineStage(pipelining.PipelineStage):
 
     def clear_runtime_states(self) -> None:
         super().clear_runtime_states()
-        self._microbatches.forget()
+        self._microbatches.reset()
         self.dw_runner.clear()
         self._backward_passes = 0
 
@@ -149,12 +149,12 @@ class PipelineStage(pipelining.PipelineStage):
         # Torch's record is for a backward pass that we replace. Its name depends on the version.
         vars(self)["fwd_cache" if "fwd_cache" in vars(self) else "_forward_chunk_states"].clear()
         if self.is_last:
-            if self.has_backward and save_forward_output:  # else they would keep the inputs
+            if self.has_backward and save_forward_output:  # the graph would keep the inputs alive
                 self.output_chunks[-1] = tree_map_only(Tensor, Tensor.detach, output)
             return output
         microbatch = self._microbatches[fwd_chunk_id]
         if self.has_backward:
-            microbatch.departure = _autograd.Departure(output)
+            microbatch.sent = _autograd.SentActivation(output)
         if self.stage_index_to_group_rank[self.stage_index + 1] != self.group_rank:
             microbatch.outgoing[FORWARD] = self._as_sent(output)
         return output
@@ -168,16 +168,16 @@ class PipelineStage(pipelining.PipelineStage):
         return self.backward_maybe_with_nosync(kind, arguments, last_backward=last)[1]
 
     def _backpropagate(
-        self, root: Tensor, seed: Any, inputs: list[Tensor], put_off: bool, last: bool
+        self, root: Tensor, gradient: Any, inputs: list[Tensor], defer: bool, last: bool
     ) -> Callable[[bool], Any]:
         """Gives the inputs their gradients. Returns what is left to do for the weights."""
         run = functools.partial(
-            self._run_backward, stage_output=(root,), output_grads=(seed,), input_values=[]
+            self._run_backward, stage_output=(root,), output_grads=(gradient,), input_values=[]
         )
-        if put_off and not inputs:
+        if defer and not inputs:
             return functools.partial(run, "full")
         # Torch's split pass finds only the weights that lie on a path from an input.
-        if put_off and (reached := _autograd.inputs_behind(root, inputs)):
+        if defer and (reached := _autograd.inputs_behind(root, inputs)):
             groups = run("input", False, input_values=reached)
             return functools.partial(
                 self._run_backward, "weight", stage_output=(), param_groups=groups
@@ -198,18 +198,19 @@ class PipelineStage(pipelining.PipelineStage):
         if not self.has_backward:
             return
         microbatch = self._microbatches[bwd_chunk_id]
-        departure, microbatch.departure = microbatch.departure, None
+        sent, microbatch.sent = microbatch.sent, None
         inputs, microbatch.inputs = microbatch.inputs, []
         # A split pass goes past DDP's hooks, and cannot take a gradient that is None.
         is_ddp = isinstance(self.submod, nn.parallel.DistributedDataParallel)
-        put_off = not (full_backward or self.dw_builder or is_ddp)
-        root, seed = loss, None
-        if departure:
-            departure.take_gradients(self._microbatches.take(bwd_chunk_id, BACKWARD))
-            root, seed, put_off = departure.root, departure.seed, put_off and departure.has_all()
+        defer = not (full_backward or self.dw_builder or is_ddp)
+        root, gradient = loss, None
+        if sent:
+            sent.take_gradients(self._microbatches.take(bwd_chunk_id, BACKWARD))
+            root, gradient = sent.root, sent.root_gradient
+            defer = defer and sent.has_all_gradients()
         finish: Callable[[bool], Any] = _skip
         if root is not None and root.requires_grad:
-            finish = self._backpropagate(root, seed, inputs, put_off, last_backward)
+            finish = self._backpropagate(root, gradient, inputs, defer, last_backward)
         microbatch.outgoing[BACKWARD] = [each.grad for each in inputs]
         for each in inputs:
             each.grad = None

@@ -39,7 +39,7 @@ def _start(announce: bool) -> None:
 
 
 def make_group(make: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    """Stand in for `make`, which is torch's _new_process_group_helper."""
+    """Wraps `make`, which is torch's _new_process_group_helper."""
     call = inspect.signature(make).bind(*arguments, **keywords)
     if not _replaced_names():
         return make(*arguments, **keywords)

@@ -11,14 +11,6 @@ from stagewire._pipeline import Pipeline
 _rings: weakref.WeakKeyDictionary[dist.ProcessGroup, Pipeline] = weakref.WeakKeyDictionary()
 
 
-def _ring_over(group: dist.ProcessGroup | None) -> Pipeline:
-    """Made once for each group, since Megatron calls for every transfer."""
-    chosen: Any = dist.group.WORLD if group is None else group
-    if chosen not in _rings:
-        _rings[chosen] = Pipeline(chosen, ring=True, name="ring_exchange")
-    return _rings[chosen]
-
-
 def ring_exchange(
     tensor_send_prev: Tensor | None = None,
     tensor_recv_prev: Tensor | None = None,
@@ -38,7 +30,10 @@ def ring_exchange(
         "send_backward": tensor_send_prev,
         "recv_backward": tensor_recv_next,
     }
-    pipe = _ring_over(group)
+    chosen: Any = dist.group.WORLD if group is None else group
+    if chosen not in _rings:  # made once for each group, since Megatron calls for every transfer
+        _rings[chosen] = Pipeline(chosen, ring=True, name="ring_exchange")
+    pipe = _rings[chosen]
     (stage,) = pipe.stages
     for named, step in ((prev_pipeline_rank, -1), (next_pipeline_rank, 1)):
         neighbour = pipe.global_rank((stage.index + step) % pipe.num_stages)

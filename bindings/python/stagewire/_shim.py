@@ -131,17 +131,17 @@ def _publish(path: Path, make: Callable[[Path], object]) -> None:
         prefix = f"draft-{path.stem}-"
         for abandoned in path.parent.glob(f"{prefix}*"):
             shutil.rmtree(abandoned, ignore_errors=True)
-        with tempfile.TemporaryDirectory(prefix=prefix, dir=path.parent) as drafts:
-            draft = Path(drafts) / path.name
-            make(draft)
+        with tempfile.TemporaryDirectory(prefix=prefix, dir=path.parent) as scratch:
+            temporary = Path(scratch) / path.name
+            make(temporary)
             if path.parent == _SHARED:
-                _add_to_package(draft, path)
-            draft.replace(path)
+                _add_to_package(temporary, path)
+            temporary.replace(path)
 
 
-def _add_to_package(draft: Path, path: Path) -> None:
+def _add_to_package(temporary: Path, path: Path) -> None:
     """Whoever can read the package can read this, whatever the umask, and pip uninstalls it."""
-    shutil.copymode(_LIBRARY, draft)
+    shutil.copymode(_LIBRARY, temporary)
     if _SHARED.stat().st_uid == os.geteuid():
         shutil.copymode(_PACKAGE, _SHARED)
     site = _PACKAGE.parent
@@ -184,8 +184,8 @@ def build() -> Path:
             return directory / name
         except OSError as error:
             refusals.append(f"{directory} ({error.strerror})")
-    cure = "Name a writable directory in STAGEWIRE_CACHE_DIR."
-    raise _none_fits(name, f"cannot write to {' or '.join(refusals)}. {cure}")
+    advice = "Name a writable directory in STAGEWIRE_CACHE_DIR."
+    raise _none_fits(name, f"cannot write to {' or '.join(refusals)}. {advice}")
 
 
 def store() -> Path:

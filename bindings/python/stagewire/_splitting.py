@@ -15,7 +15,7 @@ from stagewire._names import NAME
 
 
 def make_group(make: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    """Stand in for `make`, which is torch's _new_process_group_helper."""
+    """Wraps `make`, which is torch's _new_process_group_helper."""
     world: Any = dist.group.WORLD
     device = world.bound_device_id if world else None
     if device is None:

@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 from stagewire import _dtensors, _kinds
 from stagewire._exceptions import MismatchError
 
-# What stands for a tensor that requires grad, where autograd crosses the boundary.
+# The wire name of a tensor that requires grad, and whose sender awaits its gradient.
 DIFFERENTIABLE = "differentiable"
 
 ObjectMaker = Callable[[str, Any, Any], Any]  # from a name, the contents and the context
@@ -108,7 +108,7 @@ def _look_up(name: str) -> Any:
     return found
 
 
-def _cure(kind_name: str, name: str) -> str:
+def _advice(kind_name: str, name: str) -> str:
     module = name.partition(":")[0] if ":" in name else name.rpartition(".")[0]
     if kind_name in ("instance", "registered"):
         return "Call stagewire.register_type() for it here too"
@@ -126,7 +126,7 @@ def _find(wire_name: str) -> tuple[type, _kinds.Kind]:
     )
     kind = _name_and_kind(cls)[1] if issubclass(type(cls), type) else None
     if kind is None:
-        raise LookupError(f"this rank knows no such type. {_cure(kind_name, name)}")
+        raise LookupError(f"this rank knows no such type. {_advice(kind_name, name)}")
     if kind.name != kind_name:
         raise LookupError(
             f"it was sent as {kind_name!r}, but here it is {kind.name!r}. "
