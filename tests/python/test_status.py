@@ -203,7 +203,7 @@ def test_with_nothing_running_the_error_says_so(isolated):
 def test_a_silent_rank_is_shown_and_asked_only_once(isolated):
     @isolated
     def _():
-        _status.PATIENCE = 0.05
+        _status.REPLY_TIMEOUT = 0.05
         with mock_rank() as listener, _status.Survey([]) as survey:
             assert [rank.state for _ in range(3) for rank in survey.take()] == ["silent"] * 3
             assert listener.accept()[0].recv(64) == b"status"
