@@ -6,26 +6,26 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define PATIENCE SW_SECOND /* for each answer */
-#define TICK (5 * SW_MS)
+#define ANSWER_TIMEOUT SW_SECOND /* for each answer */
+#define POLL_PERIOD (5 * SW_MS)
 enum { MOST_WALKS = 4 };
 
 struct sw_inquiry {
     sw_list_t in_all;
     uint64_t id;
     sw_request_t *wait;
-    int64_t heard_at;
+    int64_t last_answer_at;
     int walks, length;
     sw_wait_report_t chain[SW_LONGEST_CHAIN];
 };
 
-/* The body of both frames. Only the first `length` of the route travel. */
+/* The body of QUESTION and WAIT_REPORT frames. Only the used entries of `route` are sent. */
 typedef struct probe {
     sw_wait_report_t wait_report;
     uint64_t route[SW_LONGEST_CHAIN];
 } probe_t;
 
-/* One that we are to answer, once a roll call has had its time. */
+/* A question that this process must answer. The answer may first wait for a roll call. */
 typedef struct question {
     sw_list_t in_all;
     uint64_t inquiry;
@@ -65,9 +65,9 @@ static bool is_cycle(const sw_inquiry_t *inquiry)
     return false;
 }
 
-/* A rank that missed a roll call has answered us since. It may have been in the barrier all along,
- * and then the cycle through it is no deadlock. */
-static bool is_doubtful(const sw_inquiry_t *inquiry)
+/* The cycle passes through a rank that was blamed only for missing a roll call, and has answered
+ * since. That rank may have been in the barrier all along, and then there is no deadlock. */
+static bool may_be_false_cycle(const sw_inquiry_t *inquiry)
 {
     bool guessed = false;
     for (int place = 0; place < inquiry->length; place++)
@@ -80,15 +80,15 @@ static void take_wait_report(uint64_t id, int place, const sw_wait_report_t *wai
     SW_FOR_EACH (sw_inquiry_t, inquiry, in_all, &inquiries) {
         if (inquiry->id == id && inquiry->length == place) {
             inquiry->chain[inquiry->length++] = *wait_report;
-            inquiry->heard_at = sw_now();
+            inquiry->last_answer_at = sw_now();
             sw_wake_waiters();
-            if (inquiry->walks < MOST_WALKS && is_doubtful(inquiry))
+            if (inquiry->walks < MOST_WALKS && may_be_false_cycle(inquiry))
                 start_walk(inquiry);
         }
     }
 }
 
-/* We are at `place` on the route. */
+/* Sends a wait report one hop toward the asker. This process is at `place` on the route. */
 static void pass_back(uint64_t id, const probe_t *probe, int length, int place)
 {
     sw_control_t frame = {
@@ -101,7 +101,7 @@ static void pass_back(uint64_t id, const probe_t *probe, int length, int place)
 
 /* ---- Questions ---- */
 
-static bool goes_on(const sw_wait_report_t *wait_report, int length)
+static bool chain_continues(const sw_wait_report_t *wait_report, int length)
 {
     return wait_report->ending == SW_ENDING_NONE && length < SW_LONGEST_CHAIN;
 }
@@ -122,7 +122,7 @@ static void answer(question_t *question, sw_wait_report_t wait_report)
     bool asked_already = false;
     for (int place = 0; place < question->length; place++)
         asked_already |= probe->route[place] == wait_report.next;
-    if (goes_on(&wait_report, question->length) && !asked_already)
+    if (chain_continues(&wait_report, question->length) && !asked_already)
         send_probe((sw_control_t){.type = SW_FRAME_QUESTION,
                                   .subject = question->inquiry,
                                   .count = (uint64_t)question->length},
@@ -140,13 +140,13 @@ static void answer_if_ready(question_t *question, int64_t now)
 {
     sw_request_t *wait = question->wait;
     if (needs_roll_call(wait) && now < question->answer_by && !sw_roll_call_is_answered(wait))
-        sw_timer_set(&roll_call_timer, now + TICK);
+        sw_timer_set(&roll_call_timer, now + POLL_PERIOD);
     else
         answer(question,
                sw_wait_report_make(wait && !sw_request_has_ended(wait) ? wait : NULL, now));
 }
 
-/* `probe` has come along `length` processes, and bears the last one's wait report. */
+/* `probe` has passed through `length` processes, and holds the last one's wait report. */
 static void take_question(uint64_t id, const probe_t *probe, int length, sw_request_t *wait)
 {
     int64_t now = sw_now();
@@ -171,9 +171,9 @@ static void take_question(uint64_t id, const probe_t *probe, int length, sw_requ
     answer_if_ready(question, now);
 }
 
-/* The wait of ours that the asker's depends on. If its transfer with us is under way, only a stream
- * of ours that waits for data can hold that up. */
-static sw_request_t *wait_behind(const sw_wait_report_t *asker)
+/* The wait in this process that blocks the asker, or NULL. If the asker's transfer is already in
+ * progress, only a CUDA stream here that waits for data can block it. */
+static sw_request_t *find_blocking_wait(const sw_wait_report_t *asker)
 {
     if (!asker->moving)
         return sw_wait_current(sw_now());
@@ -197,7 +197,7 @@ bool sw_inquiry_on_frame(const sw_inbound_t *inbound)
     if (wait_report->ending >= SW_ENDING_CYCLE || frame->index < 0 || frame->index >= length)
         return false;
     if (is_question)
-        take_question(frame->subject, &probe, length, wait_behind(wait_report));
+        take_question(frame->subject, &probe, length, find_blocking_wait(wait_report));
     else
         pass_back(frame->subject, &probe, length, frame->index);
     return true;
@@ -214,7 +214,7 @@ static void answer_ready_questions(int64_t now)
 static void start_walk(sw_inquiry_t *inquiry)
 {
     inquiry->id = sw_engine_new_id();
-    inquiry->heard_at = sw_now();
+    inquiry->last_answer_at = sw_now();
     inquiry->length = 0;
     inquiry->walks++;
     take_question(inquiry->id, &(probe_t){0}, 0, inquiry->wait);
@@ -235,10 +235,11 @@ sw_inquiry_t *sw_inquiry_begin(sw_request_t *wait)
 
 bool sw_inquiry_is_over(const sw_inquiry_t *inquiry, int64_t now)
 {
-    if (sw_request_has_ended(inquiry->wait) || now - inquiry->heard_at >= PATIENCE)
+    if (sw_request_has_ended(inquiry->wait) || now - inquiry->last_answer_at >= ANSWER_TIMEOUT)
         return true;
     return inquiry->length > 0 &&
-           (is_cycle(inquiry) || !goes_on(&inquiry->chain[inquiry->length - 1], inquiry->length));
+           (is_cycle(inquiry) ||
+            !chain_continues(&inquiry->chain[inquiry->length - 1], inquiry->length));
 }
 
 bool sw_inquiry_end(sw_inquiry_t *inquiry, sw_hang_report_t *report_out)

@@ -1,9 +1,8 @@
-/* Follows a wait from rank to rank.
+/* Deadlock detection by edge chasing: an inquiry follows the wait-for graph from rank to rank.
  *
- * A question goes along the waits, over links that exist already, and lists the processes that it
- * has passed. Each sends its wait report back the same way. So an inquiry crosses groups and hosts
- * whose addresses its asker does not know, and a stopped rank loses none of the answers before it.
- */
+ * A probe travels over existing links and records its route. Each process on the route sends its
+ * wait report back along it. So an inquiry reaches groups and hosts whose addresses the asker does
+ * not know, and the answers from before a stopped rank still arrive. */
 #pragma once
 
 #include "hang/report.h"
@@ -17,7 +16,7 @@ bool sw_inquiry_is_over(const sw_inquiry_t *inquiry, int64_t now);
 /* False if there is nothing to report, since the wait has ended. `report_out` may be NULL. */
 bool sw_inquiry_end(sw_inquiry_t *inquiry, sw_hang_report_t *report_out);
 
-/* The three in one. Drops the lock, for about a second if a rank is silent. */
+/* Runs a whole inquiry. Drops the lock, for about a second if a rank does not answer. */
 sw_status_t sw_inquiry_run(sw_request_t *wait, sw_text_t *text);
 
 bool sw_inquiry_on_frame(const sw_inbound_t *inbound);

@@ -27,7 +27,7 @@ static int first_brief_wait(const sw_wait_report_t *chain, int cycle_start, int 
     return place;
 }
 
-static void judge(const sw_wait_report_t *chain, sw_hang_report_t *report)
+static void classify(const sw_wait_report_t *chain, sw_hang_report_t *report)
 {
     int length = report->length;
     const sw_wait_report_t *last = &chain[length - 1];
@@ -105,7 +105,7 @@ static void append_states(const sw_wait_report_t *chain, sw_hang_report_t *repor
 void sw_hang_report_write(const sw_wait_report_t *chain, int length, sw_hang_report_t *report_out)
 {
     *report_out = (sw_hang_report_t){.length = length};
-    judge(chain, report_out);
+    classify(chain, report_out);
     append_headline(chain, report_out);
     append_states(chain, report_out);
     for (int place = 0, remarks = 0; place < report_out->length; place++) {

@@ -1,4 +1,4 @@
-/* Puts a chain of wait reports into words. */
+/* Turns a chain of wait reports into the text of a hang report. */
 #pragma once
 
 #include "hang/wait_report.h"
@@ -10,7 +10,7 @@ typedef struct sw_hang_report {
     sw_text_t text;
 } sw_hang_report_t;
 
-/* The first wait report is this process's, and each later one that of the last one's `next`. */
+/* chain[0] is this process's wait report, and chain[i + 1] comes from chain[i].next. */
 void sw_hang_report_write(const sw_wait_report_t *chain, int length, sw_hang_report_t *report_out);
 
 enum { SW_LONGEST_CHAIN = 256 };

@@ -15,7 +15,7 @@ static bool cannot_read(const sw_peer_t *peer)
     return sw_shortage_has_lasted(sw_shortage.accept_since[peer->transport_number]);
 }
 
-static bool is_cut_off(const sw_group_t *group, int rank)
+static bool is_unreachable(const sw_group_t *group, int rank)
 {
     const sw_peer_t *peer = group->members[rank].peer;
     return cannot_read(peer) || (!peer->gone && sw_shortage_has_lasted(peer->undialled_since));
@@ -41,10 +41,10 @@ static bool cannot_read_source(const sw_request_t *receive)
 static bool is_barrier_held_up(const sw_group_t *group)
 {
     SW_EACH_CHILD (child, group) {
-        if (is_cut_off(group, child))
+        if (is_unreachable(group, child))
             return true;
     }
-    return group->rank > 0 && is_cut_off(group, sw_group_parent(group));
+    return group->rank > 0 && is_unreachable(group, sw_group_parent(group));
 }
 
 static bool is_transfer_held_up(const sw_request_t *request)
@@ -52,7 +52,7 @@ static bool is_transfer_held_up(const sw_request_t *request)
     if (sw_request_has(request, SW_QUEUED))
         return false;
     return request->rank == SW_ANY_SOURCE ? cannot_read_source(request)
-                                          : is_cut_off(request->group, request->rank);
+                                          : is_unreachable(request->group, request->rank);
 }
 
 static bool is_held_up(const sw_request_t *request)
@@ -89,15 +89,15 @@ sw_status_t sw_starvation_check(const sw_request_t *request)
                    sw_request_text(sw_wait_first_part(request)).chars, sw_shortage.cause);
 }
 
-/* The parts of a value or of a collective take no other receive's message. */
-static bool waits_in_vain(const sw_request_t *request)
+/* Parts of values and collectives are left out: they cannot match another receive's message. */
+static bool is_starved_receive(const sw_request_t *request)
 {
     return is_unmatched_receive(request) && !sw_is_part_channel(request->channel) &&
            cannot_read_source(request);
 }
 
-/* A verb would lose what its other parts have moved, and an out-of-band receive cannot be taken
- * back. */
+/* Failing a compound request would lose the data that its other parts have moved, and a receive
+ * that was given to NCCL cannot be cancelled. */
 static bool can_fail_without_loss(const sw_request_t *receive)
 {
     const sw_request_t *whole = receive->whole;
@@ -109,30 +109,30 @@ static bool can_fail_without_loss(const sw_request_t *receive)
 
 /* Fails all of the group's starved receives or none: one that stayed would take the message of one
  * that failed. */
-static void review(sw_group_t *group)
+static void fail_starved_receives(sw_group_t *group)
 {
     bool watched = false;
     SW_EACH_REQUEST (request, &group->transfers) {
-        if (!waits_in_vain(request))
+        if (!is_starved_receive(request))
             continue;
         if (!can_fail_without_loss(request))
             return;
         watched |= sw_request_is_awaited(request) || request->polled || request->receive.urgent;
     }
     SW_EACH_REQUEST (request, &group->transfers) {
-        if (watched && waits_in_vain(request))
+        if (watched && is_starved_receive(request))
             sw_request_fail(request, SW_FAIL(SW_ERR_SYSTEM, "this process %s", sw_shortage.cause));
     }
 }
 
 static void on_retried(void)
 {
-    static int64_t reviewed_for;
-    if (reviewed_for == sw_shortage.lasting_at)
+    static int64_t handled_shortage;
+    if (handled_shortage == sw_shortage.lasting_at)
         return;
-    reviewed_for = sw_shortage.lasting_at;
+    handled_shortage = sw_shortage.lasting_at;
     SW_EACH_GROUP (group)
-        review(group);
+        fail_starved_receives(group);
 }
 
 const sw_module_t sw_starvation_module = {.retried = on_retried};

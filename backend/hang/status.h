@@ -3,7 +3,7 @@
 
 #include "engine/group.h"
 
-/* These two are described in stagewire.h. */
+/* For sw_group_counters() and sw_group_describe_path(), which stagewire.h describes. */
 sw_counters_t sw_status_count(const sw_group_t *group, int rank);
 sw_text_t sw_status_describe_link(sw_group_t *group, int rank, sw_memory_t memory);
 

@@ -72,8 +72,8 @@ static void remark_on_near_miss(const sw_request_t *receive, sw_text_t *remark)
 
 /* ---- A process that waits ---- */
 
-/* A transfer of the collective that the group is running, which may be ahead of the one that is
- * waited for; or that collective, if it has none. */
+/* The first pending transfer of the group's running collective, or that collective itself if it has
+ * no transfer. The running collective may be an earlier one than `wait`. */
 static const sw_request_t *running_part(const sw_request_t *wait)
 {
     SW_EACH_REQUEST (request, &wait->group->collectives) {
@@ -88,7 +88,8 @@ static const sw_request_t *running_part(const sw_request_t *wait)
 static int find_blocker(const sw_request_t *wait, sw_wait_report_t *wait_report, sw_text_t *remark)
 {
     const sw_group_t *group = wait->group;
-    /* Once no near member is missing from one of our own, its transfers show who holds it up. */
+    /* If the roll call finds nobody missing from a native collective, its transfers show who
+     * blocks it. */
     if (wait->kind == SW_COLLECTIVE && wait->collective.schedule &&
         !sw_roll_call_text(wait).chars[0]) {
         wait = running_part(wait);
@@ -118,7 +119,7 @@ static int find_blocker(const sw_request_t *wait, sw_wait_report_t *wait_report,
     else if (wait->kind == SW_RECEIVE && !wait_report->moving &&
              wait->channel != SW_CHANNEL_COLLECTIVE)
         remark_on_near_miss(wait, remark);
-    if (wait->kind == SW_COMPOUND) /* its placer is running */
+    if (wait->kind == SW_COMPOUND) /* its allocation callback is running */
         wait_report->ending = SW_ENDING_BUSY;
     else if (wait->rank == SW_ANY_SOURCE && group->size != 2)
         wait_report->ending = SW_ENDING_ANY_SOURCE;
@@ -155,7 +156,7 @@ static void report_waiting(const sw_request_t *wait, sw_wait_report_t *wait_repo
     STORE(wait_report->remark, remark.chars);
 }
 
-/* ---- A process that does not ---- */
+/* ---- A process that is not waiting ---- */
 
 static void remark_on_busy(sw_text_t *remark)
 {

@@ -5,7 +5,7 @@
 
 /* How a chain of waits ends. Those up to SW_ENDING_ANY_SOURCE occur in healthy jobs too. */
 typedef enum sw_ending {
-    SW_ENDING_NONE, /* it goes on, at `next` */
+    SW_ENDING_NONE, /* the chain continues at `next` */
     SW_ENDING_TOO_LONG,
     SW_ENDING_SLOW_TRANSFER,
     SW_ENDING_GPU,
@@ -19,7 +19,7 @@ typedef enum sw_ending {
     SW_ENDING_COUNT
 } sw_ending_t;
 
-/* Of a transfer that needs nothing more of either application. */
+/* The state of a matched transfer, which needs no further call from either application. */
 typedef enum sw_motion { SW_MOTION_NONE, SW_MOTION_UNDER_WAY, SW_MOTION_AWAITS_GPU } sw_motion_t;
 
 typedef struct sw_wait_report {
@@ -30,11 +30,11 @@ typedef struct sw_wait_report {
     uint16_t moving;  /* an sw_motion_t */
     uint16_t guessed; /* `next` is named only because it did not answer a roll call */
     char state[320];
-    char remark[400]; /* follows "rank 2 " */
+    char remark[400]; /* printed after "rank N " */
 } sw_wait_report_t;
 
-/* About `wait`, or with NULL about a process that waits for nothing. A barrier or a collective
- * needs its roll call first. */
+/* Reports on `wait`, or with NULL on a process that is not waiting. For a barrier or a collective,
+ * run the roll call first. */
 sw_wait_report_t sw_wait_report_make(const sw_request_t *wait, int64_t now);
-/* To a rank whose transfer with us is under way. */
+/* The answer for a rank whose transfer with this process is in progress. */
 sw_wait_report_t sw_wait_report_of_transfer(sw_motion_t motion);

@@ -4,11 +4,11 @@
 #include "engine/waits.h"
 #include "hang/inquiry.h"
 
-#define LOOK_PERIOD (90 * SW_MS)
+#define CHECK_PERIOD (90 * SW_MS)
 #define ELECTION_TIME (500 * SW_MS)
-#define TICK (10 * SW_MS)
+#define POLL_PERIOD (10 * SW_MS)
 /* A slow stage is reported again only after a pause, which grows by this factor each time. */
-enum { QUIET_GROWTH = 4, FINDINGS_REMEMBERED = 8 };
+enum { BACKOFF_FACTOR = 4, FINDINGS_REMEMBERED = 8 };
 
 typedef struct bid {
     sw_ending_t ending;
@@ -16,21 +16,21 @@ typedef struct bid {
 } bid_t;
 
 static SW_STATE struct watchdog {
-    int64_t next_look_at;
+    int64_t next_check_at;
     sw_inquiry_t *inquiry;
-    int64_t waited_since; /* of the wait that it is about */
+    int64_t waited_since; /* of the wait that the inquiry is about */
     uint64_t group_id;
 
     bid_t best;
     int64_t election_ends_at; /* 0 if there is none */
-    sw_hang_report_t report;  /* ours */
+    sw_hang_report_t report;  /* this process's own finding */
 
     struct {
         bid_t bid;
         int64_t at;
     } reported[FINDINGS_REMEMBERED];
     unsigned reports;
-    int64_t quiet_time, quiet_until;
+    int64_t backoff, backoff_until;
 } watchdog;
 
 static void on_timer(int64_t now);
@@ -97,9 +97,9 @@ static void close_election(int64_t now)
     watchdog.reported[watchdog.reports % FINDINGS_REMEMBERED].bid = watchdog.best;
     watchdog.reported[watchdog.reports++ % FINDINGS_REMEMBERED].at = now;
     if (may_be_healthy(watchdog.best.ending)) {
-        int64_t last = SW_MAX(watchdog.quiet_time, SW_MAX(sw_engine.settings.hang_time, SW_SECOND));
-        watchdog.quiet_time = SW_MIN(last, 86400 * SW_SECOND) * QUIET_GROWTH;
-        watchdog.quiet_until = now + watchdog.quiet_time;
+        int64_t last = SW_MAX(watchdog.backoff, SW_MAX(sw_engine.settings.hang_time, SW_SECOND));
+        watchdog.backoff = SW_MIN(last, 86400 * SW_SECOND) * BACKOFF_FACTOR;
+        watchdog.backoff_until = now + watchdog.backoff;
     }
     if (watchdog.best.bidder == sw_engine_id())
         sw_engine_log_text(watchdog.report.text.chars);
@@ -110,14 +110,14 @@ static void conclude_inquiry(int64_t now)
     sw_hang_report_t report;
     bool found = sw_inquiry_end(watchdog.inquiry, &report);
     watchdog.inquiry = NULL;
-    if (!found || (may_be_healthy(report.ending) && now < watchdog.quiet_until))
+    if (!found || (may_be_healthy(report.ending) && now < watchdog.backoff_until))
         return;
     bid_t bid = {report.ending, (uint64_t)report.length, report.culprit, sw_engine_id()};
     if (was_reported_since(&bid, watchdog.waited_since) || !consider(&bid, now))
         return;
     watchdog.report = report;
-    /* A stopped rank passes no bid on, and may be all that links the ranks on its two sides. So the
-     * bid also goes to the near members. */
+    /* A stopped rank forwards no bid, and may be the only connection between two parts of the job.
+     * So also send the bid to the group's `near` members, connecting to them if need be. */
     const sw_group_t *group = sw_group_find(watchdog.group_id);
     for (int i = 0; group && report.ending >= SW_ENDING_SILENT && i < group->near_count; i++)
         sw_peer_post_control(group->members[group->near[i]].peer, frame_for(&bid));
@@ -130,10 +130,10 @@ static void on_timer(int64_t now)
     if (watchdog.election_ends_at && now >= watchdog.election_ends_at)
         close_election(now);
     if (watchdog.inquiry || watchdog.election_ends_at)
-        sw_timer_set(&timer, watchdog.inquiry ? now + TICK : watchdog.election_ends_at);
+        sw_timer_set(&timer, watchdog.inquiry ? now + POLL_PERIOD : watchdog.election_ends_at);
 }
 
-/* It asks again whenever the wait has doubled, since a slow rank may have become a stuck one. */
+/* Asks again whenever the wait has doubled, since a slow rank may have become a stuck one. */
 static void inquire_if_due(sw_request_t *wait, int64_t now)
 {
     int64_t waited = now - wait->waited_since, hang_time = sw_engine.settings.hang_time;
@@ -145,14 +145,14 @@ static void inquire_if_due(sw_request_t *wait, int64_t now)
     watchdog.waited_since = wait->waited_since;
     watchdog.group_id = wait->group->by_id.key[0];
     watchdog.inquiry = sw_inquiry_begin(wait);
-    sw_timer_set(&timer, now + TICK);
+    sw_timer_set(&timer, now + POLL_PERIOD);
 }
 
 void sw_watchdog_look(int64_t now)
 {
-    if (now < watchdog.next_look_at)
+    if (now < watchdog.next_check_at)
         return;
-    watchdog.next_look_at = now + LOOK_PERIOD;
+    watchdog.next_check_at = now + CHECK_PERIOD;
     sw_request_t *wait = sw_wait_current(now);
     if (wait && !sw_loss_give_up_on_stalled(sw_wait_first_part(wait)))
         inquire_if_due(wait, now);

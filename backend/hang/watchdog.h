@@ -1,8 +1,8 @@
 /* Notices a wait that has lasted STAGEWIRE_HANG_REPORT, and sees that one rank of the job reports
  * it.
  *
- * Every rank that has waited so long makes an inquiry, and then a bid, which spreads over the
- * links. After a moment the gravest finding with the longest chain is logged by its finder. */
+ * The reporter is elected. Each rank that has waited so long runs an inquiry, and floods a bid with
+ * its finding over the links. The most severe finding wins, and then the longest chain. */
 #pragma once
 
 #include "engine/dispatch.h"

@@ -17,7 +17,7 @@ void sw_futex_ring(_Atomic uint32_t *futex)
     syscall(SYS_futex, futex, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
-/* With `any_change`, a state other than `first` is as good as a caller. */
+/* Spins until a caller waits at the peer or, with `any_change`, until its state is not `first`. */
 static uint32_t await(const sw_doorbell_t *peer, sw_doorbell_t *own, uint32_t first,
                       bool any_change)
 {
@@ -25,14 +25,14 @@ static uint32_t await(const sw_doorbell_t *peer, sw_doorbell_t *own, uint32_t fi
     if (sw_doorbell_has_caller(state))
         return state;
     int64_t now = sw_now(), latest = now + SW_RETURN_TIME; /* the peer's clock may be shifted */
-    /* Withdraw our own promise to be back soon while we spin, or two ranks that swap messages would
-     * spin for each other. */
+    /* Clear our own `due_back_at` while we spin, or two ranks that exchange messages would each
+     * spin waiting for the other. */
     bool was_due = atomic_exchange(&own->due_back_at, 0) > now;
     while (!sw_doorbell_has_caller(state) && !(any_change && state != first) &&
            sw_now() < SW_MIN(peer->due_back_at, latest))
         state = atomic_load(&peer->state);
-    /* Waking a thread there can take us as long again. If that made us late, the peer would wake
-     * one here, be late in turn, and so on. */
+    /* Allow for the system call if we must now wake the peer. If it made us miss `due_back_at`, the
+     * peer would wake a thread here, miss its own in turn, and so on. */
     if (was_due)
         atomic_store_explicit(&own->due_back_at,
                               sw_now() + (state == first ? 4 : 1) * SW_RETURN_TIME,

@@ -18,8 +18,8 @@ typedef enum sw_attention {
 } sw_attention_t;
 
 typedef struct sw_doorbell {
-    /* The attention, below a count of its changes. Only the owner writes it, so a peer that stops
-     * halfway through a wake-up cannot swallow another's. */
+    /* An sw_attention_t in the low two bits, and a count of changes above. Only the owner writes
+     * it, so a peer that stops halfway through a wake-up cannot lose another peer's. */
     _Alignas(128) _Atomic uint32_t state;
     _Atomic int64_t due_back_at; /* a hint: a caller has posted, and may be about to wait */
     _Alignas(128) _Atomic uint32_t rings; /* the futex */
@@ -30,13 +30,13 @@ static inline sw_attention_t sw_doorbell_attention(uint32_t state)
     return (sw_attention_t)(state & 3);
 }
 
-/* Or the progress thread in a caller's place. */
+/* Whether a thread polls the rings or sleeps on the futex. It may be the progress thread. */
 static inline bool sw_doorbell_has_caller(uint32_t state)
 {
     return sw_doorbell_attention(state) <= SW_CALLER_ASLEEP;
 }
 
-/* After lowering its attention the owner must look at the rings once more. */
+/* After a change to a state with fewer wake-ups, the owner must poll the rings once more. */
 static inline void sw_doorbell_set(sw_doorbell_t *doorbell, sw_attention_t attention)
 {
     uint32_t state = atomic_load_explicit(&doorbell->state, memory_order_relaxed);
@@ -45,19 +45,19 @@ static inline void sw_doorbell_set(sw_doorbell_t *doorbell, sw_attention_t atten
         atomic_store(&doorbell->state, (state | 3) + 1 + attention);
 }
 
-/* Before a post that will draw a frame worth a wake-up. */
+/* Call before a post that the peer will answer, so that it spins briefly and need not wake us. */
 static inline void sw_doorbell_expect_caller(sw_doorbell_t *doorbell)
 {
     atomic_store_explicit(&doorbell->due_back_at, sw_now() + SW_RETURN_TIME, memory_order_relaxed);
 }
 
-/* While a caller is due at the peer, both spin for it, for SW_RETURN_TIME at most. The first says
- * whether the peer has one. The second says whether the peer has left `state`, and so will see
- * every frame that was written before that was read. */
+/* Both spin until the peer's `due_back_at`, for SW_RETURN_TIME at most. await_caller() returns
+ * whether a caller now waits there. await_look() returns whether the peer has left `state`, and so
+ * will see every frame that was written before `state` was read. */
 bool sw_doorbell_await_caller(const sw_doorbell_t *peer, sw_doorbell_t *own);
 bool sw_doorbell_await_look(const sw_doorbell_t *peer, sw_doorbell_t *own, uint32_t state);
 
-/* For a word that counts its rings, as the doorbell's does. Sleep until the deadline, unless it has
- * rung since `rings` was read. */
+/* The futex word counts wake-ups. Sleeps until one comes or the deadline passes, and not at all if
+ * the word no longer equals `rings`. */
 void sw_futex_sleep(_Atomic uint32_t *futex, uint32_t rings, int64_t deadline);
 void sw_futex_ring(_Atomic uint32_t *futex);

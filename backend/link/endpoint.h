@@ -36,7 +36,7 @@ struct sw_endpoint {
 sw_status_t sw_endpoint_open(sw_endpoint_t *endpoint);
 void sw_endpoint_close(sw_endpoint_t *endpoint);
 
-/* The number of the transport between two processes; both work out the same. Unless that is the
- * first, `why_out` says why. */
+/* The index of the transport between two processes, which both compute alike. If it is not the
+ * best transport, `why_out` says why. */
 int sw_endpoint_choose(const sw_endpoint_t *endpoint, const sw_contact_t *a, const sw_contact_t *b,
                        sw_reason_t *why_out);

@@ -40,7 +40,7 @@ typedef struct sw_reason {
 typedef struct sw_transport {
     const char *name;     /* as a value of STAGEWIRE_LINK */
     size_t link_size;     /* of its own struct, which starts with sw_link_t and comes zeroed */
-    int descriptors;      /* that must be free before a link is begun */
+    int descriptors;      /* how many must be free before a link is opened */
     size_t piece_size;    /* of a long payload, in each frame */
     int frames_after_end; /* the most that can still be read once a link has ended */
     sw_path_t inline_path, piece_path; /* how the counters name its payloads */
@@ -55,9 +55,9 @@ typedef struct sw_transport {
     /* Take the connections that wait. After SW_PENDING or a failure it is called again soon, and
      * nobody has been turned away. */
     sw_status_t (*accept)(void);
-    /* Optional, for one that listens only once a group needs it. The first is called without the
-     * lock. It fills in `place_out` for that object's reach, on the route to `member` or, if that
-     * is NULL, to `host`; SW_PENDING leaves the choice to a later try. */
+    /* Optional, for a transport that listens only once a group needs it. `find_place` is called
+     * without the lock. It picks a local address with the reach that `place_out` asks for, on the
+     * route to `member` or, if that is NULL, to `host`. SW_PENDING means: try again later. */
     sw_status_t (*find_place)(const sw_listener_t *member, const char *host,
                               sw_listener_t *place_out);
     sw_status_t (*listen)(const sw_listener_t *place);
@@ -87,8 +87,8 @@ typedef struct sw_transport {
 
     /* ---- The rest are optional ---- */
 
-    /* For a transport that sets `unwritten`. Write more, and return how many bytes went; or copy
-     * the rest of the payload, so that its owner may have it back. */
+    /* For a transport that sets `unwritten`. `flush` writes more, and returns how many bytes went.
+     * `give_back` copies the rest of the payload, so that the sender may reuse its buffer. */
     size_t (*flush)(sw_link_t *link);
     void (*give_back)(sw_link_t *link);
     /* Bytes that are written but would be lost with this host; -1 if it cannot tell. */
@@ -103,15 +103,15 @@ typedef struct sw_transport {
     bool (*peer_is_stopped)(const sw_link_t *link);
 
     /* Take up to `size` of the bytes that follow a bulk frame, and return how many there were. With
-     * NULL they are discarded. A transport has either these or the next three. */
+     * NULL they are discarded. A transport has either these two or the three `_fds` operations. */
     size_t (*read_bulk)(sw_link_t *link, void *to, size_t size);
     bool (*has_bulk)(const sw_link_t *link);
 
     /* Pass copies of descriptors, ahead of a frame that says what they are. SW_PENDING: try later.
      */
     sw_status_t (*send_fds)(sw_link_t *link, const int fds[SW_PACKET_FDS]);
-    /* Read those that have come. It fails, and loses nothing, if there is no room for the next. It
-     * may swallow a wake-up that was meant for the progress thread. */
+    /* Read the descriptors that have come. It fails, and loses nothing, if there is no room for the
+     * next. It may swallow a wake-up that was meant for the progress thread. */
     sw_status_t (*fetch_fds)(sw_link_t *link);
     /* The oldest ones fetched and not yet taken; -1 where none came. Release with
      * sw_socket_close_fds(). */
@@ -138,11 +138,11 @@ struct sw_link {
     /* Why no more frames will come after those already here, to follow the peer's name. Static. */
     const char *end;
     int64_t dialled_at; /* when an attempt that takes time last began, or 0 */
-    int in_socket,
-        pidfd; /* each shows the peer's exit, or is -1; the first, until it has connected */
+    /* Each shows the peer's exit, or is -1. `in_socket` is -1 until the peer has connected. */
+    int in_socket, pidfd;
 
-    /* The peer's. A process can connect before we share a group, and until then we may know only
-     * its id. */
+    /* Who the peer is. A process can connect before we share a group, and until then we may know
+     * only its id. */
     sw_address_t address;
     sw_listener_t listener;
     char host_name[SW_HOST_NAME];
@@ -179,7 +179,7 @@ static inline void sw_link_end(sw_link_t *link, const char *cause)
         link->end = cause;
 }
 
-/* End it because we lack the resources to go on without losing a frame. */
+/* End the link because we lack the resources to go on without losing a frame. */
 static inline void sw_link_cut_off(sw_link_t *link)
 {
     sw_link_end(link, "was cut off: this process ran out of memory or descriptors");

@@ -33,12 +33,12 @@ void sw_poller_close(sw_poller_t *poller);
 /* `set` is one of the two. With no `watch` an event only wakes the thread. Release with
  * sw_poller_remove(), which closes the descriptor and sets it to -1. */
 sw_status_t sw_poller_add(int set, int fd, uint32_t events, sw_watch_t *watch);
-/* The same for a listener, or a connection that has yet to be admitted. Its events lead to
- * `accept`. */
+/* As sw_poller_add(), for a listener or a connection that is not yet admitted. An event on it has
+ * the transport's `accept` called. */
 sw_status_t sw_poller_add_pending(int set, int fd);
 void sw_poller_remove(int set, int *fd);
 
-/* Run the watches of what epoll_wait() gave, or of whatever traffic is ready. True if one was. */
+/* Run the watches of these events, or of the ready traffic sockets. True if any returned true. */
 bool sw_poller_handle(const struct epoll_event *events, int count);
 bool sw_poller_poll_traffic(const sw_poller_t *poller);
 void sw_poller_arm(sw_poller_t *poller, bool armed);

@@ -2,15 +2,15 @@
 
 #include <stdlib.h>
 
-/* Local members that have no link to us are probed, which holds no descriptor. */
-#define PATROL_PERIOD (250 * SW_MS)
+#define MONITOR_PERIOD (250 * SW_MS)
+/* A member on this host with no link to us is probed by connecting and closing again. */
 #define PROBE_PERIOD (400 * SW_MS)
-/* A member may die just after passing a barrier or collective that is still finishing here, so its
- * death fails those only after this long. */
-#define GRACE (200 * SW_MS)
+/* A member may die just after it has passed a barrier or collective that is still finishing here.
+ * So a death fails barriers and collectives only after this long. */
+#define GRACE_PERIOD (200 * SW_MS)
 
-static void patrol(int64_t now);
-static SW_STATE sw_timer_t patrol_timer = SW_TIMER(patrol);
+static void monitor_groups(int64_t now);
+static SW_STATE sw_timer_t monitor_timer = SW_TIMER(monitor_groups);
 
 /* Skips a member that any group has probed since `fresh_since`. */
 static void probe_member(sw_group_t *group, int rank, int64_t now, int64_t fresh_since)
@@ -54,7 +54,8 @@ sw_status_t sw_liveness_probe_members(sw_group_t *group, const int *ranks, int c
 
 static sw_status_t check_after_grace(const sw_group_t *group, int64_t now)
 {
-    return sw_group_has_lost_a_member(group) && now - group->departures.first_lost_at >= GRACE
+    return sw_group_has_lost_a_member(group) &&
+                   now - group->departures.first_lost_at >= GRACE_PERIOD
                ? sw_departure_blame_the_lost(group)
                : SW_OK;
 }
@@ -71,7 +72,7 @@ sw_status_t sw_liveness_watch_group(sw_group_t *group)
 {
     int64_t now = sw_now();
     group->watched_since = now;
-    sw_timer_set(&patrol_timer, now + PATROL_PERIOD);
+    sw_timer_set(&monitor_timer, now + MONITOR_PERIOD);
     return check_after_grace(group, now);
 }
 
@@ -85,10 +86,9 @@ static sw_status_t check_barrier(const sw_group_t *group, const sw_request_t *ba
 
 static sw_status_t check_any_source(const sw_group_t *group, int64_t now)
 {
-    /* Even with all others gone, this rank may be about to send to itself, so it gets the grace
-     * too. */
+    /* Even if all others have left, this rank may be about to send to itself, so wait a little. */
     if (!sw_group_has_lost_a_member(group) && group->departures.count > 0 &&
-        group->departures.count == group->size - 1 && now - group->watched_since >= GRACE)
+        group->departures.count == group->size - 1 && now - group->watched_since >= GRACE_PERIOD)
         return SW_FAIL(SW_ERR_PEER_LEFT, "every other rank has closed the group");
     return check_after_grace(group, now);
 }
@@ -99,7 +99,7 @@ static bool waits_on_all(sw_group_t *group)
            (!sw_list_empty(&group->barriers) || sw_group_awaits_any_source(group));
 }
 
-static void fail_hopeless_waits(sw_group_t *group, int64_t now)
+static void fail_blocked_waits(sw_group_t *group, int64_t now)
 {
     SW_EACH_REQUEST (request, &group->barriers) {
         sw_status_t status = check_barrier(group, request, now);
@@ -133,7 +133,7 @@ static void run_notice(sw_task_t *task)
     free(notice);
 }
 
-static void give_notice_if_failed(sw_group_t *group)
+static void notify_if_failed(sw_group_t *group)
 {
     notice_t *notice = group->failure_notice;
     if (!notice || (notice->status = sw_liveness_check_group(group)) == SW_OK)
@@ -152,14 +152,14 @@ sw_status_t sw_liveness_notify_failure(sw_group_t *group, sw_group_callback_t ca
     if (!(group->failure_notice = malloc(sizeof(notice_t))))
         return SW_FAIL_MEMORY();
     *group->failure_notice = (notice_t){.callback = callback, .context = context};
-    give_notice_if_failed(group);
-    sw_timer_set(&patrol_timer, sw_now() + PATROL_PERIOD);
+    notify_if_failed(group);
+    sw_timer_set(&monitor_timer, sw_now() + MONITOR_PERIOD);
     return SW_OK;
 }
 
-/* ---- Patrolling ---- */
+/* ---- Monitoring ---- */
 
-static void patrol(int64_t now)
+static void monitor_groups(int64_t now)
 {
     SW_EACH_GROUP (group) {
         if (waits_on_all(group)) {
@@ -172,10 +172,10 @@ static void patrol(int64_t now)
     sw_progress_step();
     SW_EACH_GROUP (group) {
         if (group->watched_since)
-            fail_hopeless_waits(group, now);
-        give_notice_if_failed(group);
+            fail_blocked_waits(group, now);
+        notify_if_failed(group);
         if (group->watched_since || group->failure_notice)
-            sw_timer_set(&patrol_timer, now + PATROL_PERIOD);
+            sw_timer_set(&monitor_timer, now + MONITOR_PERIOD);
     }
 }
 
@@ -183,8 +183,8 @@ static void on_member_gone(sw_group_t *group, int rank)
 {
     (void)rank;
     if (group->failure_notice && sw_group_has_lost_a_member(group))
-        sw_timer_set(&patrol_timer, group->departures.first_lost_at + GRACE);
+        sw_timer_set(&monitor_timer, group->departures.first_lost_at + GRACE_PERIOD);
 }
 
 const sw_module_t sw_liveness_module = {.member_gone = on_member_gone,
-                                        .group_closed = give_notice_if_failed};
+                                        .group_closed = notify_if_failed};

@@ -3,9 +3,8 @@
 
 #include "member/departure.h"
 
-/* SW_OK while these ranks, or 0 to count - 1, are present, after looking for them. The error names
- * a dead member in preference to one that has left. SW_OK if the group is closed, since it then
- * knows nothing. */
+/* Probes `ranks`, or with NULL ranks 0 to count - 1, and fails if one is gone. The error names a
+ * dead member in preference to one that has left. A closed group tracks nobody, and gives SW_OK. */
 sw_status_t sw_liveness_probe_members(sw_group_t *group, const int *ranks, int count);
 /* For a request that depends on every member: an error if one has died, and otherwise all of them
  * are watched until no such request is left. */

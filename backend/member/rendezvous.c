@@ -4,7 +4,7 @@
  *   1. Rank 0 publishes its record. Its group id names the round.
  *   2. Each other rank publishes its record, marked with the round that it last saw.
  *   3. Once all records bear its round, rank 0 writes each rank a reply, marked with that rank's
- * id.
+ *      id.
  *
  * A reply accepts the record, refuses the group, or asks for a record with a network address. So
  * nobody listens until the records show that it is needed. */
@@ -16,19 +16,17 @@
 #include <stdio.h>
 #include <string.h>
 
-#define SHORTEST_NAP (100 * SW_US)
-#define LONGEST_NAP (100 * SW_MS)
-/* Keeps the whole group to 10,000 looks a second, or rank 0 would queue behind them for each
- * record.
- */
-#define NAP_PER_MEMBER (100 * SW_US)
-#define WATCH_AFTER (250 * SW_MS)
+#define MIN_BACKOFF (100 * SW_US)
+#define MAX_BACKOFF (100 * SW_MS)
+/* Limits the group to 10,000 polls of the store a second, or rank 0's reads would queue up. */
+#define BACKOFF_PER_MEMBER (100 * SW_US)
+#define PROBE_AFTER (250 * SW_MS)
 enum { MOST_RECORDS_READ = 4096 };
 
 typedef struct reply {
-    /* These lead in every version. */
+    /* These three come first in every version of the protocol. */
     uint64_t group_id;
-    int32_t status; /* SW_PENDING with an order */
+    int32_t status; /* SW_PENDING asks the rank to listen as `order` says */
     char refusal[468];
 
     sw_listen_order_t order;
@@ -38,7 +36,7 @@ typedef struct meeting {
     const sw_group_config_t *config;
     sw_member_info_t mine, *infos;
     int64_t started_at, deadline;
-    bool doomed; /* a member was gone before the last look at the store */
+    bool member_gone; /* already before the last poll of the store */
 } meeting_t;
 
 int sw_rendezvous_readers(int group_size)
@@ -60,7 +58,7 @@ typedef struct slot {
 
 #define INFO(rank) ((slot_t){"", rank})
 #define REPLY(rank) ((slot_t){"reply-", rank})
-#define COMPLAINT(rank) ((slot_t){"error-", rank})
+#define FAILURE(rank) ((slot_t){"error-", rank})
 #define TABLE ((slot_t){"table-", 0})
 
 typedef struct key {
@@ -114,10 +112,9 @@ static sw_status_t check_version(const meeting_t *meeting, int rank, const sw_me
         job_rank(meeting, meeting->config->rank), info->version, job_rank(meeting, rank));
 }
 
-/* Only the readers look through the records, so that a large group's timeouts do not swamp the
- * store.
- */
-static sw_status_t name_the_missing(const meeting_t *meeting)
+/* Names the missing ranks. Only the first few ranks scan the records, so that a large group's
+ * timeouts do not overload the store. */
+static sw_status_t report_timeout(const meeting_t *meeting)
 {
     const sw_group_config_t *config = meeting->config;
     sw_rank_list_t missing = {0};
@@ -125,8 +122,8 @@ static sw_status_t name_the_missing(const meeting_t *meeting)
     SW_TRY(fetch(meeting, INFO(0), &info, sizeof info));
     if (info.round != 0)
         SW_TRY(check_version(meeting, 0, &info));
-    bool looks = meeting->mine.round != 0 && config->rank < sw_rendezvous_readers(config->size);
-    for (int rank = 1; looks && rank < config->size; rank++) {
+    bool scans = meeting->mine.round != 0 && config->rank < sw_rendezvous_readers(config->size);
+    for (int rank = 1; scans && rank < config->size; rank++) {
         SW_TRY(fetch(meeting, INFO(rank), &info, sizeof info));
         if (info.round != meeting->mine.round)
             sw_rank_list_add(&missing, job_rank(meeting, rank));
@@ -136,37 +133,37 @@ static sw_status_t name_the_missing(const meeting_t *meeting)
     return SW_FAIL(SW_ERR_TIMEOUT, "rank %d timed out after %g s waiting for %s%s to join a group",
                    job_rank(meeting, config->rank), (double)config->timeout_ms / 1000,
                    sw_rank_list_text(&missing).chars,
-                   looks || !meeting->mine.round ? "" : ", or a rank that its error names,");
+                   scans || !meeting->mine.round ? "" : ", or a rank that its error names,");
 }
 
 /* A member may have gone after it had published its record, so its loss counts only after one more
- * look at the store. */
+ * poll of the store. */
 static sw_status_t check_members(meeting_t *meeting)
 {
     const sw_group_config_t *config = meeting->config;
     sw_engine_lock();
     sw_status_t status =
         sw_engine_leave(sw_liveness_probe_members(config->job, config->job_ranks, config->size));
-    if (status != SW_OK && meeting->doomed)
+    if (status != SW_OK && meeting->member_gone)
         return SW_FAIL(status, "rank %d could not make a group: %s",
                        job_rank(meeting, config->rank), sw_last_error());
-    meeting->doomed = status != SW_OK;
+    meeting->member_gone = status != SW_OK;
     return SW_OK;
 }
 
 /* The longer the wait has been, the less often the store is asked. */
-static sw_status_t nap(meeting_t *meeting)
+static sw_status_t back_off(meeting_t *meeting)
 {
     const sw_group_config_t *config = meeting->config;
     int64_t now = sw_now();
     if (now >= meeting->deadline)
-        return name_the_missing(meeting);
-    if (config->job && now - meeting->started_at > WATCH_AFTER)
+        return report_timeout(meeting);
+    if (config->job && now - meeting->started_at > PROBE_AFTER)
         SW_TRY(check_members(meeting));
-    int64_t shortest = config->rank == 0 ? SHORTEST_NAP : (config->size - 1) * NAP_PER_MEMBER;
-    int64_t left = SW_MAX(shortest, SW_MIN((now - meeting->started_at) / 8, LONGEST_NAP));
-    for (; left > 0; left -= LONGEST_NAP) {
-        struct timespec time = sw_timespec(SW_MIN(left, LONGEST_NAP));
+    int64_t shortest = config->rank == 0 ? MIN_BACKOFF : (config->size - 1) * BACKOFF_PER_MEMBER;
+    int64_t left = SW_MAX(shortest, SW_MIN((now - meeting->started_at) / 8, MAX_BACKOFF));
+    for (; left > 0; left -= MAX_BACKOFF) {
+        struct timespec time = sw_timespec(SW_MIN(left, MAX_BACKOFF));
         nanosleep(&time, NULL);
         SW_TRY(sw_check_interrupt());
     }
@@ -193,7 +190,7 @@ static sw_status_t await_info(meeting_t *meeting, int rank, sw_listen_step_t ste
         SW_TRY(fetch(meeting, INFO(rank), info, sizeof *info));
         if (info->round == meeting->mine.round && info->step >= step)
             return SW_OK;
-        SW_TRY(nap(meeting));
+        SW_TRY(back_off(meeting));
     }
 }
 
@@ -213,9 +210,9 @@ static sw_status_t check_info(const meeting_t *meeting, int rank)
                        job_rank(meeting, 0), meeting->mine.group_size, other, info->group_size);
     if (info->step != SW_LISTEN_FAILED)
         return SW_OK;
-    reply_t complaint;
-    SW_TRY(fetch(meeting, COMPLAINT(rank), complaint.refusal, sizeof complaint.refusal));
-    return SW_FAIL(SW_ERR_SYSTEM, "%.*s", (int)sizeof complaint.refusal, complaint.refusal);
+    reply_t failure;
+    SW_TRY(fetch(meeting, FAILURE(rank), failure.refusal, sizeof failure.refusal));
+    return SW_FAIL(SW_ERR_SYSTEM, "%.*s", (int)sizeof failure.refusal, failure.refusal);
 }
 
 static sw_status_t have_members_listen(meeting_t *meeting, sw_listen_order_t order)
@@ -281,7 +278,7 @@ static sw_status_t publish_info(const meeting_t *meeting)
 }
 
 /* SW_PENDING until rank 0 has accepted or refused the group. */
-static sw_status_t heed_reply(meeting_t *meeting)
+static sw_status_t handle_reply(meeting_t *meeting)
 {
     reply_t reply;
     SW_TRY(fetch(meeting, REPLY(meeting->config->rank), &reply, sizeof reply));
@@ -294,8 +291,7 @@ static sw_status_t heed_reply(meeting_t *meeting)
     sw_status_t status = listen_as_ordered(meeting, &reply.order);
     sw_text_t error = sw_error_save();
     if (status != SW_OK)
-        SW_TRY(
-            publish(meeting, COMPLAINT(meeting->config->rank), error.chars, strlen(error.chars)));
+        SW_TRY(publish(meeting, FAILURE(meeting->config->rank), error.chars, strlen(error.chars)));
     SW_TRY(publish_info(meeting));
     return status == SW_OK ? SW_PENDING : SW_FAIL(status, "%s", error.chars);
 }
@@ -307,7 +303,7 @@ static sw_status_t follow(meeting_t *meeting)
         /* In this order: rank 0 may reply and go straight on to its next round. */
         sw_member_info_t leader;
         SW_TRY(fetch(meeting, INFO(0), &leader, sizeof leader));
-        sw_status_t status = meeting->mine.round ? heed_reply(meeting) : SW_PENDING;
+        sw_status_t status = meeting->mine.round ? handle_reply(meeting) : SW_PENDING;
         if (status == SW_OK && config->rank < sw_rendezvous_readers(config->size))
             return fetch(meeting, TABLE, meeting->infos, table_size(meeting));
         if (status != SW_PENDING)
@@ -316,7 +312,7 @@ static sw_status_t follow(meeting_t *meeting)
             meeting->mine.round = leader.round;
             SW_TRY(publish_info(meeting));
         }
-        SW_TRY(nap(meeting));
+        SW_TRY(back_off(meeting));
     }
 }
 

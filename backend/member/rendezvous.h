@@ -1,5 +1,4 @@
-/* How the members of a new group exchange their records through a store. Called without the lock.
- */
+/* The members of a new group exchange their records through a store. Called without the lock. */
 #pragma once
 
 #include "member/member_info.h"
@@ -8,7 +7,7 @@
  * each other, so that the store's traffic grows no faster than the group. */
 int sw_rendezvous_readers(int group_size);
 
-/* Returns once rank 0 has accepted every record. If this rank is one of the readers, `records` then
+/* Returns once rank 0 has accepted every record. If this rank is one of the readers, `infos` then
  * holds them all, in rank order. */
 sw_status_t sw_rendezvous(const sw_group_config_t *config, uint64_t group_id, int64_t deadline,
                           sw_member_info_t *infos);

@@ -12,8 +12,8 @@
 #include <stdlib.h>
 
 static pthread_mutex_t lifecycle_lock = PTHREAD_MUTEX_INITIALIZER; /* taken before the engine's */
-static _Atomic bool
-    lingering; /* the engine runs only for requests that have outlasted the last group */
+/* The last group has closed, and the engine runs on only to finish the requests that are left. */
+static _Atomic bool draining;
 
 static sw_status_t start(void)
 {
@@ -59,7 +59,7 @@ static sw_status_t acquire(void)
     sw_engine_lock();
     sw_status_t status = sw_engine.running ? SW_OK : start();
     sw_engine.users += status == SW_OK;
-    lingering = false;
+    draining = false;
     sw_engine_unlock();
     pthread_mutex_unlock(&lifecycle_lock);
     return status;
@@ -70,7 +70,7 @@ static bool is_unused(void)
     return sw_engine.users == 0 && sw_engine.open_requests == 0 && !sw_engine.holds_a_stream;
 }
 
-/* A copy on a GPU, or a placer, can outlast its group, and the engine runs on to see it finish. */
+/* A GPU copy or an allocation callback can outlast its group. The engine runs until it ends. */
 static void release(int users)
 {
     pthread_mutex_lock(&lifecycle_lock);
@@ -80,14 +80,14 @@ static void release(int users)
         stop();
     else if (sw_engine.running && is_unused()) /* a graph often lasts as long as its process */
         sw_trace_close();
-    lingering = sw_engine.running && sw_engine.users == 0;
+    draining = sw_engine.running && sw_engine.users == 0;
     sw_engine_unlock();
     pthread_mutex_unlock(&lifecycle_lock);
 }
 
 void sw_runtime_stop_if_unused(void)
 {
-    if (atomic_load_explicit(&lingering, memory_order_relaxed) && !sw_engine_in_callback())
+    if (atomic_load_explicit(&draining, memory_order_relaxed) && !sw_engine_in_callback())
         release(0);
 }
 
@@ -131,10 +131,9 @@ sw_status_t sw_runtime_leave(sw_group_t *group, bool flush)
 
 static void reset(unsigned generation)
 {
-
     sw_engine_reset(generation);
     sw_tables_install();
-    lingering = false;
+    draining = false;
 }
 
 /* The lifecycle lock also covers the threads that stop() joins. */

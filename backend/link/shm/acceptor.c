@@ -8,7 +8,8 @@
 
 #include <unistd.h>
 
-/* A member says hello microseconds after it connects. Past this many the oldest is dropped. */
+/* A member says hello microseconds after it connects. Beyond this many connections that have not,
+ * the oldest is dropped. */
 enum { MAX_PENDING = 128 };
 
 static struct acceptor {
@@ -28,7 +29,7 @@ sw_status_t sw_shm_open(sw_endpoint_t *endpoint)
 }
 
 /* Returns the connection's socket, which the caller now owns. */
-static int dismiss(int index)
+static int remove_pending(int index)
 {
     int *place = &acceptor.pending[index], socket = *place;
     epoll_ctl(acceptor.endpoint->poller.events, EPOLL_CTL_DEL, socket, NULL);
@@ -44,7 +45,7 @@ void sw_shm_close(void)
     sw_fd_close(&acceptor.listener);
 }
 
-static sw_status_t hear(int index)
+static sw_status_t read_hello(int index)
 {
     /* For kernels that do not report the descriptors that they drop. */
     if (!sw_fd_has_room(acceptor.endpoint->poller.events, SW_PACKET_FDS))
@@ -54,7 +55,7 @@ static sw_status_t hear(int index)
     ssize_t size = sw_socket_receive(acceptor.pending[index], &hello, sizeof hello, fds);
     if (size < 0 && (errno == EAGAIN || errno == EMFILE))
         return errno == EAGAIN ? SW_OK : SW_FAIL_ERRNO("cannot accept a connection");
-    int socket = dismiss(index);
+    int socket = remove_pending(index);
     if (size == sizeof SW_STATUS_QUERY - 1 && memcmp(&hello, SW_STATUS_QUERY, (size_t)size) == 0)
         acceptor.endpoint->inspect(socket);
     const uint64_t *key = acceptor.endpoint->contact.address.key;
@@ -69,7 +70,7 @@ static sw_status_t hear(int index)
 sw_status_t sw_shm_accept(void)
 {
     for (int index = acceptor.pending_count - 1; index >= 0; index--)
-        SW_TRY(hear(index));
+        SW_TRY(read_hello(index));
     for (int socket; (socket = sw_socket_accept(acceptor.listener)) >= 0;) {
         if (sw_socket_peer(socket) < 0 ||
             sw_poller_add_pending(acceptor.endpoint->poller.events, socket) != SW_OK) {
@@ -77,9 +78,9 @@ sw_status_t sw_shm_accept(void)
             continue;
         }
         if (acceptor.pending_count == MAX_PENDING)
-            sw_fd_close(&(int){dismiss(0)});
+            sw_fd_close(&(int){remove_pending(0)});
         acceptor.pending[acceptor.pending_count++] = socket;
-        SW_TRY(hear(acceptor.pending_count - 1));
+        SW_TRY(read_hello(acceptor.pending_count - 1));
     }
     return sw_socket_check_accept(acceptor.listener);
 }

@@ -35,18 +35,18 @@ void *sw_ring_reserve(sw_ring_writer_t *writer, size_t size)
     sw_ring_t *ring = writer->ring;
     uint64_t start = record_start(writer->position, size);
     uint64_t end = start + record_size(size) + LENGTH_WORD; /* we clear the next length too */
-    for (int look = 0; end - writer->known_read_position > SW_RING_CAPACITY; look++) {
-        if (look == 2)
+    for (int attempt = 0; end - writer->known_read_position > SW_RING_CAPACITY; attempt++) {
+        if (attempt == 2)
             return NULL;
         /* Pairs with sw_ring_release(): either we see the new room, or the reader sees the flag. */
-        if (look == 1)
+        if (attempt == 1)
             atomic_store(&ring->writer_blocked, true);
         writer->known_read_position = atomic_load(&ring->read_position);
     }
     return (char *)length_at(ring, start) + LENGTH_WORD;
 }
 
-static void claim_line(const void *line)
+static void prefetch_for_write(const void *line)
 {
 #if defined(__x86_64__)
     __asm__("prefetchw %0" : : "m"(*(const char *)line));
@@ -66,7 +66,7 @@ static void prepare_next(sw_ring_writer_t *writer, uint64_t size)
     atomic_store_explicit(length_at(writer->ring, end), NOTHING_YET, memory_order_relaxed);
     writer->cleared = end;
     for (uint64_t line = writer->position + SW_CACHE_LINE; line < end; line += SW_CACHE_LINE)
-        claim_line(length_at(writer->ring, line));
+        prefetch_for_write(length_at(writer->ring, line));
 }
 
 void sw_ring_fill(sw_ring_writer_t *writer, void *place, const void *bytes, size_t size)

@@ -15,20 +15,20 @@
 /* After the hello, packets are one byte long. */
 enum { PACKET_WAKE = 'w', PACKET_FDS = 'f' };
 
-typedef struct parcel {
+typedef struct passed_fds {
     sw_list_t node;
     int fds[SW_PACKET_FDS];
-} parcel_t;
+} passed_fds_t;
 
 _Static_assert((int)SW_LINK_MAX_FRAME <= (int)SW_RING_MAX_FRAME, "any frame fits in a ring");
 
 static void take_fds(sw_link_t *link, int fds_out[SW_PACKET_FDS])
 {
-    sw_list_t *node = sw_list_pop(&sw_shm(link)->parcels);
-    parcel_t *parcel = node ? SW_CONTAINER(node, parcel_t, node) : NULL;
+    sw_list_t *node = sw_list_pop(&sw_shm(link)->passed_fds);
+    passed_fds_t *passed = node ? SW_CONTAINER(node, passed_fds_t, node) : NULL;
     for (int i = 0; i < SW_PACKET_FDS; i++)
-        fds_out[i] = parcel ? parcel->fds[i] : -1;
-    free(parcel);
+        fds_out[i] = passed ? passed->fds[i] : -1;
+    free(passed);
 }
 
 static sw_status_t watch(sw_link_t *link, int fd)
@@ -63,7 +63,7 @@ static void close_link(sw_link_t *link)
     sw_shm(link)->in.ring = NULL;
     sw_shm(link)->doorbell = NULL;
     sw_shm(link)->pid = 0;
-    while (!sw_list_empty(&sw_shm(link)->parcels)) {
+    while (!sw_list_empty(&sw_shm(link)->passed_fds)) {
         int fds[SW_PACKET_FDS];
         take_fds(link, fds);
         sw_socket_close_fds(fds);
@@ -76,7 +76,7 @@ static void close_link(sw_link_t *link)
 #define SYS_pidfd_open 434 /* headers from before Linux 5.3 lack it */
 #endif
 
-static void look_for_exit(sw_link_t *link)
+static void check_for_exit(sw_link_t *link)
 {
     struct pollfd signs[] = {{.fd = sw_shm(link)->out_socket, .events = POLLRDHUP},
                              {.fd = link->pidfd, .events = POLLIN}};
@@ -105,7 +105,7 @@ static sw_status_t connect_to_peer(sw_link_t *link)
         if (errno == ESRCH)
             sw_link_end(link, SW_LINK_DIED);
     }
-    look_for_exit(link);
+    check_for_exit(link);
     return SW_OK;
 }
 
@@ -117,7 +117,7 @@ static void probe(sw_link_t *link)
     close_outbound(link);
 }
 
-static sw_status_t say_hello(sw_link_t *link, int ring_fd)
+static sw_status_t send_hello(sw_link_t *link, int ring_fd)
 {
     const sw_endpoint_t *endpoint = link->endpoint;
     SW_TRY(sw_shared_map(ring_fd, sizeof(sw_ring_t), (void **)&sw_shm(link)->out.ring));
@@ -140,7 +140,7 @@ static sw_status_t dial(sw_link_t *link)
         return SW_OK;
     int ring_fd;
     SW_TRY(sw_shared_create("stagewire-ring", sizeof(sw_ring_t), &ring_fd));
-    sw_status_t status = say_hello(link, ring_fd);
+    sw_status_t status = send_hello(link, ring_fd);
     sw_fd_close(&ring_fd);
     if (status != SW_OK)
         close_outbound(link);
@@ -150,7 +150,7 @@ static sw_status_t dial(sw_link_t *link)
 
 static void wake_progress_thread(sw_link_t *link)
 {
-    /* If the socket is full, the thread has wake-ups enough. */
+    /* A full socket already holds wake-ups, so a failure does not matter. */
     sw_socket_send(sw_shm(link)->out_socket, &(char){PACKET_WAKE}, 1, NULL);
 }
 
@@ -161,16 +161,16 @@ static bool read_packets(sw_link_t *link)
 {
     while (link->in_socket >= 0) {
         char kind;
-        parcel_t arrived, *parcel;
+        passed_fds_t arrived, *passed;
         ssize_t size = sw_socket_receive(link->in_socket, &kind, 1, arrived.fds);
         if (size <= 0) {
             if (size == 0 || (errno != EAGAIN && errno != EMFILE))
                 sw_link_end(link, SW_LINK_DIED);
             return size == 0 || errno != EMFILE;
         }
-        if (kind == PACKET_FDS && (parcel = malloc(sizeof *parcel))) {
-            *parcel = arrived;
-            sw_list_append(&sw_shm(link)->parcels, &parcel->node);
+        if (kind == PACKET_FDS && (passed = malloc(sizeof *passed))) {
+            *passed = arrived;
+            sw_list_append(&sw_shm(link)->passed_fds, &passed->node);
             continue;
         }
         if (kind == PACKET_FDS)
@@ -184,7 +184,7 @@ static bool on_event(sw_watch_t *watch)
 {
     sw_link_t *link = &SW_CONTAINER(watch, sw_shm_t, watch)->link;
     read_packets(link);
-    look_for_exit(link);
+    check_for_exit(link);
     return false;
 }
 
@@ -192,7 +192,7 @@ static void init_link(sw_link_t *link)
 {
     sw_shm(link)->out_socket = -1;
     sw_shm(link)->watch.ready = on_event;
-    sw_list_init(&sw_shm(link)->parcels);
+    sw_list_init(&sw_shm(link)->passed_fds);
 }
 
 static sw_status_t send_fds(sw_link_t *link, const int fds[SW_PACKET_FDS])
@@ -205,7 +205,7 @@ static sw_status_t send_fds(sw_link_t *link, const int fds[SW_PACKET_FDS])
 
 static sw_status_t fetch_fds(sw_link_t *link)
 {
-    return read_packets(link) || !sw_list_empty(&sw_shm(link)->parcels)
+    return read_packets(link) || !sw_list_empty(&sw_shm(link)->passed_fds)
                ? SW_OK
                : SW_FAIL_ERRNO("cannot take a peer's staging memory");
 }

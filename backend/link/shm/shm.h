@@ -9,14 +9,14 @@
 typedef struct sw_shm {
     sw_link_t link;
     sw_ring_writer_t out; /* no ring until we have dialled */
-    sw_ring_reader_t in;  /* no ring, and no doorbell, until the peer has */
+    sw_ring_reader_t in;  /* no ring, and no doorbell, until the peer has dialled */
     sw_doorbell_t *doorbell;
     uint32_t woken_in_state; /* one wake-up per state of the doorbell is enough */
     int out_socket;
     sw_watch_t watch;
-    pid_t pid;          /* 0 if it is not known */
-    bool reads_refused; /* the kernel does not let us read the peer's memory */
-    sw_list_t parcels;  /* descriptors that have arrived ahead of their frame */
+    pid_t pid;            /* 0 if it is not known */
+    bool reads_refused;   /* the kernel does not let us read the peer's memory */
+    sw_list_t passed_fds; /* descriptors that have arrived ahead of their frame */
 } sw_shm_t;
 
 extern const sw_transport_t sw_shm_transport;
