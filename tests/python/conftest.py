@@ -32,6 +32,9 @@ CUDA_LINKS = {
     "cuda-host": Link("cuda", {"STAGEWIRE_CUDA_IPC": "0"}),
     "cuda-tcp": Link("cuda", {"STAGEWIRE_LINK": "tcp", "STAGEWIRE_NCCL": "0"}),
 }
+LINKS = CPU_LINKS | CUDA_LINKS
+# The C tests run the contract on every link, and the shim cannot tell the others from these.
+USUAL_LINKS = "single-copy", "cuda"
 
 
 def _params(links):
@@ -41,9 +44,9 @@ def _params(links):
     ]
 
 
-@pytest.fixture(params=_params(CPU_LINKS | CUDA_LINKS))
+@pytest.fixture(params=_params(LINKS))
 def link(request):
-    """Every link. The contract's tests take this."""
+    """Every link, but all except USUAL_LINKS and the test's `also_on` are `exhaustive`."""
     return request.param
 
 
@@ -110,7 +113,20 @@ def _prepare():
     _shim.load()
 
 
+def _is_on_an_unusual_link(item):
+    link = item.callspec.params.get("link") if hasattr(item, "callspec") else None
+    asked = [name for mark in item.iter_markers("also_on") for name in mark.args]
+    return isinstance(link, Link) and link not in [LINKS[name] for name in (*USUAL_LINKS, *asked)]
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects by marker
 def pytest_collection_modifyitems(items):
+    for item in filter(_is_on_an_unusual_link, items):
+        item.add_marker("exhaustive")
+    _spread_slow_tests(items)
+
+
+def _spread_slow_tests(items):
     """Spreads the slow tests over the first part of the run, so that no core idles."""
     slow = [item for item in items if item.path.stem.removeprefix("test_") in SLOW_FILES]
     places = {item: index / len(items) for index, item in enumerate(items)}

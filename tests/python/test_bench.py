@@ -9,6 +9,8 @@ from harness import run
 
 SUITE = Path(__file__).parents[1] / "bench" / "run.py"
 
+pytestmark = pytest.mark.exhaustive  # they compile an optimised library, and a second backend
+
 
 def test_the_sweep_measures_only_the_rows_that_are_asked_for(tmp_path):
     options = "--rows", "strided tensor, odd|as a value, small", "--turns", 1, "--json"

@@ -255,6 +255,7 @@ def test_tensors_that_require_grad_or_come_from_inference_mode(device):
                 me.check(tensor.detach())
 
 
+@pytest.mark.also_on("ring", "tcp")  # each copies in a way of its own
 @pytest.mark.xdist_group("huge")  # in turn, each reuses the pages of the last
 def test_a_tensor_over_two_gibibytes(link):
     count = (1 << 28) + 3

@@ -53,6 +53,7 @@ def test_the_demo_runs_from_a_git_url(repository, tmp_path, cache):
     check_the_demo(tmp_path / "site", cache)
 
 
+@pytest.mark.exhaustive  # it installs the tools for wheels into a new environment
 def test_the_demo_runs_from_a_manylinux_wheel_with_no_compiler_and_no_home(
     repository, tmp_path, cache
 ):

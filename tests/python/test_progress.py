@@ -122,6 +122,7 @@ def test_completed_sends_arrive_after_their_sender_has_gone(link):
         me.expect(LARGE, src=0)
 
 
+@pytest.mark.also_on("cuda-expandable", "cuda-empty-cache")
 def test_dropping_the_handle_and_the_tensor_cancels_nothing(link):
     @link.ranks()
     def _(me):
@@ -196,6 +197,7 @@ def test_a_futures_callback_may_block_on_other_transfers(device):
         assert future.wait() != threading.get_ident()
 
 
+@pytest.mark.also_on("cuda-expandable", "cuda-empty-cache")
 def test_storage_is_held_until_the_transfer_ends_and_no_longer(link):
     @link.ranks(environment=link.budget(2))
     def _(me):
