@@ -9,6 +9,12 @@
 #define SW_SECOND (1000 * SW_MS)
 #define SW_NEVER INT64_MAX
 
+/* For a grace period or an internal timeout that tests may scale. The engine reads the percentage
+ * from STAGEWIRE_TEST_TIME_PERCENT as it starts; see docs/testing.md. */
+#define SW_SCALED(time) ((time) / 100 * sw_time_percent)
+extern int64_t sw_time_percent;
+void sw_time_percent_read(void);
+
 #define SW_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define SW_MAX(a, b) ((a) > (b) ? (a) : (b))
 

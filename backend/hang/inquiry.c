@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define ANSWER_TIMEOUT SW_SECOND /* for each answer */
+#define ANSWER_TIMEOUT SW_SCALED(SW_SECOND) /* for each answer */
 #define POLL_PERIOD (5 * SW_MS)
 enum { MOST_WALKS = 4 };
 

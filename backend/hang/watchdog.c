@@ -5,7 +5,7 @@
 #include "hang/inquiry.h"
 
 #define CHECK_PERIOD (90 * SW_MS)
-#define ELECTION_TIME (500 * SW_MS)
+#define ELECTION_TIME SW_SCALED(500 * SW_MS)
 #define POLL_PERIOD (10 * SW_MS)
 /* A slow stage is reported again only after a pause, which grows by this factor each time. */
 enum { BACKOFF_FACTOR = 4, FINDINGS_REMEMBERED = 8 };

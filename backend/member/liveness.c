@@ -2,12 +2,12 @@
 
 #include <stdlib.h>
 
-#define MONITOR_PERIOD (250 * SW_MS)
+#define MONITOR_PERIOD SW_SCALED(250 * SW_MS)
 /* A member on this host with no link to us is probed by connecting and closing again. */
-#define PROBE_PERIOD (400 * SW_MS)
+#define PROBE_PERIOD SW_SCALED(400 * SW_MS)
 /* A member may die just after it has passed a barrier or collective that is still finishing here.
  * So a death fails barriers and collectives only after this long. */
-#define GRACE_PERIOD (200 * SW_MS)
+#define GRACE_PERIOD SW_SCALED(200 * SW_MS)
 
 static void monitor_groups(int64_t now);
 static SW_STATE sw_timer_t monitor_timer = SW_TIMER(monitor_groups);

@@ -17,6 +17,7 @@ static _Atomic bool draining;
 
 static sw_status_t start(void)
 {
+    sw_time_percent_read();
     SW_TRY(sw_settings_read(&sw_engine.settings));
     /* Ids double as guard words, which other memory should not hold by chance. */
     SW_TRY(sw_random(&sw_engine.next_id, sizeof sw_engine.next_id));

@@ -49,15 +49,30 @@ TEST_P(FailureCallback, NamesADeadMemberThatNoMessageHasReached)
     });
 }
 
+// Other tests rely on the scale to cut their sleeps short. The grace period is 200 ms.
+TEST_P(FailureCallback, ComesAfterAGracePeriodThatTestsCanScale)
+{
+    Job{.link = GetParam(), .environment = scaledTimes(500), .killed = {1}}.run([](Rank &me) {
+        Heard heard;
+        ASSERT_OK(heard.listenTo(me.group));
+        auto began = std::chrono::steady_clock::now();
+        me.meet();
+        if (me.rank == 1)
+            me.die();
+        ASSERT_TRUE(eventually([&] { return heard.calls > 0; }));
+        EXPECT_GE(std::chrono::steady_clock::now() - began, std::chrono::seconds(1));
+    });
+}
+
 TEST_P(FailureCallback, IgnoresAMemberThatLeavesAndRunsAtOurOwnClose)
 {
-    Job{.link = GetParam()}.run([](Rank &me) {
+    Job{.link = GetParam(), .environment = scaledTimes(20)}.run([](Rank &me) {
         Heard heard;
         ASSERT_OK(heard.listenTo(me.group));
         EXPECT_ERROR(heard.listenTo(me.group), SW_ERR_INVALID, "already has a failure callback");
         if (me.rank == 0) {
             me.outlive(1);
-            sleepMs(600); // past a patrol and its grace
+            sleepMs(200); // past the period of the liveness check, and the grace period
             EXPECT_EQ(heard.calls, 0);
         }
         EXPECT_OK(sw_group_close(me.group.get()));

@@ -100,6 +100,8 @@ protected:
                 .killed = scene.killed,
                 .join = scene.join};
         job.environment.emplace("STAGEWIRE_HANG_REPORT", scene.logged ? "100ms" : "0");
+        // A rank that waits for a core must not be reported as silent, nor miss the election.
+        job.environment.merge(scaledTimes(200));
         auto body = [&](Rank &me) {
             Request request = post(me);
             int survivors = scene.size - static_cast<int>(scene.killed.size());

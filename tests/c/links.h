@@ -9,6 +9,12 @@
 
 using Environment = std::map<std::string, std::string>;
 
+// Settings under which the library's grace periods and internal timeouts last this share as long.
+inline Environment scaledTimes(int percent)
+{
+    return {{"STAGEWIRE_TEST_TIME_PERCENT", std::to_string(percent)}};
+}
+
 struct Link {
     std::string name;
     Environment environment;
