@@ -129,7 +129,9 @@ TEST_P(Hang, AChainEndsAtABusyRankAndSaysForHowLong)
     EXPECT_EQ(plain(log()), "stagewire: " + found + "\n");
     double busy = secondsAfter(error, "outside Stagewire for ");
     EXPECT_GE(busy, 0.5);
-    EXPECT_GE(busy + 0.15, secondsAfter(error, "has waited "));
+    // Rank 3 left the library before rank 0 began to wait. From 10 s on, the wait has no decimal.
+    double waited = secondsAfter(error, "has waited ");
+    EXPECT_GE(busy + (waited < 10 ? 0.15 : 0.6), waited);
     EXPECT_LE(busy - 0.1, sw_seconds(sw_now() - began));
 }
 

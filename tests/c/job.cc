@@ -26,7 +26,7 @@ constexpr int kFatalExit = 70;
 struct Shared {
     pthread_barrier_t barrier;
     std::atomic<pid_t> pids[256];
-    std::atomic<Clock::time_point> diedAt;
+    std::atomic<double> diedAt[256]; // by each rank's unloadedClock()
 };
 
 testing::AssertionResult failedWith(sw_status_t actual, sw_status_t expected,
@@ -89,14 +89,15 @@ void Rank::die()
 {
     if (testing::Test::HasFailure())
         _exit(1);
-    shared_.diedAt = Clock::now();
+    for (int other = 0; other < size; other++)
+        shared_.diedAt[other] = unloadedClock(pidOf(other));
     for (;;)
         kill(getpid(), SIGKILL);
 }
 
 double Rank::secondsSinceDeath() const
 {
-    return std::chrono::duration<double>(Clock::now() - shared_.diedAt.load()).count();
+    return unloadedClock(pidOf(rank)) - shared_.diedAt[rank];
 }
 
 void Rank::expectFatal(std::vector<std::string> words)

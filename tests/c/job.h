@@ -43,7 +43,7 @@ public:
     pid_t pidOf(int other) const;
     void outlive(int other) const;
     [[noreturn]] void die();
-    double secondsSinceDeath() const;
+    double secondsSinceDeath() const; // by unloadedClock()
     // The fatal hook will end this rank, well if the report has all of these words.
     void expectFatal(std::vector<std::string> words);
     // Ends the rank without waiting for its stream.

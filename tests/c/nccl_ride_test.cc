@@ -274,7 +274,7 @@ TEST_P(NcclRide, AnEndThatStaysAwayHoldsUpNoTransferAndTheRouteThenRests)
 {
     job().run([](Rank &me) {
         const int count = 30; // at a second each, they would outlast the bound below
-        auto began = std::chrono::steady_clock::now();
+        double began = unloadedClock();
         for (int seed = 0; seed < count; seed++) {
             Request sent;
             if (me.rank == 0 && seed % 2)
@@ -291,7 +291,7 @@ TEST_P(NcclRide, AnEndThatStaysAwayHoldsUpNoTransferAndTheRouteThenRests)
             }
             me.meet();
         }
-        EXPECT_LT(std::chrono::steady_clock::now() - began, std::chrono::seconds(count - 5));
+        EXPECT_LT(unloadedClock() - began, count - 5);
         EXPECT_EQ(me.bytesBy(me.peer, SW_PATH_CUDA_TCP), count * kSmall * me.rank);
     });
 }

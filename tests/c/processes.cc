@@ -39,6 +39,14 @@ void sleepMs(int milliseconds)
     std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds));
 }
 
+double unloadedClock(pid_t pid)
+{
+    int64_t ranNs = 0, queuedNs = 0; // not every kernel tells
+    std::ifstream("/proc/" + std::to_string(pid) + "/schedstat") >> ranNs >> queuedNs;
+    auto now = Clock::now().time_since_epoch() - std::chrono::nanoseconds(queuedNs);
+    return std::chrono::duration<double>(now).count();
+}
+
 bool eventually(const std::function<bool()> &condition)
 {
     for (auto deadline = Clock::now() + std::chrono::milliseconds(kPatience); !condition();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <sys/types.h>
+#include <unistd.h>
 
 #include <cstdint>
 #include <functional>
@@ -15,6 +16,9 @@ void stopProcess(pid_t pid);
 // As _exit(), for a process whose threads are in mid-work, and so may not have been joined.
 [[noreturn]] void exitAbruptly(int status);
 void sleepMs(int milliseconds);
+// A clock in seconds that stands still while the process's main thread is waiting for a core. So a
+// bound on it is one on the library's own delays, however busy the machine is.
+double unloadedClock(pid_t pid = getpid());
 bool eventually(const std::function<bool()> &condition);
 // Of a directory such as /proc/self/fd.
 size_t countEntries(const char *directory);

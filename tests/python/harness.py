@@ -58,6 +58,22 @@ def eventually(condition, limit=20):
         time.sleep(0.002)
 
 
+def scaled_times(percent):
+    """Settings under which grace periods and internal timeouts last this share as long."""
+    return {"STAGEWIRE_TEST_TIME_PERCENT": str(percent)}
+
+
+def unloaded_clock(pid="self"):
+    """A clock in seconds that stands still while the process's main thread waits for a core.
+
+    So a bound on it is one on the library's own delays, however busy the machine is.
+    """
+    queued = 0
+    with contextlib.suppress(OSError):  # not every kernel tells, and the process may be gone
+        queued = int(Path(f"/proc/{pid}/schedstat").read_text().split()[1])
+    return time.monotonic() - queued / 1e9
+
+
 def as_own_host(rank):
     """Settings under which NCCL takes two ranks on one GPU, and talks over the loopback."""
     return {"NCCL_HOSTID": f"stagewire-test-{rank}", "NCCL_IB_DISABLE": "1"}
@@ -138,12 +154,13 @@ class Rank:
         return self._pids[rank]
 
     def die(self):
-        self._killed_at.value = time.monotonic()
+        self._killed_at[:] = [unloaded_clock(pid) for pid in self._pids]
         os.kill(os.getpid(), signal.SIGKILL)
 
     def seconds_since_death(self):
-        assert self._killed_at.value > 0
-        return time.monotonic() - self._killed_at.value
+        """By unloaded_clock()."""
+        assert self._killed_at[self.rank] > 0
+        return unloaded_clock() - self._killed_at[self.rank]
 
     @contextlib.contextmanager
     def stopped(self, rank):
@@ -262,7 +279,7 @@ class Link:
 
         def run(body):
             errors = _fork.SimpleQueue()
-            shared = _fork.Barrier(size), _fork.RawArray("i", size), _fork.RawValue("d")
+            shared = _fork.Barrier(size), _fork.RawArray("i", size), _fork.RawArray("d", size)
             device = torch.device(self.device)
             with tempfile.TemporaryDirectory() as directory:
                 ranks = [

@@ -9,7 +9,17 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from harness import LARGE, SCRIPTS, SMALL, eventually, run, seconds, torchrun
+from harness import (
+    LARGE,
+    SCRIPTS,
+    SMALL,
+    eventually,
+    run,
+    scaled_times,
+    seconds,
+    torchrun,
+    unloaded_clock,
+)
 
 
 def test_a_death_fails_every_wait_that_needs_the_dead_rank(link):
@@ -77,12 +87,13 @@ def test_a_death_fails_collectives_and_their_futures(ranks_without_nccl, has_a_c
 
 
 def test_a_clean_exit_fails_only_what_needs_that_rank(link):
-    @link.ranks(3)
+    @link.ranks(3, environment=scaled_times(25))
     def _(me):
         if me.rank == 2:
             return
         if me.rank == 1:
-            time.sleep(1.2)
+            eventually(lambda: not os.path.exists(f"/proc/{me.pid_of(2)}"))
+            time.sleep(0.3)  # past the liveness probe and the grace period
             dist.send(me.values(SMALL), 0)
             return
         assert me.expect(SMALL) == 1
@@ -161,11 +172,16 @@ def test_ctrl_c_ends_a_wait(ranks_without_nccl, call):
                 "new_group": dist.new_group,
             }[call]
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
-            start = time.monotonic()
+            pressed_at = []
+
+            def press():
+                pressed_at.append(unloaded_clock())
+                os.kill(os.getpid(), signal.SIGINT)
+
+            threading.Timer(0.3, press).start()
             with pytest.raises(KeyboardInterrupt):
                 wait()
-            assert time.monotonic() - start < 1.3
+            assert unloaded_clock() - pressed_at[0] < 1
             dist.send(me.values(SMALL), 1)
         else:
             me.expect(SMALL, src=0)

@@ -1,6 +1,7 @@
 """The contract: idle cost and access."""
 
 import contextlib
+import ctypes
 import os
 import re
 import resource
@@ -14,6 +15,12 @@ import torch
 import torch.distributed as dist
 from harness import LARGE, MIB, SMALL, eventually, run
 from stagewire import _shim
+
+
+def cpu_time(pid):
+    clock = ctypes.c_int()
+    assert ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)) == 0
+    return time.clock_gettime(clock.value)
 
 
 def own_sockets(table):
@@ -36,20 +43,20 @@ def test_a_blocked_rank_uses_under_two_percent_of_a_core(device):
                 dist.send(tensor[:1], peer - me.rank)
                 me.expect(1, src=peer - me.rank)
         dist.barrier()
-        if me.rank == 0:
+        if me.rank == 3:
+            dist.send(tensor, 0)
+        elif me.rank > 0:
+            dist.recv(tensor[:1], 0 if me.rank == 1 else None)
+        else:  # measured from here, so that the copies that end the waits are not counted
+            start, before = time.monotonic(), [cpu_time(me.pid_of(peer)) for peer in range(1, 4)]
             time.sleep(5)
+            used = [cpu_time(me.pid_of(peer)) - before[peer - 1] for peer in range(1, 4)]
+            shares = [each / (time.monotonic() - start) for each in used]
+            print("they used", *(f"{share:.2%}" for share in shares), "of a core", flush=True)
+            assert max(shares) < 0.02
             dist.send(tensor[:1], 1)
             dist.send(tensor[:1], 2)
             dist.recv(tensor, 3)
-            return
-        start, used = time.monotonic(), time.process_time()
-        if me.rank == 3:
-            dist.send(tensor, 0)
-        else:
-            dist.recv(tensor[:1], 0 if me.rank == 1 else None)
-        share = (time.process_time() - used) / (time.monotonic() - start)
-        print(f"rank {me.rank} used {share:.2%} of a core", flush=True)
-        assert share < 0.02
 
 
 def test_an_idle_link_holds_at_most_eight_mebibytes(cpu_link):
