@@ -6,7 +6,7 @@
 
 #include <poll.h>
 
-#define TICK (100 * SW_MS)
+#define TICK SW_SCALED(100 * SW_MS)
 /* How long the engine gets to act before this thread does. It is counted in ticks, so that a pause
  * of the whole process does not use it up. After a timeout the engine also needs time for its
  * report. */

@@ -4,7 +4,7 @@
 
 #include "engine/group.h"
 
-#define SW_ROLL_CALL_TIME (300 * SW_MS)
+#define SW_ROLL_CALL_TIME SW_SCALED(300 * SW_MS)
 
 /* Ask one member. From then on each of the two sends the other a LEAVE when it closes. */
 void sw_roll_call_member(sw_group_t *group, int rank);

@@ -196,7 +196,7 @@ TEST_P(GpuWait, WithoutAHookTheGroupFailsAndTheStreamStaysHeld)
 
 TEST_P(GpuWait, ADeathAfterTheDataHasComeIsAnOrdinaryError)
 {
-    job(2, {0}, {}).run([](Rank &me) {
+    Job{2, GetParam(), scaledTimes(25), {0}}.run([](Rank &me) {
         Buffer &buffer = warmUp(me);
         me.expectFatal({});
         if (me.rank == 0)
@@ -209,7 +209,7 @@ TEST_P(GpuWait, ADeathAfterTheDataHasComeIsAnOrdinaryError)
         if (me.rank == 0)
             me.die();
         EXPECT_ERROR(me.wait(me.irecv(buffer, 0, 1)), SW_ERR_PEER_DIED, "rank 0 died");
-        sleepMs(1500);
+        sleepMs(600); // longer than a held stream is given
     });
 }
 
@@ -300,13 +300,13 @@ TEST(WatchedCollective, IsFatalOnceItCannotFinish)
 
 TEST(WatchedCollective, OutlastsAMemberThatEnteredItAndTheNextIsRefused)
 {
-    Job{}.run([](Rank &me) {
+    Job{.environment = scaledTimes(25)}.run([](Rank &me) {
         me.expectFatal({});
         EXPECT_OK(me.wait(me.ibarrier()));
         Request collective = watchCollective(me);
         if (me.rank == 1) {
             me.outlive(0);
-            sleepMs(1500);
+            sleepMs(600); // longer than a held stream is given
         }
         EXPECT_OK(sw_collective_end(collective.get()));
         sw_request_t *next = nullptr;

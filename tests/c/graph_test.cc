@@ -320,7 +320,9 @@ TEST_P(Graph, SoIsOneAfterItsGroupWasClosed)
 
 TEST_P(Graph, AReplayThatBlocksTheDriverStillEnds)
 {
-    job(2, {}, {1}).run([](Rank &me) {
+    Job blocked = job(2, {}, {1});
+    blocked.environment = scaledTimes(20);
+    blocked.run([](Rank &me) {
         Buffer &buffer = me.buffer(kSize), &eager = me.buffer(kSmall);
         EXPECT_OK(sw_group_set_timeout(me.group.get(), me.rank == 1 ? 3000 : kPatience));
         sim::Graph graph = capturePassingOn(me, buffer);

@@ -9,7 +9,16 @@ import simulated_gpu
 import stagewire
 import torch
 import torch.distributed as dist
-from harness import LARGE, SMALL, Link, as_own_host, eventually, on_nccl_collectives, seconds
+from harness import (
+    LARGE,
+    SMALL,
+    Link,
+    as_own_host,
+    eventually,
+    on_nccl_collectives,
+    scaled_times,
+    seconds,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -132,7 +141,7 @@ def test_a_fault_on_the_senders_gpu_does_not_wait_for_the_timeout(path, capfd):
 
 @pytest.mark.parametrize("path", PATHS)
 def test_a_death_that_holds_no_stream_can_be_caught(path):
-    @run_relay(path, killed=[0], environment={"STAGEWIRE_RECOVERY_TIME": "0"})
+    @run_relay(path, killed=[0], environment={"STAGEWIRE_RECOVERY_TIME": "0"} | scaled_times(40))
     def _(me):
         torch.cuda.synchronize()
         me.meet()
@@ -142,7 +151,7 @@ def test_a_death_that_holds_no_stream_can_be_caught(path):
             dist.barrier()
         with pytest.raises(RuntimeError, match="rank 0 died"):
             dist.all_reduce(me.values(1))
-        time.sleep(2.5)  # longer than a held stream is given
+        time.sleep(1)  # longer than a held stream is given
         dist.send(me.values(SMALL), 2) if me.rank == 1 else me.expect(SMALL, src=1)
 
 

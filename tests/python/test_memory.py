@@ -196,6 +196,7 @@ def test_a_send_that_cannot_follow_a_pending_receive_names_both(device):
             assert handle.cancel()
 
 
+@pytest.mark.also_on("cuda-expandable", "cuda-empty-cache")
 def test_a_strided_out_is_filled_though_its_handle_is_dropped(link):
     @link.ranks()
     def _(me):

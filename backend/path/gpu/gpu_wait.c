@@ -7,7 +7,7 @@
 
 #define TICK (50 * SW_MS)
 /* The data may have come just before the failure, and its end not have been seen yet. */
-#define GRACE SW_SECOND
+#define GRACE SW_SCALED(SW_SECOND)
 
 static SW_STATE sw_list_t waits = SW_LIST_INIT(waits); /* oldest first */
 
