@@ -1,12 +1,14 @@
 #include "member/liveness.h"
 
+#include "member/barrier.h"
+
 #include <stdlib.h>
 
 #define MONITOR_PERIOD SW_SCALED(250 * SW_MS)
 /* A member on this host with no link to us is probed by connecting and closing again. */
 #define PROBE_PERIOD SW_SCALED(400 * SW_MS)
-/* A member may die just after it has passed a barrier or collective that is still finishing here.
- * So a death fails barriers and collectives only after this long. */
+/* A member's death fails a wait on the whole group only after this long. A message may still be on
+ * its way from another member, and an NCCL collective that the dead one finished may be ending. */
 #define GRACE_PERIOD SW_SCALED(200 * SW_MS)
 
 static void monitor_groups(int64_t now);
@@ -103,8 +105,14 @@ static void fail_blocked_waits(sw_group_t *group, int64_t now)
 {
     SW_EACH_REQUEST (request, &group->barriers) {
         sw_status_t status = check_barrier(group, request, now);
-        if (status != SW_OK)
-            sw_request_fail(request, status);
+        if (status == SW_OK || request->number <= group->barrier.passed)
+            continue;
+        if (status == SW_ERR_PEER_DIED) {
+            /* The member may have passed it before it exited. The retraction finds that out. */
+            sw_barrier_retract(request);
+            break;
+        }
+        sw_request_fail(request, status);
     }
     if (check_any_source(group, now) == SW_OK)
         return;

@@ -96,7 +96,9 @@ def test_eight_ranks_share_one_core(cpu_link):
 def test_nothing_listens_beyond_loopback(device):
     @device.ranks()
     def _(me):
-        del os.environ["GLOO_SOCKET_IFNAME"], os.environ["NCCL_SOCKET_IFNAME"]
+        del os.environ["GLOO_SOCKET_IFNAME"]
+        if not device.cuda:  # NCCL listens where its own setting says
+            del os.environ["NCCL_SOCKET_IFNAME"]
         alone = [dist.new_group([rank]) for rank in range(2)][me.rank]  # NCCL serves this one
         for group in (None, alone):
             dist.all_reduce(me.values(4), group=group)
