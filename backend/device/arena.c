@@ -18,8 +18,7 @@ typedef struct sw_arena_view {
     struct sw_arena_view *next;
     sw_gpu_t *gpu;
     void *host;
-    bool registered; /* the words, and in host memory the first chunk with them */
-    int mapped;      /* chunks that have been mapped or pinned */
+    int mapped; /* chunks that have been mapped or pinned */
     _Atomic size_t reach;
     sw_device_pointer_t words, reserved;
     sw_device_pointer_t starts[SW_ARENA_MOST_CHUNKS];
@@ -53,15 +52,15 @@ static sw_device_pointer_t address_in(const sw_arena_t *arena, const view_t *vie
 
 /* ---- Host memory, chunks and descriptors ---- */
 
-static void describe(sw_arena_t *arena, size_t size, bool in_host_memory)
+static void init(sw_arena_t *arena, size_t size, bool in_host_memory)
 {
     size_t cell_units = (size / SW_ARENA_CELLS + CELL_ALIGNMENT - 1) / CELL_ALIGNMENT;
     *arena = (sw_arena_t){.size = size,
                           .cell_size = cell_units * CELL_ALIGNMENT,
                           .in_host_memory = in_host_memory,
-                          .fds = {-1, -1},
-                          .chunks = {{.end = size, .fd = -1}},
-                          .chunk_count = 1};
+                          .fd = -1};
+    for (int i = 0; i < SW_ARENA_MOST_CHUNKS; i++)
+        arena->chunks[i].fd = -1;
 }
 
 static sw_status_t map_words(sw_arena_t *arena)
@@ -69,31 +68,26 @@ static sw_status_t map_words(sw_arena_t *arena)
     if (arena->size == 0 || arena->size % SW_ARENA_ALIGNMENT)
         return SW_FAIL(SW_ERR_INVALID, "staging memory of %zu bytes is not whole pages",
                        arena->size);
-    return sw_shared_map(arena->fds[SW_ARENA_SHARED_FD], shared_size(arena),
-                         (void **)&arena->words);
+    return sw_shared_map(arena->fd, shared_size(arena), (void **)&arena->words);
 }
 
 sw_status_t sw_arena_create(sw_arena_t *arena, size_t size, bool in_host_memory)
 {
-    describe(arena, size, in_host_memory);
-    SW_TRY(
-        sw_shared_create("stagewire-arena", shared_size(arena), &arena->fds[SW_ARENA_SHARED_FD]));
+    init(arena, size, in_host_memory);
+    SW_TRY(sw_shared_create("stagewire-arena", shared_size(arena), &arena->fd));
     return map_words(arena);
 }
 
-sw_status_t sw_arena_adopt(sw_arena_t *arena, const int fds[SW_ARENA_FDS], size_t size,
-                           bool in_host_memory)
+sw_status_t sw_arena_adopt(sw_arena_t *arena, int fd, size_t size, bool in_host_memory)
 {
-    describe(arena, size, in_host_memory);
-    for (int i = 0; i < SW_ARENA_FDS; i++)
-        arena->fds[i] = fds[i];
+    init(arena, size, in_host_memory);
+    arena->fd = fd;
     return map_words(arena);
 }
 
 void sw_arena_close_fds(sw_arena_t *arena)
 {
-    for (int i = 0; i < SW_ARENA_FDS; i++)
-        sw_fd_close(&arena->fds[i]);
+    sw_fd_close(&arena->fd);
     for (int i = 0; i < arena->chunk_count; i++)
         sw_fd_close(&arena->chunks[i].fd);
 }
@@ -106,33 +100,18 @@ void sw_arena_close_imported_fds(sw_arena_t *arena)
 
 size_t sw_arena_extent(const sw_arena_t *arena)
 {
-    return arena->chunks[arena->chunk_count - 1].end;
+    return chunk_start(arena, arena->chunk_count);
 }
 
-static bool can_be_chunk(const sw_arena_t *arena, size_t start, size_t end)
+sw_status_t sw_arena_add_chunk(sw_arena_t *arena, size_t end, int fd)
 {
-    return start < end && end <= arena->size && end % SW_ARENA_ALIGNMENT == 0;
-}
-
-bool sw_arena_start_with(sw_arena_t *arena, size_t end)
-{
-    if (!can_be_chunk(arena, 0, end))
-        return false;
-    arena->chunks[0].end = end;
-    return true;
-}
-
-bool sw_arena_add_chunk(sw_arena_t *arena, size_t end, int fd)
-{
-    if (arena->chunk_count == SW_ARENA_MOST_CHUNKS ||
-        !can_be_chunk(arena, sw_arena_extent(arena), end)) {
-        sw_fd_close(&fd);
-        return false;
-    }
-    arena->chunks[arena->chunk_count].end = end;
-    arena->chunks[arena->chunk_count].fd = fd;
+    if (arena->chunk_count == SW_ARENA_MOST_CHUNKS || end <= sw_arena_extent(arena) ||
+        end > arena->size || end % SW_ARENA_ALIGNMENT)
+        return SW_FAIL(SW_ERR_INVALID, "staging memory cannot have a chunk that ends at %zu bytes",
+                       end);
+    arena->chunks[arena->chunk_count] = (sw_arena_chunk_t){.end = end, .fd = fd};
     arena->chunk_count++; /* last, since sw_arena_attach() may be reading the chunks */
-    return true;
+    return SW_OK;
 }
 
 /* ---- Views ---- */
@@ -141,14 +120,14 @@ static void close_view(const sw_arena_t *arena, view_t *view)
 {
     SW_ENTER_GPU(view->gpu);
     for (int i = 0; i < view->mapped; i++) {
-        if (!arena->in_host_memory)
-            sw_driver.cuMemUnmap(view->starts[i], chunk_size(arena, i));
-        else if (i > 0)
+        if (arena->in_host_memory)
             sw_driver.cuMemHostUnregister(chunk_on_host(arena, view, i));
+        else
+            sw_driver.cuMemUnmap(view->starts[i], chunk_size(arena, i));
     }
     if (view->reserved)
         sw_driver.cuMemAddressFree(view->reserved, arena->size);
-    if (view->registered)
+    if (view->words)
         sw_driver.cuMemHostUnregister(view->host);
     if (view->host)
         munmap(view->host, shared_size(arena));
@@ -181,7 +160,7 @@ static sw_status_t check_driver_features(const sw_gpu_t *gpu)
 
 static sw_status_t import_chunk(sw_arena_t *arena, const sw_gpu_t *gpu, int chunk)
 {
-    int fd = chunk ? arena->chunks[chunk].fd : arena->fds[SW_ARENA_DEVICE_FD];
+    int fd = arena->chunks[chunk].fd;
     SW_TRY(check_driver_features(gpu));
     SW_TRY(SW_CU(cuMemImportFromShareableHandle, &arena->chunks[chunk].memory, (void *)(intptr_t)fd,
                  SW_CU_HANDLE_POSIX_FD));
@@ -206,26 +185,25 @@ static sw_status_t map_chunk(sw_arena_t *arena, view_t *view, int chunk)
     return SW_CU(cuMemSetAccess, view->starts[chunk], size, &access, 1);
 }
 
-static sw_status_t pin(void *host, size_t size)
+/* Release with cuMemHostUnregister(). */
+static sw_status_t pin(void *host, size_t size, sw_device_pointer_t *address_out)
 {
-    return SW_CU(cuMemHostRegister_v2, host, size,
-                 SW_CU_REGISTER_PORTABLE | SW_CU_REGISTER_DEVICE_MAP);
-}
-
-static sw_status_t pin_chunk(const sw_arena_t *arena, view_t *view, int chunk)
-{
-    void *host = chunk_on_host(arena, view, chunk);
-    if (chunk > 0)
-        SW_TRY(pin(host, chunk_size(arena, chunk)));
-    sw_status_t status = SW_CU(cuMemHostGetDevicePointer_v2, &view->starts[chunk], host, 0);
-    if (status == SW_OK)
-        view->mapped++;
-    else if (chunk > 0)
+    SW_TRY(SW_CU(cuMemHostRegister_v2, host, size,
+                 SW_CU_REGISTER_PORTABLE | SW_CU_REGISTER_DEVICE_MAP));
+    sw_status_t status = SW_CU(cuMemHostGetDevicePointer_v2, address_out, host, 0);
+    if (status != SW_OK)
         sw_driver.cuMemHostUnregister(host);
     return status;
 }
 
-/* Over the first `count` chunks. It may be repeated after a failure. */
+static sw_status_t pin_chunk(const sw_arena_t *arena, view_t *view, int chunk)
+{
+    SW_TRY(pin(chunk_on_host(arena, view, chunk), chunk_size(arena, chunk), &view->starts[chunk]));
+    view->mapped++;
+    return SW_OK;
+}
+
+/* Map or pin the first `count` chunks. This may be repeated after a failure. */
 static sw_status_t extend_view(sw_arena_t *arena, view_t *view, int count)
 {
     for (int i = 0; i < count; i++) {
@@ -237,32 +215,20 @@ static sw_status_t extend_view(sw_arena_t *arena, view_t *view, int count)
     return SW_OK;
 }
 
-/* On a stream of its own, so that a path that hangs holds up nothing else. It sleeps where
- * cuStreamSynchronize() would spin. */
-static sw_status_t copy_pattern(sw_device_pointer_t to, sw_device_pointer_t from)
-{
-    void *stream;
-    SW_TRY(SW_CU(cuStreamCreate, &stream, SW_CU_STREAM_NON_BLOCKING));
-    int result = sw_driver.cuMemcpyAsync(to, from, SW_ARENA_PATTERN_SIZE, stream);
-    for (bool running = result == SW_CU_SUCCESS; running; running = result == SW_CU_NOT_READY) {
-        nanosleep(&(struct timespec){.tv_nsec = 200 * SW_US}, NULL);
-        result = sw_driver.cuStreamQuery(stream);
-    }
-    sw_driver.cuStreamDestroy_v2(stream);
-    return sw_driver_check(result, "cuMemcpyAsync");
-}
-
 static sw_status_t write_pattern(sw_arena_t *arena, const view_t *view)
 {
+    arena->words->owner = view->gpu->identity;
     SW_TRY(sw_random(arena->words->pattern, SW_ARENA_PATTERN_SIZE));
-    return copy_pattern(view->starts[0], address_in(arena, view, arena->words->pattern));
+    return sw_gpu_copy_now(view->gpu, view->starts[0],
+                           address_in(arena, view, arena->words->pattern), SW_ARENA_PATTERN_SIZE);
 }
 
 static sw_status_t read_pattern(sw_arena_t *arena, const view_t *view)
 {
     sw_arena_words_t *words = arena->words;
     memset(words->read_back, 0, SW_ARENA_PATTERN_SIZE);
-    SW_TRY(copy_pattern(address_in(arena, view, words->read_back), view->starts[0]));
+    SW_TRY(sw_gpu_copy_now(view->gpu, address_in(arena, view, words->read_back), view->starts[0],
+                           SW_ARENA_PATTERN_SIZE));
     if (memcmp(words->read_back, words->pattern, SW_ARENA_PATTERN_SIZE) != 0)
         return SW_FAIL(SW_ERR_CUDA, "a test pattern came back wrong");
     return SW_OK;
@@ -275,14 +241,11 @@ static sw_status_t open_view(sw_arena_t *arena, view_t *view, bool writing)
     if (!can_pin)
         return SW_FAIL(SW_ERR_UNSUPPORTED,
                        "the driver cannot pin host memory, as under confidential computing");
-    SW_TRY(sw_shared_map(arena->fds[SW_ARENA_SHARED_FD], shared_size(arena), &view->host));
-    SW_TRY(pin(view->host,
-               sizeof(sw_arena_words_t) + (arena->in_host_memory ? chunk_size(arena, 0) : 0)));
-    view->registered = true;
-    SW_TRY(SW_CU(cuMemHostGetDevicePointer_v2, &view->words, view->host, 0));
-    SW_TRY(extend_view(arena, view, 1));
+    SW_TRY(sw_shared_map(arena->fd, shared_size(arena), &view->host));
+    SW_TRY(pin(view->host, sizeof(sw_arena_words_t), &view->words));
     if (arena->in_host_memory)
         return SW_OK;
+    SW_TRY(extend_view(arena, view, 1));
     return writing ? write_pattern(arena, view) : read_pattern(arena, view);
 }
 
@@ -292,7 +255,6 @@ static sw_status_t add_view(sw_arena_t *arena, sw_gpu_t *gpu, bool writing)
     if (!view)
         return SW_FAIL_MEMORY();
     *view = (view_t){.next = arena->views, .gpu = gpu};
-    SW_ENTER_GPU(gpu);
     sw_status_t status = open_view(arena, view, writing);
     if (status == SW_OK)
         arena->views = view;
@@ -311,9 +273,9 @@ static view_t *find_view(const sw_arena_t *arena, const sw_gpu_t *gpu)
 
 sw_status_t sw_arena_attach(sw_arena_t *arena, sw_gpu_t *gpu)
 {
+    SW_ENTER_GPU(gpu);
     if (!find_view(arena, gpu))
         SW_TRY(add_view(arena, gpu, false));
-    SW_ENTER_GPU(gpu);
     return extend_view(arena, find_view(arena, gpu), arena->chunk_count);
 }
 
@@ -328,15 +290,14 @@ bool sw_arena_is_attached(const sw_arena_t *arena, const sw_gpu_t *gpu)
     return find_view(arena, gpu) != NULL;
 }
 
-/* ---- GPU memory ---- */
+/* ---- Growing ---- */
 
-/* For the first chunk that has none. */
-static sw_status_t create_device_memory(sw_arena_t *arena, const sw_gpu_t *gpu, int *fd_out)
+static sw_status_t allocate_next_chunk(sw_arena_t *arena, const sw_gpu_t *gpu)
 {
     sw_cu_allocation_t allocation = {.type = SW_CU_ALLOCATION_PINNED,
                                      .handle_types = SW_CU_HANDLE_POSIX_FD,
                                      .location = {SW_CU_LOCATION_DEVICE, gpu->ordinal}};
-    sw_device_memory_t *memory = &arena->chunks[arena->memories].memory;
+    sw_arena_chunk_t *chunk = &arena->chunks[arena->memories];
     size_t size = chunk_size(arena, arena->memories), granularity;
     SW_TRY(check_driver_features(gpu));
     SW_TRY(
@@ -344,30 +305,36 @@ static sw_status_t create_device_memory(sw_arena_t *arena, const sw_gpu_t *gpu, 
     if (size % granularity)
         return SW_FAIL(SW_ERR_UNSUPPORTED, "its driver allocates in units of %zu MiB",
                        granularity >> 20);
-    SW_TRY(SW_CU(cuMemCreate, memory, size, &allocation, 0));
+    SW_TRY(SW_CU(cuMemCreate, &chunk->memory, size, &allocation, 0));
     arena->memory_gpu = gpu;
     arena->memories++;
-    SW_TRY(SW_CU(cuMemExportToShareableHandle, fd_out, *memory, SW_CU_HANDLE_POSIX_FD, 0));
-    fcntl(*fd_out, F_SETFD, FD_CLOEXEC);
+    SW_TRY(
+        SW_CU(cuMemExportToShareableHandle, &chunk->fd, chunk->memory, SW_CU_HANDLE_POSIX_FD, 0));
+    fcntl(chunk->fd, F_SETFD, FD_CLOEXEC);
     return SW_OK;
 }
 
-sw_status_t sw_arena_allocate(sw_arena_t *arena, sw_gpu_t *gpu, int *fd_out)
+sw_status_t sw_arena_grow(sw_arena_t *arena, sw_gpu_t *gpu, size_t end)
 {
-    arena->words->owner = gpu->identity;
-    SW_ENTER_GPU(gpu);
-    sw_status_t status = create_device_memory(arena, gpu, fd_out);
-    return status == SW_OK ? add_view(arena, gpu, true) : status;
-}
-
-sw_status_t sw_arena_grow(sw_arena_t *arena, sw_gpu_t *gpu, size_t end, int *fd_out)
-{
-    int chunk = arena->chunk_count;
-    arena->chunks[chunk].end = end;
+    arena->chunks[arena->chunk_count].end = end;
     SW_ENTER_GPU(gpu);
     if (!arena->in_host_memory)
-        SW_TRY(create_device_memory(arena, gpu, fd_out));
-    return extend_view(arena, find_view(arena, gpu), chunk + 1);
+        SW_TRY(allocate_next_chunk(arena, gpu));
+    if (!find_view(arena, gpu))
+        SW_TRY(add_view(arena, gpu, true));
+    return extend_view(arena, find_view(arena, gpu), arena->chunk_count + 1);
+}
+
+sw_status_t sw_arena_end_growth(sw_arena_t *arena, sw_status_t status)
+{
+    int *fd = &arena->chunks[arena->chunk_count].fd;
+    if (*fd >= 0 && (*fd = sw_fd_own(*fd)) < 0)
+        return SW_FAIL_MEMORY();
+    if (status == SW_OK)
+        arena->chunk_count++;
+    else
+        sw_fd_close(fd);
+    return status;
 }
 
 /* ---- Slots ---- */
@@ -381,27 +348,22 @@ bool sw_arena_holds(const sw_arena_t *arena, const sw_slot_t *slot)
 
 /* A copy may span mappings of GPU memory, but not ranges that were pinned apart. The last part goes
  * first, so that a tensor that is too short fails with nothing queued. */
-static sw_status_t copy_slot(const sw_arena_t *arena, const view_t *view, const sw_slot_t *slot,
-                             sw_device_pointer_t tensor, bool filling, void *stream)
+sw_status_t sw_arena_copy(const sw_arena_t *arena, const sw_gpu_t *gpu, const sw_slot_t *slot,
+                          const void *tensor, bool filling, void *stream)
 {
+    const view_t *view = find_view(arena, gpu);
     size_t first = slot->cell * arena->cell_size, end = first + slot->size;
     for (int i = arena->in_host_memory ? arena->chunk_count - 1 : 0; end > first; i--) {
         size_t start = SW_MAX(first, chunk_start(arena, i));
         if (start >= end)
             continue;
         sw_device_pointer_t ours = view->starts[i] + (start - chunk_start(arena, i)),
-                            theirs = tensor + (start - first);
+                            theirs = (uintptr_t)tensor + (start - first);
         SW_TRY(SW_CU(cuMemcpyAsync, filling ? ours : theirs, filling ? theirs : ours, end - start,
                      stream));
         end = start;
     }
     return SW_OK;
-}
-
-sw_status_t sw_arena_copy(const sw_arena_t *arena, const sw_gpu_t *gpu, const sw_slot_t *slot,
-                          void *tensor, bool filling, void *stream)
-{
-    return copy_slot(arena, find_view(arena, gpu), slot, (uintptr_t)tensor, filling, stream);
 }
 
 sw_device_pointer_t sw_arena_word_address(const sw_arena_t *arena, const sw_gpu_t *gpu,
@@ -413,23 +375,23 @@ sw_device_pointer_t sw_arena_word_address(const sw_arena_t *arena, const sw_gpu_
 sw_status_t sw_arena_fill(sw_arena_t *arena, sw_gpu_t *gpu, const sw_slot_t *slot, const void *from,
                           void *stream)
 {
-    const view_t *view = find_view(arena, gpu);
-    SW_TRY(copy_slot(arena, view, slot, (uintptr_t)from, true, stream));
+    SW_TRY(sw_arena_copy(arena, gpu, slot, from, true, stream));
     return SW_CU(cuStreamWriteValue32_v2, stream,
-                 address_in(arena, view, &arena->words->filled[slot->cell]), slot->sequence, 0);
+                 sw_arena_word_address(arena, gpu, &arena->words->filled[slot->cell]),
+                 slot->sequence, 0);
 }
 
 sw_status_t sw_arena_drain(sw_arena_t *arena, sw_gpu_t *gpu, const sw_slot_t *slot, void *to,
                            void *stream)
 {
-    const view_t *view = find_view(arena, gpu);
     if (!sw_arena_is_filled(arena, slot))
         SW_TRY(SW_CU(cuStreamWaitValue32_v2, stream,
-                     address_in(arena, view, &arena->words->filled[slot->cell]), slot->sequence,
-                     SW_CU_WAIT_VALUE_GEQ));
-    SW_TRY(copy_slot(arena, view, slot, (uintptr_t)to, false, stream));
+                     sw_arena_word_address(arena, gpu, &arena->words->filled[slot->cell]),
+                     slot->sequence, SW_CU_WAIT_VALUE_GEQ));
+    SW_TRY(sw_arena_copy(arena, gpu, slot, to, false, stream));
     return SW_CU(cuStreamWriteValue32_v2, stream,
-                 address_in(arena, view, &arena->words->drained[slot->cell]), slot->sequence, 0);
+                 sw_arena_word_address(arena, gpu, &arena->words->drained[slot->cell]),
+                 slot->sequence, 0);
 }
 
 char *sw_arena_bytes(const sw_arena_t *arena, const sw_slot_t *slot)

@@ -37,21 +37,19 @@ typedef struct sw_slot {
     uint64_t size;
 } sw_slot_t;
 
-enum { SW_ARENA_SHARED_FD, SW_ARENA_DEVICE_FD, SW_ARENA_FDS };
-
 /* Enough to reach SW_MAX_STAGING in steps of a half. */
 enum { SW_ARENA_MOST_CHUNKS = 32 };
 
 typedef struct sw_arena_chunk {
     size_t end; /* it starts where the one before ends */
-    int fd;     /* on a GPU, until it is passed on or imported; the first chunk's is in `fds` */
+    int fd;     /* of GPU memory, until that is passed on or imported; else -1 */
     sw_device_memory_t memory;
 } sw_arena_chunk_t;
 
 typedef struct sw_arena {
     size_t size, cell_size;
-    bool in_host_memory; /* then the cells follow the words, and there is no device descriptor */
-    int fds[SW_ARENA_FDS];
+    bool in_host_memory; /* then the cells follow the words */
+    int fd;              /* of the host memory */
     sw_arena_chunk_t chunks[SW_ARENA_MOST_CHUNKS];
     atomic_int chunk_count;
     int memories;               /* chunks whose `memory` has been allocated or imported */
@@ -60,31 +58,26 @@ typedef struct sw_arena {
     struct sw_arena_view *_Atomic views;
 } sw_arena_t;
 
-/* These make no driver call. Both are released with sw_arena_close_fds() and sw_arena_close(), also
- * when they fail. Adopting takes over `fds`. A host arena of our own can mirror a remote one. */
+/* A new arena has no chunk, and these two make no driver call. Release with sw_arena_close_fds()
+ * and sw_arena_close(), also after a failure. Adopting a peer's arena takes over `fd`. */
 sw_status_t sw_arena_create(sw_arena_t *arena, size_t size, bool in_host_memory);
-sw_status_t sw_arena_adopt(sw_arena_t *arena, const int fds[SW_ARENA_FDS], size_t size,
-                           bool in_host_memory);
+sw_status_t sw_arena_adopt(sw_arena_t *arena, int fd, size_t size, bool in_host_memory);
 void sw_arena_close_fds(sw_arena_t *arena);
 
-/* A new arena is one chunk. Before it is allocated or attached, this shortens that to `end`. False
- * unless that is whole pages of it. */
-bool sw_arena_start_with(sw_arena_t *arena, size_t end);
-/* Add the chunk that sw_arena_grow() has made, here or in the peer. It takes over `fd`, which is -1
- * in host memory. False if there can be no such chunk. */
-bool sw_arena_add_chunk(sw_arena_t *arena, size_t end, int fd);
+/* Add a chunk that the peer has made. On success it takes over `fd`. */
+sw_status_t sw_arena_add_chunk(sw_arena_t *arena, size_t end, int fd);
+/* Add the chunk that sw_arena_grow() has made, if `status`, its result, is SW_OK. Call it in any
+ * case, where sw_fd_own() may be called. */
+sw_status_t sw_arena_end_growth(sw_arena_t *arena, sw_status_t status);
 /* Close the descriptors that importing has used up. Not beside sw_arena_attach(). */
 void sw_arena_close_imported_fds(sw_arena_t *arena);
 
-/* The next four are slow, and may wait for all work on the GPU. One thread at a time may make
+/* The next three are slow, and may wait for all work on the GPU. One thread at a time may make
  * them, beside any call further down. */
 
-/* Give a new arena its memory on the GPU, and attach it there. Even a failure may give a
- * descriptor, which is the caller's to own and put in `fds`. */
-sw_status_t sw_arena_allocate(sw_arena_t *arena, sw_gpu_t *gpu, int *fd_out);
-/* Put memory behind our own arena up to `end`, for sw_arena_add_chunk(). The descriptor is as
- * above. One on a GPU must not be grown again after a failure. */
-sw_status_t sw_arena_grow(sw_arena_t *arena, sw_gpu_t *gpu, size_t end, int *fd_out);
+/* Put memory behind our own arena up to `end`, within reach of `gpu`. An arena on a GPU must not be
+ * grown again after a failure. */
+sw_status_t sw_arena_grow(sw_arena_t *arena, sw_gpu_t *gpu, size_t end);
 /* Let `gpu` reach every chunk. For GPU memory, the first call includes reading the pattern back. */
 sw_status_t sw_arena_attach(sw_arena_t *arena, sw_gpu_t *gpu);
 /* No copy of ours may still be queued on it. */
@@ -105,7 +98,7 @@ sw_device_pointer_t sw_arena_word_address(const sw_arena_t *arena, const sw_gpu_
 
 /* Queue only a copy, into the slot or out of it. */
 sw_status_t sw_arena_copy(const sw_arena_t *arena, const sw_gpu_t *gpu, const sw_slot_t *slot,
-                          void *tensor, bool filling, void *stream);
+                          const void *tensor, bool filling, void *stream);
 /* Queue a copy into the slot, and then the mark that it is filled. */
 sw_status_t sw_arena_fill(sw_arena_t *arena, sw_gpu_t *gpu, const sw_slot_t *slot, const void *from,
                           void *stream);

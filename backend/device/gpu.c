@@ -1,9 +1,9 @@
 #include "device/gpu.h"
 
+#include "base/clock.h"
 #include "base/state.h"
 
 #include <pthread.h>
-#include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
@@ -265,12 +265,19 @@ sw_status_t sw_event_test(const sw_event_t *event)
     return result == SW_CU_NOT_READY ? SW_PENDING : sw_driver_check(result, "cuEventQuery");
 }
 
-sw_status_t sw_gpu_copy_now(sw_gpu_t *gpu, void *to, const void *from, size_t size)
+/* On a stream of its own, so that a copy that hangs holds up nothing else. It sleeps where
+ * cuStreamSynchronize() would spin. */
+sw_status_t sw_gpu_copy_now(sw_gpu_t *gpu, sw_device_pointer_t to, sw_device_pointer_t from,
+                            size_t size)
 {
     SW_ENTER_GPU(gpu);
-    SW_TRY(SW_CU(cuMemcpyAsync, (uintptr_t)to, (uintptr_t)from, size, gpu->side_stream));
-    int result;
-    while ((result = sw_driver.cuStreamQuery(gpu->side_stream)) == SW_CU_NOT_READY)
-        sched_yield();
-    return sw_driver_check(result, "cuStreamQuery");
+    void *stream;
+    SW_TRY(create_stream(&stream));
+    int result = sw_driver.cuMemcpyAsync(to, from, size, stream);
+    for (bool running = result == SW_CU_SUCCESS; running; running = result == SW_CU_NOT_READY) {
+        nanosleep(&(struct timespec){.tv_nsec = 200 * SW_US}, NULL);
+        result = sw_driver.cuStreamQuery(stream);
+    }
+    sw_driver.cuStreamDestroy_v2(stream);
+    return sw_driver_check(result, "cuMemcpyAsync");
 }

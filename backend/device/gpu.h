@@ -67,7 +67,8 @@ void sw_gpu_end_blocking(void);
 bool sw_gpu_may_block(void);
 
 /* Blocks until the GPU has run the copy, so call it without the engine's lock. */
-sw_status_t sw_gpu_copy_now(sw_gpu_t *gpu, void *to, const void *from, size_t size);
+sw_status_t sw_gpu_copy_now(sw_gpu_t *gpu, sw_device_pointer_t to, sw_device_pointer_t from,
+                            size_t size);
 
 /* NULL if all serve other streams. Release with sw_copy_stream_put(), once its copy has ended. */
 sw_copy_stream_t *sw_copy_stream_get(sw_gpu_t *gpu, void *beside, bool sends);

@@ -57,7 +57,9 @@ static void on_destroyed(void *graph)
 static sw_status_t tie(sw_graph_t *graph, void *handle, void *object)
 {
     sw_list_init(&graph->transfers);
-    sw_list_init(&graph->stores);
+    sw_list_init(&graph->blocks);
+    sw_list_init(&graph->reserved);
+    sw_list_init(&graph->released);
     sw_list_append(&sw_graphs, &graph->in_all);
     sw_engine_hold_for_graph();
     sw_status_t status = sw_event_get(graph->gpu, &graph->latest);

@@ -1,6 +1,5 @@
 #include "graph/slots.h"
 
-#include "base/system.h"
 #include "path/staged/inbox.h"
 #include "path/staged/outbox.h"
 
@@ -12,29 +11,18 @@ enum { SPARE_SLOTS = 4 };
 /* Arenas double up to this size. A larger message gets one of its own size. */
 enum { LARGEST_SHARED_ARENA = 32 << 20 };
 
-/* A graph's memory for one peer. */
-typedef struct store {
+/* One of a graph's arenas. */
+typedef struct block {
     sw_list_t in_graph;
     sw_peer_t *peer;
-    bool in_host_memory;
-    size_t size;
-    sw_list_t blocks;
-    sw_list_t reserved, in_use, released; /* leases, each list oldest first */
-} store_t;
-
-typedef struct block {
-    sw_list_t in_store;
     sw_arena_t arena;
     int32_t index;
     uint32_t first_unused; /* cell */
-    sw_gpu_t *gpu;
-    int exported_fd;
 } block_t;
 
 /* A run of cells, which one transfer after another may use. */
 typedef struct sw_lease {
-    sw_list_t node;
-    store_t *store;
+    sw_list_t node; /* in the graph's `reserved` or `released`, unless a transfer owns it */
     block_t *block;
     uint32_t cell;
     size_t size;
@@ -43,44 +31,32 @@ typedef struct sw_lease {
 
 /* ---- Arenas ---- */
 
-static store_t *store_for(sw_graph_t *graph, sw_peer_t *peer)
+static sw_status_t open_arena(sw_arena_t *arena, sw_gpu_t *gpu, size_t size, bool in_host_memory)
 {
-    SW_FOR_EACH (store_t, store, in_graph, &graph->stores) {
-        if (store->peer == peer)
-            return store;
+    SW_TRY(sw_arena_create(arena, size, in_host_memory));
+    return sw_staging_grow(arena, gpu, size);
+}
+
+/* On the GPU if that is allowed and has room, else in host memory. Release with
+ * sw_offload_close_arena(), also after a failure. */
+static sw_status_t allocate(sw_arena_t *arena, sw_gpu_t *gpu, size_t size, bool try_gpu)
+{
+    if (try_gpu) {
+        if (open_arena(arena, gpu, size, false) == SW_OK)
+            return SW_OK;
+        sw_engine_log("a CUDA graph's transfers go through host memory, because its GPU has no %zu "
+                      "MiB for them: %s",
+                      size >> 20, sw_last_error());
+        sw_offload_close_arena(arena);
     }
-    store_t *store = malloc(sizeof *store);
-    if (!store)
-        return NULL;
-    /* The copy is captured before the peer could answer, so an eager send must have found out. */
-    *store = (store_t){.peer = peer, .in_host_memory = !sw_outbox_is_proven(peer, graph->gpu)};
-    sw_list_t *lists[] = {&store->blocks, &store->reserved, &store->in_use, &store->released};
-    for (size_t i = 0; i < sizeof lists / sizeof(sw_list_t *); i++)
-        sw_list_init(lists[i]);
-    sw_list_append(&graph->stores, &store->in_graph);
-    return store;
+    sw_status_t status = open_arena(arena, gpu, size, true);
+    if (status != SW_OK)
+        sw_error_set("cannot pin %zu MiB of host memory for a CUDA graph's transfers: %s",
+                     size >> 20, sw_last_error());
+    return status;
 }
 
-static sw_status_t give_memory(void *argument)
-{
-    block_t *block = argument;
-    return block->arena.in_host_memory
-               ? sw_arena_attach(&block->arena, block->gpu)
-               : sw_arena_allocate(&block->arena, block->gpu, &block->exported_fd);
-}
-
-static sw_status_t open_block(block_t *block, size_t size, bool in_host_memory)
-{
-    SW_TRY(sw_arena_create(&block->arena, size, in_host_memory));
-    block->arena.words->p2p_level = sw_engine.settings.p2p_level;
-    sw_status_t status = sw_engine_unlocked(give_memory, block);
-    if (in_host_memory)
-        return status;
-    int fd = block->arena.fds[SW_ARENA_DEVICE_FD] = sw_fd_own(block->exported_fd);
-    return status == SW_OK && fd < 0 ? SW_FAIL_MEMORY() : status;
-}
-
-static sw_status_t nap(void *unused)
+static sw_status_t sleep_briefly(void *unused)
 {
     (void)unused;
     nanosleep(&(struct timespec){.tv_nsec = SW_MS}, NULL);
@@ -88,110 +64,100 @@ static sw_status_t nap(void *unused)
 }
 
 /* Nothing wakes us when the peer's socket has room. */
-static sw_status_t share_block(block_t *block, sw_peer_t *peer, int64_t timeout_ms)
+static sw_status_t share_block(block_t *block, int64_t timeout_ms)
 {
+    sw_peer_t *peer = block->peer;
     SW_TRY(sw_staging_open(peer));
     for (int64_t deadline = sw_deadline(timeout_ms);
          !peer->gone && !sw_staging_share(peer, &block->arena, 0, &block->index);) {
         if (sw_now() > deadline)
             return SW_FAIL(SW_ERR_TIMEOUT, "its receiver takes no staging memory. Is it stopped?");
-        SW_TRY(sw_engine_unlocked(nap, NULL));
+        SW_TRY(sw_engine_unlocked(sleep_briefly, NULL));
     }
     return SW_OK;
 }
 
-static size_t block_size(const store_t *store, size_t message_size)
+static size_t block_size(size_t size_so_far, size_t message_size)
 {
     /* The first cell is not ours, and the last may be cut short. */
     size_t needed = message_size + 2 * (message_size / SW_ARENA_CELLS + SW_ARENA_ALIGNMENT / 256);
-    size_t size = SW_MAX(needed, SW_MIN(store->size, (size_t)LARGEST_SHARED_ARENA));
+    size_t size = SW_MAX(needed, SW_MIN(size_so_far, (size_t)LARGEST_SHARED_ARENA));
     return (size + SW_ARENA_ALIGNMENT - 1) / SW_ARENA_ALIGNMENT * SW_ARENA_ALIGNMENT;
 }
 
-/* The graph must be held. */
-static sw_status_t add_block(sw_graph_t *graph, store_t *store, const sw_request_t *send)
+/* SW_PENDING on success, since it drops the lock. The graph must be held. */
+static sw_status_t add_block(sw_graph_t *graph, const sw_request_t *send)
 {
-    size_t size = block_size(store, send->layout.size);
+    sw_peer_t *peer = sw_request_peer(send);
+    /* The copy is captured before the peer could answer, so an eager send must have found out. */
+    bool try_gpu = sw_outbox_is_proven(peer, graph->gpu);
+    size_t size_so_far = 0;
+    SW_FOR_EACH (const block_t, block, in_graph, &graph->blocks) {
+        if (block->peer == peer) {
+            size_so_far += block->arena.size;
+            try_gpu &= !block->arena.in_host_memory;
+        }
+    }
+    size_t size = block_size(size_so_far, send->layout.size);
     if (size > SW_MAX_STAGING)
         return SW_FAIL(SW_ERR_UNSUPPORTED, "a captured transfer must be under %zu MiB",
                        (size_t)(SW_MAX_STAGING >> 20));
     block_t *block = malloc(sizeof *block);
     if (!block)
         return SW_FAIL_MEMORY();
-    *block = (block_t){.index = -1,
-                       .first_unused = SW_ARENA_FIRST_FREE_CELL,
-                       .gpu = graph->gpu,
-                       .exported_fd = -1};
-    sw_status_t status = open_block(block, size, store->in_host_memory);
-    bool on_gpu = !block->arena.in_host_memory;
-    if (status != SW_OK && on_gpu) {
-        store->in_host_memory = true;
-        sw_engine_log("a CUDA graph's transfers go through host memory, because its GPU has no %zu "
-                      "MiB for them: %s",
-                      size >> 20, sw_last_error());
-        status = SW_PENDING;
-    } else if (status != SW_OK) {
-        sw_error_set("cannot pin %zu MiB of host memory for a CUDA graph's transfers: %s",
-                     size >> 20, sw_last_error());
-    } else {
-        status = share_block(block, store->peer, send->group->timeout_ms);
-    }
-    if (status != SW_OK) {
+    *block = (block_t){.peer = peer, .index = -1, .first_unused = SW_ARENA_FIRST_FREE_CELL};
+    sw_status_t status = allocate(&block->arena, graph->gpu, size, try_gpu);
+    if (status != SW_OK || (status = share_block(block, send->group->timeout_ms)) != SW_OK) {
         sw_offload_close_arena(&block->arena);
         free(block);
         return status;
     }
     sw_arena_close_fds(&block->arena);
-    sw_list_append(&store->blocks, &block->in_store);
-    store->size += size;
+    sw_list_append(&graph->blocks, &block->in_graph);
     return SW_PENDING;
-}
-
-static void free_store(store_t *store)
-{
-    sw_list_append_all(&store->in_use, &store->reserved);
-    sw_list_append_all(&store->in_use, &store->released);
-    for (lease_t *lease; (lease = SW_LIST_POP(&store->in_use, lease_t, node));)
-        free(lease);
-    for (block_t *block; (block = SW_LIST_POP(&store->blocks, block_t, in_store));) {
-        sw_peer_post_control(store->peer, (sw_control_t){.type = SW_FRAME_GRAPH,
-                                                         .flags = SW_GRAPH_RETIRED,
-                                                         .index = block->index});
-        sw_offload_close_arena(&block->arena);
-        free(block);
-    }
-    free(store);
 }
 
 void sw_slots_free(sw_graph_t *graph)
 {
     SW_FOR_EACH (sw_captured_t, captured, in_graph, &graph->transfers) {
-        if (captured->sending) {
-            captured->lease = NULL;
+        sw_slot_release(captured);
+        if (captured->sending)
             captured->arena = NULL;
-        }
     }
-    for (store_t *store; (store = SW_LIST_POP(&graph->stores, store_t, in_graph));)
-        free_store(store);
+    sw_list_append_all(&graph->released, &graph->reserved);
+    for (lease_t *lease; (lease = SW_LIST_POP(&graph->released, lease_t, node));)
+        free(lease);
+    for (block_t *block; (block = SW_LIST_POP(&graph->blocks, block_t, in_graph));) {
+        sw_peer_post_control(block->peer, (sw_control_t){.type = SW_FRAME_GRAPH,
+                                                         .flags = SW_GRAPH_RETIRED,
+                                                         .index = block->index});
+        sw_offload_close_arena(&block->arena);
+        free(block);
+    }
 }
 
 /* ---- The sender's slots ---- */
 
-static lease_t *find_reserved(store_t *store, const sw_request_t *send)
+static bool fits(const lease_t *lease, const sw_request_t *send)
 {
-    SW_FOR_EACH (lease_t, lease, node, &store->reserved) {
-        if (lease->reserved_for == send && lease->size >= send->layout.size)
+    return lease->block->peer == sw_request_peer(send) && lease->size >= send->layout.size;
+}
+
+static lease_t *find_reserved(sw_graph_t *graph, const sw_request_t *send)
+{
+    SW_FOR_EACH (lease_t, lease, node, &graph->reserved) {
+        if (lease->reserved_for == send && fits(lease, send))
             return lease;
     }
     return NULL;
 }
 
-static lease_t *find_spare(store_t *store, size_t size)
+static lease_t *find_spare(sw_graph_t *graph, const sw_request_t *send)
 {
     lease_t *oldest = NULL;
     int count = 0;
-    SW_FOR_EACH (lease_t, lease, node, &store->released) {
-        if (lease->size < size || lease->size / 2 > size)
+    SW_FOR_EACH (lease_t, lease, node, &graph->released) {
+        if (!fits(lease, send) || lease->size / 2 > send->layout.size)
             continue;
         oldest = oldest ? oldest : lease;
         if (++count == SPARE_SLOTS)
@@ -200,58 +166,45 @@ static lease_t *find_spare(store_t *store, size_t size)
     return NULL;
 }
 
-static block_t *find_room(store_t *store, size_t size)
+/* SW_PENDING if it has added an arena instead. */
+static sw_status_t new_lease(sw_graph_t *graph, const sw_request_t *send, lease_t **lease_out)
 {
-    SW_FOR_EACH (block_t, block, in_store, &store->blocks) {
-        if (sw_arena_holds(&block->arena, &(sw_slot_t){.cell = block->first_unused, .size = size}))
-            return block;
+    SW_FOR_EACH (block_t, block, in_graph, &graph->blocks) {
+        sw_slot_t slot = {.cell = block->first_unused, .size = send->layout.size};
+        if (block->peer != sw_request_peer(send) || !sw_arena_holds(&block->arena, &slot))
+            continue;
+        lease_t *lease = *lease_out = malloc(sizeof *lease);
+        if (!lease)
+            return SW_FAIL_MEMORY();
+        *lease = (lease_t){.block = block, .cell = slot.cell, .size = slot.size};
+        sw_list_init(&lease->node);
+        block->first_unused += (uint32_t)((slot.size - 1) / block->arena.cell_size + 1);
+        return SW_OK;
     }
-    return NULL;
-}
-
-static lease_t *cut_lease(store_t *store, block_t *block, size_t size)
-{
-    lease_t *lease = malloc(sizeof *lease);
-    if (!lease)
-        return NULL;
-    *lease = (lease_t){.store = store, .block = block, .cell = block->first_unused, .size = size};
-    sw_list_init(&lease->node);
-    block->first_unused += (uint32_t)((size - 1) / block->arena.cell_size + 1);
-    return lease;
+    graph->holds++;
+    sw_status_t status = add_block(graph, send);
+    graph->holds--;
+    return status;
 }
 
 sw_status_t sw_slot_reserve(sw_graph_t *graph, const sw_request_t *send)
 {
-    size_t size = send->layout.size;
-    store_t *store = store_for(graph, sw_request_peer(send));
-    if (!store)
-        return SW_FAIL_MEMORY();
-    if (find_reserved(store, send))
+    if (find_reserved(graph, send))
         return SW_OK;
-    lease_t *lease = find_spare(store, size);
-    if (!lease) {
-        block_t *block = find_room(store, size);
-        if (!block) {
-            graph->holds++;
-            sw_status_t status = add_block(graph, store, send);
-            graph->holds--;
-            return status;
-        }
-        if (!(lease = cut_lease(store, block, size)))
-            return SW_FAIL_MEMORY();
-    }
+    lease_t *lease = find_spare(graph, send);
+    if (!lease)
+        SW_TRY(new_lease(graph, send, &lease));
     lease->reserved_for = send;
-    sw_list_move_to_end(&store->reserved, &lease->node);
+    sw_list_move_to_end(&graph->reserved, &lease->node);
     return SW_OK;
 }
 
 sw_status_t sw_slot_take(sw_captured_t *captured, const sw_request_t *send, int32_t *arena_out)
 {
-    store_t *store = store_for(captured->graph, captured->header.peer);
-    lease_t *lease = store ? find_reserved(store, send) : NULL;
+    lease_t *lease = find_reserved(captured->graph, send);
     if (!lease)
         return SW_FAIL(SW_ERR_INVALID, "its stream's graph capture ended during the post");
-    sw_list_move_to_end(&store->in_use, &lease->node);
+    sw_list_remove(&lease->node);
     captured->lease = lease;
     captured->arena = &lease->block->arena;
     captured->slot.cell = lease->cell;
@@ -261,10 +214,9 @@ sw_status_t sw_slot_take(sw_captured_t *captured, const sw_request_t *send, int3
 
 void sw_slot_release(sw_captured_t *captured)
 {
-    lease_t *lease = captured->lease;
+    if (captured->lease)
+        sw_list_append(&captured->graph->released, &captured->lease->node);
     captured->lease = NULL;
-    if (lease)
-        sw_list_move_to_end(&lease->store->released, &lease->node);
 }
 
 /* ---- The receiver's ---- */

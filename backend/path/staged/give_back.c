@@ -23,14 +23,16 @@ sw_status_t sw_staged_rewind(sw_request_t *request, int64_t since)
 
 sw_status_t sw_staged_copy_out(const sw_request_t *receive, void *to)
 {
-    return sw_gpu_copy_now(sw_gpu_find(receive->device), to, receive->data, receive->layout.size);
+    return sw_gpu_copy_now(sw_gpu_find(receive->device), (uintptr_t)to, (uintptr_t)receive->data,
+                           receive->layout.size);
 }
 
 static sw_status_t upload(sw_offload_t *offload)
 {
     const sw_gpu_transfer_t *transfer = SW_CONTAINER(offload, sw_gpu_transfer_t, upload);
     const sw_request_t *request = transfer->request;
-    return sw_gpu_copy_now(transfer->gpu, request->data, transfer->uploading, request->layout.size);
+    return sw_gpu_copy_now(transfer->gpu, (uintptr_t)request->data, (uintptr_t)transfer->uploading,
+                           request->layout.size);
 }
 
 static void on_uploaded(sw_offload_t *offload, sw_status_t status)

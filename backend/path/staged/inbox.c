@@ -148,66 +148,56 @@ sw_status_t sw_inbox_attach(sw_inbox_t *inbox, sw_gpu_t *gpu, const sw_slot_t *s
 
 /* ---- Opening ---- */
 
-/* These give SW_PENDING, with this thread's error set, if there is no descriptor for it yet. */
+/* These two give SW_PENDING, with this thread's error set, while the process is out of descriptors.
+ */
 
-static sw_status_t take_fds(sw_link_t *link, int fds_out[SW_PACKET_FDS])
-{
-    sw_progress_kick();
-    if (link->transport->fetch_fds(link) != SW_OK)
-        return SW_PENDING;
-    link->transport->take_fds(link, fds_out);
-    return SW_OK;
-}
-
-static sw_status_t open_arena(sw_inbox_t *inbox, const sw_control_t *frame)
-{
-    if (sw_staging_is_mirrored(inbox->peer)) {
-        sw_status_t status = sw_arena_create(&inbox->arena, frame->count, true);
-        return inbox->arena.fds[SW_ARENA_SHARED_FD] < 0 ? SW_PENDING : status;
-    }
-    int fds[SW_PACKET_FDS];
-    SW_TRY(take_fds(&inbox->peer->link, fds));
-    return sw_arena_adopt(&inbox->arena, fds, frame->count, frame->flags & SW_FLAG_HOST_MEMORY);
-}
-
-static sw_status_t refuse_chunk(const sw_control_t *frame)
-{
-    return SW_FAIL(SW_ERR_INVALID, "staging memory cannot have a chunk that ends at %zu bytes",
-                   (size_t)frame->detail);
-}
-
-static sw_status_t grow_inbox(sw_inbox_t *inbox, const sw_control_t *frame)
-{
-    int fds[SW_PACKET_FDS] = {-1, -1};
-    if (!inbox->arena.in_host_memory)
-        SW_TRY(take_fds(&inbox->peer->link, fds));
-    sw_fd_close(&fds[1]);
-    if (!sw_arena_add_chunk(&inbox->arena, frame->detail, fds[0]))
-        return refuse_chunk(frame);
-    sw_gpu_t *gpu = inbox->peer->staging->receiving_gpu;
-    if (!inbox->attaching && sw_arena_is_attached(&inbox->arena, gpu))
-        start_attaching(inbox, gpu); /* ahead of the receive that needs it */
-    return SW_OK;
-}
-
-static sw_status_t open_inbox(sw_peer_t *peer, const sw_control_t *frame)
+/* Sets `*fd` to -1 once the arena has taken it over. */
+static sw_status_t open_inbox(sw_peer_t *peer, const sw_control_t *frame, int *fd,
+                              sw_inbox_t **inbox_out)
 {
     sw_inbox_t *inbox = malloc(sizeof *inbox);
     if (!inbox)
         return SW_FAIL_MEMORY();
     *inbox = (sw_inbox_t){.peer = peer, .index = frame->index};
-    sw_status_t status = open_arena(inbox, frame);
-    if (status == SW_OK && !sw_arena_start_with(&inbox->arena, frame->detail))
-        status = refuse_chunk(frame);
+    bool mirrored = sw_staging_is_mirrored(peer);
+    sw_status_t status = mirrored ? sw_arena_create(&inbox->arena, frame->count, true)
+                                  : sw_arena_adopt(&inbox->arena, *fd, frame->count,
+                                                   frame->flags & SW_FLAG_HOST_MEMORY);
+    *fd = -1;
     if (status != SW_OK) {
-        if (status != SW_PENDING)
-            sw_offload_close_arena(&inbox->arena);
+        status = mirrored && inbox->arena.fd < 0 ? SW_PENDING : status;
+        sw_offload_close_arena(&inbox->arena);
         free(inbox);
         return status;
     }
     inbox->trusted = inbox->arena.in_host_memory;
     sw_list_append(&peer->staging->inboxes, &inbox->in_peer);
     peer->staging->inbox_count++;
+    *inbox_out = inbox;
+    return SW_OK;
+}
+
+/* Act on an ARENA frame. The first with its index opens the inbox. */
+static sw_status_t add_chunk(sw_peer_t *peer, const sw_control_t *frame)
+{
+    sw_inbox_t *inbox = sw_inbox_find(peer, frame->index);
+    int fds[SW_PACKET_FDS] = {-1, -1}; /* the arena's and the chunk's */
+    if (!sw_staging_is_mirrored(peer) && !(inbox && inbox->arena.in_host_memory)) {
+        sw_progress_kick(); /* fetching may swallow that thread's wake-up */
+        if (peer->link.transport->fetch_fds(&peer->link) != SW_OK)
+            return SW_PENDING;
+        peer->link.transport->take_fds(&peer->link, fds);
+    }
+    sw_status_t status = inbox ? SW_OK : open_inbox(peer, frame, &fds[0], &inbox);
+    sw_fd_close(&fds[0]);
+    if (status != SW_OK ||
+        (status = sw_arena_add_chunk(&inbox->arena, frame->detail, fds[1])) != SW_OK) {
+        sw_fd_close(&fds[1]);
+        return status;
+    }
+    sw_gpu_t *gpu = peer->staging->receiving_gpu;
+    if (!inbox->attaching && sw_arena_is_attached(&inbox->arena, gpu))
+        start_attaching(inbox, gpu); /* ahead of the receive that needs it */
     prove_offers(peer);
     return SW_OK;
 }
@@ -215,9 +205,7 @@ static sw_status_t open_inbox(sw_peer_t *peer, const sw_control_t *frame)
 /* Later frames point into the arena, so none is read until it is open. */
 static bool open_or_pause(sw_peer_t *peer)
 {
-    const sw_control_t *frame = &peer->staging->unopened_arena;
-    sw_inbox_t *inbox = sw_inbox_find(peer, frame->index);
-    sw_status_t status = inbox ? grow_inbox(inbox, frame) : open_inbox(peer, frame);
+    sw_status_t status = add_chunk(peer, &peer->staging->unopened_arena);
     sw_peer_pause(peer, status == SW_PENDING);
     if (status > SW_PENDING)
         sw_link_cut_off(&peer->link);

@@ -1,6 +1,5 @@
 #include "path/staged/outbox.h"
 
-#include "base/system.h"
 #include "engine/group.h"
 
 #include <stdlib.h>
@@ -91,14 +90,15 @@ static void on_peer_closed(sw_peer_t *peer)
     }
 }
 
-/* Release with sw_outbox_put(). */
+/* The new outbox has no memory yet, and no user. */
 static sw_status_t create(sw_peer_t *peer, sw_gpu_t *gpu, bool in_host_memory,
                           sw_outbox_t **outbox_out)
 {
     sw_outbox_t *outbox = malloc(sizeof *outbox);
     if (!outbox)
         return SW_FAIL_MEMORY();
-    *outbox = (sw_outbox_t){.peer = peer, .gpu = gpu, .users = 1, .exported_fd = -1};
+    *outbox = (sw_outbox_t){
+        .peer = peer, .gpu = gpu, .state = in_host_memory ? SW_OUTBOX_SERVING : SW_OUTBOX_UNPROVEN};
     size_t size = sw_engine.settings.cuda_staging / SW_ARENA_ALIGNMENT * SW_ARENA_ALIGNMENT;
     sw_status_t status = sw_arena_create(&outbox->arena, size, in_host_memory);
     if (status != SW_OK) {
@@ -106,10 +106,9 @@ static sw_status_t create(sw_peer_t *peer, sw_gpu_t *gpu, bool in_host_memory,
         free(outbox);
         return status;
     }
-    sw_arena_start_with(&outbox->arena, SW_ARENA_ALIGNMENT);
-    sw_pool_init(&outbox->general, &outbox->arena, SW_ARENA_FIRST_FREE_CELL, 0);
+    sw_pool_init(&outbox->general, &outbox->arena, SW_ARENA_FIRST_FREE_CELL,
+                 SW_ARENA_FIRST_FREE_CELL);
     sw_pool_init(&outbox->reserve, &outbox->arena, reserve_start(outbox), reserve_start(outbox));
-    fit_pools(outbox);
     sw_list_init(&outbox->waiting);
     sw_list_append(&sw_outboxes, &outbox->in_all);
     *outbox_out = outbox;
@@ -175,20 +174,20 @@ static void fall_back(sw_peer_t *peer, sw_status_t status)
 static sw_status_t allocate(sw_offload_t *offload)
 {
     sw_outbox_t *outbox = SW_CONTAINER(offload, sw_outbox_t, offload);
-    return sw_arena_allocate(&outbox->arena, outbox->gpu, &outbox->exported_fd);
+    return sw_arena_grow(&outbox->arena, outbox->gpu, SW_ARENA_ALIGNMENT);
 }
 
 static void offer(sw_offload_t *offload, sw_status_t status)
 {
     sw_outbox_t *outbox = SW_CONTAINER(offload, sw_outbox_t, offload);
-    int fd = outbox->arena.fds[SW_ARENA_DEVICE_FD] = sw_fd_own(outbox->exported_fd);
-    if (status == SW_OK && fd < 0)
-        status = SW_FAIL_MEMORY();
-    outbox->state = status == SW_OK ? SW_OUTBOX_OFFERED : SW_OUTBOX_REFUSED;
-    if (status != SW_OK)
+    if ((status = sw_arena_end_growth(&outbox->arena, status)) == SW_OK) {
+        fit_pools(outbox);
+        if (!sw_outbox_share(outbox))
+            sw_gpu_poll_soon();
+    } else {
+        outbox->state = SW_OUTBOX_REFUSED;
         fall_back(outbox->peer, status);
-    else if (!sw_outbox_share(outbox))
-        sw_gpu_poll_soon();
+    }
     sw_outbox_put(outbox);
 }
 
@@ -208,9 +207,8 @@ static void start_offer(sw_peer_t *peer, sw_gpu_t *gpu)
         fall_back(peer, status);
         return;
     }
-    outbox->arena.words->p2p_level = settings->p2p_level;
     outbox->offload = (sw_offload_t){allocate, offer};
-    sw_offload_start(&outbox->offload);
+    sw_offload_start(&sw_outbox_hold(outbox)->offload);
 }
 
 bool sw_outbox_on_verdict(const sw_inbound_t *inbound)
@@ -236,7 +234,7 @@ const char *sw_outbox_why_not_ipc(const sw_peer_t *peer)
     if (sw_engine.settings.p2p_level == SW_P2P_NEVER)
         return sw_engine.settings.why_no_p2p;
     SW_FOR_EACH (sw_outbox_t, outbox, in_all, &sw_outboxes) {
-        if (outbox->peer == peer && outbox->state < SW_OUTBOX_SERVING)
+        if (outbox->peer == peer && outbox->state == SW_OUTBOX_UNPROVEN)
             return "that path has yet to be proven";
     }
     return peer->staging ? peer->staging->why_no_ipc : NULL;
@@ -268,48 +266,6 @@ bool sw_outbox_is_proven(const sw_peer_t *peer, const sw_gpu_t *gpu)
     return false;
 }
 
-static sw_status_t pin(void *argument)
-{
-    sw_outbox_t *outbox = argument;
-    return sw_arena_attach(&outbox->arena, outbox->gpu);
-}
-
-static bool is_being_pinned(const sw_peer_t *peer, const sw_gpu_t *gpu)
-{
-    SW_FOR_EACH (const sw_outbox_t, outbox, in_all, &sw_outboxes) {
-        if (outbox->peer == peer && outbox->gpu == gpu && outbox->state == SW_OUTBOX_MAKING)
-            return true;
-    }
-    return false;
-}
-
-/* Sleep briefly, while another thread pins or grows the outbox. */
-static sw_status_t nap(void *unused)
-{
-    (void)unused;
-    nanosleep(&(struct timespec){.tv_nsec = SW_MS}, NULL);
-    return SW_PENDING;
-}
-
-static sw_status_t open_first(sw_peer_t *peer, sw_gpu_t *gpu)
-{
-    if (is_being_pinned(peer, gpu))
-        return sw_engine_unlocked(nap, NULL);
-    SW_TRY(sw_staging_open(peer));
-    sw_outbox_t *outbox;
-    sw_status_t status = create(peer, gpu, true, &outbox);
-    if (status == SW_OK) {
-        status = sw_engine_unlocked(pin, outbox);
-        outbox->state = status == SW_OK ? SW_OUTBOX_SERVING : SW_OUTBOX_REFUSED;
-        sw_outbox_put(outbox);
-    }
-    if (status != SW_OK)
-        return explain_allocation(status, SW_ARENA_ALIGNMENT, true);
-    if (!peer->gone)
-        start_offer(peer, gpu);
-    return SW_PENDING;
-}
-
 sw_status_t sw_outbox_open(sw_peer_t *peer, sw_gpu_t *gpu)
 {
     SW_FOR_EACH (sw_outbox_t, outbox, in_all, &sw_outboxes) {
@@ -318,16 +274,14 @@ sw_status_t sw_outbox_open(sw_peer_t *peer, sw_gpu_t *gpu)
             outbox->skip_for_this_post = false;
         }
     }
-    return sw_outbox_find(peer, gpu) ? SW_OK : open_first(peer, gpu);
+    if (sw_outbox_find(peer, gpu))
+        return SW_OK;
+    SW_TRY(sw_staging_open(peer));
+    sw_status_t status = create(peer, gpu, true, &(sw_outbox_t *){NULL});
+    return status == SW_OK ? SW_OK : explain_allocation(status, SW_ARENA_ALIGNMENT, true);
 }
 
 /* ---- Growing ---- */
-
-typedef struct growth {
-    sw_outbox_t *outbox;
-    size_t end;
-    int fd;
-} growth_t;
 
 /* Grow by half at least, so that there are few chunks. Past the budget, grow to the full size: such
  * a send goes through the reserve, which is the arena's end. */
@@ -341,35 +295,31 @@ static size_t next_extent(const sw_outbox_t *outbox, size_t room)
     return SW_MIN(round_up(extent, SW_ARENA_ALIGNMENT), arena->size);
 }
 
-static sw_status_t add_memory(void *argument)
-{
-    growth_t *growth = argument;
-    return sw_arena_grow(&growth->outbox->arena, growth->outbox->gpu, growth->end, &growth->fd);
-}
-
-/* On the poster's thread, as when an allocator grows. If that waits for the GPU, it waits only for
- * work that is queued already. */
 static sw_status_t grow(sw_outbox_t *outbox, size_t room)
 {
     bool on_gpu = !outbox->arena.in_host_memory;
-    growth_t growth = {sw_outbox_hold(outbox), next_extent(outbox, room), -1};
-    outbox->growing = true;
-    sw_status_t status = sw_engine_unlocked(add_memory, &growth);
+    size_t end = next_extent(outbox, room);
+    sw_outbox_hold(outbox)->growing = true;
+    sw_status_t status = sw_staging_grow(&outbox->arena, outbox->gpu, end);
     outbox->growing = false;
-    int fd = sw_fd_own(growth.fd);
-    if (status == SW_OK && on_gpu && fd < 0)
-        status = SW_FAIL_MEMORY();
     if (status == SW_OK) {
-        sw_arena_add_chunk(&outbox->arena, growth.end, fd);
         fit_pools(outbox);
+        if (!on_gpu && outbox->arena.chunk_count == 1 && !outbox->peer->gone)
+            start_offer(outbox->peer, outbox->gpu);
     } else {
-        sw_fd_close(&fd);
-        explain_allocation(status, growth.end, !on_gpu);
+        explain_allocation(status, end, !on_gpu);
         if ((outbox->growth_failed = on_gpu))
             log_fallback(outbox->peer, "some CUDA tensors");
     }
     sw_outbox_put(outbox);
     return status == SW_OK || on_gpu ? SW_PENDING : status;
+}
+
+static sw_status_t sleep_briefly(void *unused)
+{
+    (void)unused;
+    nanosleep(&(struct timespec){.tv_nsec = SW_MS}, NULL);
+    return SW_PENDING;
 }
 
 /* Slots are cut from the start of a gap, so one gap for all that are promised serves them in any
@@ -382,8 +332,8 @@ sw_status_t sw_outbox_make_room(sw_peer_t *peer, sw_gpu_t *gpu, size_t size)
         outbox->drafted = drafted;
         if (is_full_grown(outbox) || sw_pool_has_room(&outbox->general, outbox->promised + drafted))
             return SW_OK;
-        if (outbox->growing)
-            return sw_engine_unlocked(nap, NULL);
+        if (outbox->growing) /* on another thread */
+            return sw_engine_unlocked(sleep_briefly, NULL);
         if (!outbox->growth_failed)
             return grow(outbox, outbox->promised + drafted);
         outbox->skip_for_this_post = true;

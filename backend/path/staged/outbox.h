@@ -18,7 +18,7 @@ typedef struct sw_outbox {
     sw_peer_t *peer;
     sw_gpu_t *gpu;
     int32_t index;
-    enum { SW_OUTBOX_MAKING, SW_OUTBOX_OFFERED, SW_OUTBOX_SERVING, SW_OUTBOX_REFUSED } state;
+    enum { SW_OUTBOX_UNPROVEN, SW_OUTBOX_SERVING, SW_OUTBOX_REFUSED } state;
     int chunks_shared; /* the peer has been told of them, and sent their descriptors */
     int users;
     sw_arena_t arena;
@@ -31,7 +31,6 @@ typedef struct sw_outbox {
     bool skip_for_this_post; /* it cannot grow, and has no room for the sends being posted */
     sw_list_t waiting;       /* unmatched sends that found no room, in order */
     sw_offload_t offload;
-    int exported_fd;
 } sw_outbox_t;
 
 extern sw_list_t sw_outboxes;
@@ -41,8 +40,8 @@ extern sw_list_t sw_outboxes;
 sw_outbox_t *sw_outbox_find(const sw_peer_t *peer, const sw_gpu_t *gpu);
 /* Whether the peer has shown that it can read the memory of that GPU of ours. */
 bool sw_outbox_is_proven(const sw_peer_t *peer, const sw_gpu_t *gpu);
-/* A post calls sw_outbox_open() for all of its sends, and then sw_outbox_make_room() for each. On
- * SW_PENDING the lock was dropped to get memory, and the post must start again. */
+/* A post calls sw_outbox_open() for all of its sends, and then sw_outbox_make_room() for each. If
+ * that gives SW_PENDING, it has dropped the lock to get memory, and the post must start again. */
 sw_status_t sw_outbox_open(sw_peer_t *peer, sw_gpu_t *gpu);
 sw_status_t sw_outbox_make_room(sw_peer_t *peer, sw_gpu_t *gpu, size_t size);
 sw_outbox_t *sw_outbox_hold(sw_outbox_t *outbox);

@@ -110,14 +110,11 @@ void sw_staged_receive_on(sw_request_t *request, void *stream, int64_t timeout_m
     if (piece->slot.size != request->layout.size)
         return;
     if (!sw_arena_is_filled(&piece->inbox->arena, &piece->slot)) {
-        sw_staged(request)->awaited = piece->slot;
         static const sw_gpu_wait_ops_t wait_ops = {.check = check_sender, .hold = keep_copy_stream};
         transfer->wait = (sw_gpu_wait_t){
             .ops = &wait_ops, .followed = true, .arena = &piece->inbox->arena, .slot = piece->slot};
-        if (sw_gpu_wait_begin(&transfer->wait, request, timeout_ms) != SW_OK) {
-            sw_staged(request)->awaited.size = 0; /* the poll copies it once it is there */
-            return;
-        }
+        if (sw_gpu_wait_begin(&transfer->wait, request, timeout_ms) != SW_OK)
+            return; /* the poll copies the piece once it is filled */
     }
     SW_USE_CONTEXT(transfer->gpu);
     drain_first_piece(request, sw_gpu_stream_beside(request, stream));

@@ -217,7 +217,7 @@ static void poll_outboxes(sw_poll_need_t *need)
         if (!sw_list_empty(&outbox->waiting))
             stage_waiting_sends(outbox);
         waiting |= !sw_list_empty(&outbox->waiting);
-        waiting |= outbox->state == SW_OUTBOX_OFFERED && !sw_outbox_share(outbox);
+        waiting |= outbox->state == SW_OUTBOX_UNPROVEN && !sw_outbox_share(outbox);
     }
     sw_poll_need(need, waiting, SW_POLL_FAST);
 }

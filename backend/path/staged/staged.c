@@ -118,12 +118,11 @@ static void release(sw_request_t *request)
 
 static unsigned flags(const sw_request_t *request)
 {
-    const sw_staged_t *staged = sw_staged(request);
-    if (!staged)
+    const sw_gpu_transfer_t *transfer = sw_gpu_transfer(request);
+    if (!transfer)
         return 0;
-    const sw_gpu_transfer_t *transfer = &staged->base;
     unsigned shared = sw_gpu_flags(request);
-    if (staged->awaited.size && !sw_arena_was_filled(&staged->inbox->arena, &staged->awaited))
+    if (transfer->wait.arena && !sw_arena_was_filled(transfer->wait.arena, &transfer->wait.slot))
         return shared | SW_AWAITS_PEER_GPU;
     if (transfer->queued && transfer->copying)
         return shared | SW_AWAITS_OWN_GPU;

@@ -11,12 +11,29 @@ sw_status_t sw_staging_open(sw_peer_t *peer)
     return peer->staging ? SW_OK : SW_FAIL_MEMORY();
 }
 
+typedef struct growth {
+    sw_arena_t *arena;
+    sw_gpu_t *gpu;
+    size_t end;
+} growth_t;
+
+static sw_status_t grow(void *argument)
+{
+    const growth_t *growth = argument;
+    return sw_arena_grow(growth->arena, growth->gpu, growth->end);
+}
+
+sw_status_t sw_staging_grow(sw_arena_t *arena, sw_gpu_t *gpu, size_t end)
+{
+    return sw_arena_end_growth(arena, sw_engine_unlocked(grow, &(growth_t){arena, gpu, end}));
+}
+
 static bool send_descriptors(sw_peer_t *peer, sw_arena_t *arena, int chunk)
 {
     if (sw_staging_is_mirrored(peer) || (chunk > 0 && arena->in_host_memory))
         return true;
-    const int later[SW_PACKET_FDS] = {arena->chunks[chunk].fd, -1};
-    if (peer->link.transport->send_fds(&peer->link, chunk ? later : arena->fds) != SW_OK)
+    const int fds[SW_PACKET_FDS] = {arena->fd, arena->chunks[chunk].fd};
+    if (peer->link.transport->send_fds(&peer->link, fds) != SW_OK)
         return false;
     sw_fd_close(&arena->chunks[chunk].fd);
     return true;
@@ -26,8 +43,10 @@ bool sw_staging_share(sw_peer_t *peer, sw_arena_t *arena, int chunk, int32_t *in
 {
     if (!send_descriptors(peer, arena, chunk))
         return false;
-    if (chunk == 0)
+    if (chunk == 0) {
         *index = peer->staging->arenas_shared++;
+        arena->words->p2p_level = sw_engine.settings.p2p_level;
+    }
     sw_peer_post_control(peer,
                          (sw_control_t){.type = SW_FRAME_ARENA,
                                         .flags = arena->in_host_memory ? SW_FLAG_HOST_MEMORY : 0,

@@ -24,7 +24,6 @@ typedef struct sw_staged {
     size_t promised;        /* its share of the outbox's */
     uint64_t frames_needed; /* a send's frames must have left before it completes */
     struct sw_inbox *inbox;
-    sw_slot_t awaited; /* what a caller's stream waits for the sender to fill; size 0 if nothing */
 } sw_staged_t;
 
 static inline sw_staged_t *sw_staged(const sw_request_t *request)
@@ -48,6 +47,9 @@ typedef struct sw_staging {
 
 /* Make `peer->staging`, unless it exists. */
 sw_status_t sw_staging_open(sw_peer_t *peer);
+/* Drop the lock, and add memory up to `end` to an arena of ours. If that waits for the GPU, it
+ * waits only for work that is queued already, as when an allocator grows. */
+sw_status_t sw_staging_grow(sw_arena_t *arena, sw_gpu_t *gpu, size_t end);
 /* Tell the peer of the next chunk of an arena of ours. The first sets `index`, the arena's number.
  * False if it must be tried again. */
 bool sw_staging_share(sw_peer_t *peer, sw_arena_t *arena, int chunk, int32_t *index);
