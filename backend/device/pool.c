@@ -54,29 +54,14 @@ static bool make_room(sw_pool_t *pool, sw_list_t *position, size_t cells)
     return pool->end - start >= cells;
 }
 
-static bool add_lease(sw_pool_t *pool, uint32_t cell, uint32_t end, size_t size,
-                      sw_slot_t *slot_out)
-{
-    lease_t *lease = malloc(sizeof *lease);
-    if (!lease)
-        return false;
-    lease->slot = (sw_slot_t){cell, sw_arena_next_sequence(pool->arena, cell), size};
-    lease->end = end;
-    sw_list_insert_after(pool->cursor, &lease->node);
-    pool->cursor = &lease->node;
-    pool->lease_count++;
-    *slot_out = lease->slot;
-    return true;
-}
-
 static size_t cells_for(const sw_pool_t *pool, size_t size)
 {
     return (size + pool->arena->cell_size - 1) / pool->arena->cell_size;
 }
 
-/* Leaves the cursor in front of the room. */
-static bool find_room(sw_pool_t *pool, size_t cells, bool thorough)
+bool sw_pool_find_room(sw_pool_t *pool, size_t size, bool thorough)
 {
+    size_t cells = cells_for(pool, size);
     /* The cursor moves with the search, so it never points at a lease that has ended. */
     for (size_t tries = thorough ? pool->lease_count + 1 : QUICK_SEARCH;
          !make_room(pool, pool->cursor, cells); pool->cursor = pool->cursor->next) {
@@ -86,34 +71,23 @@ static bool find_room(sw_pool_t *pool, size_t cells, bool thorough)
     return true;
 }
 
-bool sw_pool_has_room(sw_pool_t *pool, size_t size)
-{
-    return find_room(pool, cells_for(pool, size), true);
-}
-
 uint32_t sw_pool_top(const sw_pool_t *pool)
 {
     return cell_after(pool, pool->leases.prev);
 }
 
-bool sw_pool_take(sw_pool_t *pool, size_t size, bool thorough, sw_slot_t *slot_out)
+sw_status_t sw_pool_take(sw_pool_t *pool, size_t size, sw_slot_t *slot_out)
 {
-    size_t cells = cells_for(pool, size);
-    if (cells > pool->end - pool->begin || !find_room(pool, cells, thorough))
-        return false;
+    lease_t *lease = malloc(sizeof *lease);
+    if (!lease)
+        return SW_FAIL_MEMORY();
     uint32_t cell = cell_after(pool, pool->cursor);
-    return add_lease(pool, cell, cell + (uint32_t)cells, size, slot_out);
-}
-
-bool sw_pool_split(sw_pool_t *pool, size_t size, sw_slot_t *rest)
-{
-    lease_t *first = lease_of(pool->cursor);
-    uint32_t cut = first->slot.cell + (uint32_t)(size / pool->arena->cell_size);
-    if (!add_lease(pool, cut, first->end, first->slot.size - size, rest))
-        return false;
-    first->end = cut;
-    first->slot.size = size;
-    return true;
+    *slot_out = lease->slot = (sw_slot_t){cell, sw_arena_next_sequence(pool->arena, cell), size};
+    lease->end = cell + (uint32_t)cells_for(pool, size);
+    sw_list_insert_after(pool->cursor, &lease->node);
+    pool->cursor = &lease->node;
+    pool->lease_count++;
+    return SW_OK;
 }
 
 void sw_pool_undo(sw_pool_t *pool)

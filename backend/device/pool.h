@@ -16,15 +16,12 @@ typedef struct sw_pool {
 void sw_pool_init(sw_pool_t *pool, const sw_arena_t *arena, uint32_t begin, uint32_t end);
 void sw_pool_close(sw_pool_t *pool);
 
-/* Whether a slot of that size can be taken now. The next ones taken come from that room first. */
-bool sw_pool_has_room(sw_pool_t *pool, size_t size);
+/* False if there is no gap of that size now. Unless `thorough`, gives up after a few busy slots. */
+bool sw_pool_find_room(sw_pool_t *pool, size_t size, bool thorough);
 /* The first cell behind every slot that is out. */
 uint32_t sw_pool_top(const sw_pool_t *pool);
 
-/* False if there is no room now. Unless `thorough`, gives up after a few busy slots. */
-bool sw_pool_take(sw_pool_t *pool, size_t size, bool thorough, sw_slot_t *slot_out);
-/* Make two slots of the last one given. The first keeps `size` bytes, which are whole cells, and
- * `rest` becomes the second. False without memory. */
-bool sw_pool_split(sw_pool_t *pool, size_t size, sw_slot_t *rest);
+/* Cut a slot from the start of the gap that has just been found, which must still hold it. */
+sw_status_t sw_pool_take(sw_pool_t *pool, size_t size, sw_slot_t *slot_out);
 /* Take back the last slot given, which nothing has been copied to. */
 void sw_pool_undo(sw_pool_t *pool);

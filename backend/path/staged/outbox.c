@@ -330,7 +330,8 @@ sw_status_t sw_outbox_make_room(sw_peer_t *peer, sw_gpu_t *gpu, size_t size)
     for (size_t drafted = outbox->drafted + sw_outbox_room_for(outbox, size);;
          outbox = sw_outbox_find(peer, gpu)) {
         outbox->drafted = drafted;
-        if (is_full_grown(outbox) || sw_pool_has_room(&outbox->general, outbox->promised + drafted))
+        if (is_full_grown(outbox) ||
+            sw_pool_find_room(&outbox->general, outbox->promised + drafted, true))
             return SW_OK;
         if (outbox->growing) /* on another thread */
             return sw_engine_unlocked(sleep_briefly, NULL);

@@ -16,60 +16,48 @@ typedef struct shipment {
 
 /* ---- Staging ---- */
 
-static bool take_slot(sw_outbox_t *outbox, sw_pool_t *pool, size_t size, bool thorough,
-                      sw_slot_t *slot_out)
+static bool find_room(sw_outbox_t *outbox, sw_pool_t *pool, size_t size, bool thorough)
 {
-    return sw_outbox_share(outbox) && sw_pool_take(pool, size, thorough, slot_out);
+    return sw_outbox_share(outbox) && sw_pool_find_room(pool, size, thorough);
 }
 
-static sw_status_t copy_into(sw_request_t *request, sw_pool_t *pool, const sw_slot_t *slot,
-                             void *stream)
+static sw_status_t fill_slot(sw_request_t *request, sw_pool_t *pool, size_t size, void *stream,
+                             sw_slot_t *slot_out)
 {
     sw_outbox_t *outbox = sw_staged(request)->outbox;
-    sw_status_t status = sw_arena_fill(&outbox->arena, outbox->gpu, slot,
+    SW_TRY(sw_pool_take(pool, size, slot_out));
+    sw_status_t status = sw_arena_fill(&outbox->arena, outbox->gpu, slot_out,
                                        request->data + sw_gpu_transfer(request)->done, stream);
     if (status == SW_OK)
-        return sw_gpu_record_copy(request, stream, slot->size);
+        return sw_gpu_record_copy(request, stream, size);
     sw_pool_undo(pool);
     return status;
 }
 
-static sw_status_t fill_shipments(sw_request_t *request, sw_pool_t *pool, sw_slot_t rest,
-                                  void *stream)
+/* Queue copies of the next `size` bytes into the room that has just been found. For a mirror they
+ * go into several slots. Otherwise there is one, which is given in `slot_out`. */
+static sw_status_t fill_room(sw_request_t *request, sw_pool_t *pool, size_t size, void *stream,
+                             sw_slot_t *slot_out)
 {
+    if (!sw_gpu_transfer(request)->ready)
+        SW_TRY(sw_gpu_follow(request, stream));
+    if (!sw_staging_is_mirrored(sw_staged(request)->outbox->peer))
+        return fill_slot(request, pool, size, stream, slot_out);
     size_t cell_size = pool->arena->cell_size,
            most = SW_MAX(1, SHIPMENT_SIZE / cell_size) * cell_size;
-    for (bool more = true; more;) {
+    for (size_t done = 0; done < size; done += most) {
         shipment_t *shipment = malloc(sizeof *shipment);
-        if (!shipment) {
-            sw_pool_undo(pool);
+        if (!shipment)
             return SW_FAIL_MEMORY();
-        }
-        shipment->slot = (sw_slot_t){rest.cell, rest.sequence, SW_MIN(most, rest.size)};
-        more = rest.size > most;
-        sw_status_t status = copy_into(request, pool, &shipment->slot, stream);
+        sw_status_t status =
+            fill_slot(request, pool, SW_MIN(most, size - done), stream, &shipment->slot);
         if (status != SW_OK) {
             free(shipment);
             return status;
         }
         sw_list_append(&sw_gpu_transfer(request)->shipments, &shipment->node);
-        if (more && !sw_pool_split(pool, most, &rest))
-            return SW_FAIL_MEMORY();
     }
     return SW_OK;
-}
-
-static sw_status_t fill_slot(sw_request_t *request, sw_pool_t *pool, const sw_slot_t *slot,
-                             void *stream)
-{
-    sw_status_t status = sw_gpu_transfer(request)->ready ? SW_OK : sw_gpu_follow(request, stream);
-    if (status != SW_OK) {
-        sw_pool_undo(pool);
-        return status;
-    }
-    return sw_staging_is_mirrored(sw_staged(request)->outbox->peer)
-               ? fill_shipments(request, pool, *slot, stream)
-               : copy_into(request, pool, slot, stream);
 }
 
 static void post_piece(sw_request_t *request, const sw_slot_t *slot)
@@ -111,9 +99,9 @@ static void on_staged(sw_request_t *request, const sw_slot_t *slot)
 static bool stage(sw_request_t *request, sw_pool_t *pool, size_t size, bool thorough, void *stream)
 {
     sw_slot_t slot;
-    if (!take_slot(sw_staged(request)->outbox, pool, size, thorough, &slot))
+    if (!find_room(sw_staged(request)->outbox, pool, size, thorough))
         return false;
-    sw_status_t status = fill_slot(request, pool, &slot, stream);
+    sw_status_t status = fill_room(request, pool, size, stream, &slot);
     if (status == SW_OK)
         on_staged(request, &slot);
     else
@@ -137,9 +125,9 @@ sw_status_t sw_staged_send(sw_request_t *request)
     size_t size = request->layout.size;
     sw_slot_t slot;
     if (!request->claim.blocker &&
-        take_slot(outbox, &outbox->general, size, sw_list_empty(&outbox->waiting), &slot)) {
-        SW_TRY(fill_slot(request, &outbox->general, &slot,
-                         sw_gpu_stream_beside(request, transfer->stream)));
+        find_room(outbox, &outbox->general, size, sw_list_empty(&outbox->waiting))) {
+        SW_TRY(fill_room(request, &outbox->general, size,
+                         sw_gpu_stream_beside(request, transfer->stream), &slot));
         sw_request_begin(request);
         sw_send_announce(request, 0, false);
         on_staged(request, &slot);

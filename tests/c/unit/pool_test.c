@@ -13,9 +13,14 @@ static uint32_t cells_of(const sw_slot_t *slot)
     return (uint32_t)((slot->size + arena.cell_size - 1) / arena.cell_size);
 }
 
+static bool take_bytes(size_t size, bool thorough, sw_slot_t *slot_out)
+{
+    return sw_pool_find_room(&pool, size, thorough) && sw_pool_take(&pool, size, slot_out) == SW_OK;
+}
+
 static bool take(size_t cells, bool thorough, sw_slot_t *slot_out)
 {
-    return sw_pool_take(&pool, cells * arena.cell_size, thorough, slot_out);
+    return take_bytes(cells * arena.cell_size, thorough, slot_out);
 }
 
 static void finish(const sw_slot_t *slot)
@@ -49,7 +54,7 @@ static void gives_disjoint_slots_whenever_a_gap_fits(void)
     for (int step = 0; step < 50000; step++) {
         sw_slot_t slot = {.size = 1 + draw(12 * (uint32_t)arena.cell_size)};
         bool fits = has_gap(busy, cells_of(&slot));
-        bool taken = sw_pool_take(&pool, slot.size, true, &slot);
+        bool taken = take_bytes(slot.size, true, &slot);
         assert(taken == fits);
         refusals += !taken;
         if (taken) {
@@ -90,10 +95,12 @@ static void searches_far_only_when_thorough(void)
     assert(!quickly && thoroughly && slot.cell == slots[CELLS / 2].cell);
 }
 
-static void frees_the_halves_of_a_split_slot_apart(void)
+static void frees_the_slots_of_one_gap_apart(void)
 {
     sw_slot_t first, rest, slot;
-    bool split = take(CELLS, true, &first) && sw_pool_split(&pool, 4 * arena.cell_size, &rest);
+    bool split = sw_pool_find_room(&pool, CELLS * arena.cell_size, true) &&
+                 sw_pool_take(&pool, 4 * arena.cell_size, &first) == SW_OK &&
+                 sw_pool_take(&pool, (CELLS - 4) * arena.cell_size, &rest) == SW_OK;
     assert(split && rest.cell == BEGIN + 4 && cells_of(&rest) == CELLS - 4);
     finish(&first);
     bool five = take(5, true, &slot), four = take(4, true, &slot);
@@ -113,10 +120,10 @@ static void finds_room_behind_its_slots_once_it_has_grown(void)
 {
     sw_slot_t first, next;
     bool taken = take(CELLS - 1, true, &first);
-    bool fitted = sw_pool_has_room(&pool, 2 * arena.cell_size);
+    bool fitted = sw_pool_find_room(&pool, 2 * arena.cell_size, true);
     assert(taken && !fitted && sw_pool_top(&pool) == END - 1);
     pool.end++;
-    taken = sw_pool_has_room(&pool, 2 * arena.cell_size) && take(2, false, &next);
+    taken = sw_pool_find_room(&pool, 2 * arena.cell_size, true) && take(2, false, &next);
     assert(taken && next.cell == END - 1);
 }
 
@@ -125,7 +132,7 @@ int main(void)
     void (*const tests[])(void) = {gives_disjoint_slots_whenever_a_gap_fits,
                                    keeps_a_slot_until_both_copies_have_ended,
                                    searches_far_only_when_thorough,
-                                   frees_the_halves_of_a_split_slot_apart,
+                                   frees_the_slots_of_one_gap_apart,
                                    takes_back_an_unused_slot,
                                    finds_room_behind_its_slots_once_it_has_grown};
     for (size_t i = 0; i < sizeof tests / sizeof *tests; i++) {
