@@ -1,10 +1,14 @@
 #include "engine/trace.h"
 
+#include "base/system.h"
 #include "engine/group.h"
-#include "engine/trace_file.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -14,10 +18,12 @@
  * gathered. The timer writes the last ones of a burst. */
 #define WRITE_PERIOD (250 * SW_US)
 #define LONGEST_DELAY (10 * SW_MS)
-enum { WRITES_IN_A_BURST = 1000, MOST_GATHERED = 1024 };
+enum { WRITES_IN_A_BURST = 1000, MOST_GATHERED = 1024, FILE_GROWTH = 256 << 10 };
 
 typedef struct sw_trace {
-    sw_trace_file_t file;
+    int fd;
+    off_t used,
+        size; /* the rest of the file is zeros, by which a reader knows an unfinished trace */
     int64_t next_write_at;
     size_t count;
     sw_trace_record_t gathered[MOST_GATHERED];
@@ -25,10 +31,57 @@ typedef struct sw_trace {
 
 /* ---- The file ---- */
 
+static void make_directories(char *path)
+{
+    /* Whatever fails here shows when the file is opened. */
+    for (char *slash = path; (slash = strchr(slash + 1, '/'));) {
+        *slash = 0;
+        mkdir(path, ACCESSPERMS);
+        *slash = '/';
+    }
+}
+
+static sw_status_t grow(trace_t *trace)
+{
+    /* Going past this limit would raise SIGXFSZ. */
+    struct rlimit limit;
+    bool allowed =
+        getrlimit(RLIMIT_FSIZE, &limit) != 0 || (rlim_t)trace->size + FILE_GROWTH <= limit.rlim_cur;
+    int error = allowed ? EINTR : EFBIG;
+    while (error == EINTR)
+        error = posix_fallocate(trace->fd, trace->size, FILE_GROWTH);
+    if ((errno = error) != 0)
+        return SW_FAIL_ERRNO("cannot extend the file");
+    trace->size += FILE_GROWTH;
+    return SW_OK;
+}
+
+/* The file is not mapped: any process may cut it short, and a store past its end raises SIGBUS. */
+static sw_status_t append(trace_t *trace, const void *bytes, size_t size)
+{
+    if (lseek(trace->fd, 0, SEEK_END) != trace->size)
+        return SW_FAIL(SW_ERR_SYSTEM, "its file has been cut short or changed by someone else");
+    for (const char *next = bytes, *end = next + size; next < end;) {
+        if (trace->used == trace->size)
+            SW_TRY(grow(trace));
+        ssize_t written = pwrite(
+            trace->fd, next, (size_t)SW_MIN(end - next, trace->size - trace->used), trace->used);
+        if (written < 0 && errno == EINTR)
+            continue;
+        if (written <= 0)
+            return SW_FAIL_ERRNO("cannot write to the file");
+        next += written;
+        trace->used += written;
+    }
+    return SW_OK;
+}
+
 static void release(trace_t *trace)
 {
-    if (!sw_trace_file_close(&trace->file))
+    /* Drop the zeros, but never lengthen a file that someone has cut short. */
+    if (lseek(trace->fd, 0, SEEK_END) > trace->used && ftruncate(trace->fd, trace->used) != 0)
         sw_engine_log("the trace file keeps its zeroed tail: %m");
+    sw_fd_close(&trace->fd);
     free(trace);
     sw_engine.trace = NULL;
 }
@@ -55,8 +108,10 @@ static sw_status_t create(trace_t *trace, int job_rank)
     gethostname(header.host, sizeof header.host - 1);
     sw_text_t path = sw_text_of("%s/rank-%d-%016" PRIx64 SW_TRACE_SUFFIX,
                                 sw_engine.settings.trace_directory, job_rank, sw_engine_new_id());
-    SW_TRY(sw_trace_file_create(&trace->file, path.chars));
-    return sw_trace_file_append(&trace->file, &header, sizeof header);
+    make_directories(path.chars);
+    trace->fd = sw_fd_own(open(path.chars, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, DEFFILEMODE));
+    return trace->fd < 0 ? SW_FAIL_ERRNO("cannot create a file there")
+                         : append(trace, &header, sizeof header);
 }
 
 sw_status_t sw_trace_open(int job_rank)
@@ -92,7 +147,7 @@ static void flush(int64_t now)
         SW_MAX(trace->next_write_at, now - WRITES_IN_A_BURST * WRITE_PERIOD) + WRITE_PERIOD;
     trace->next_write_at = SW_MIN(trace->next_write_at, now + WRITE_PERIOD);
     sw_text_t error = sw_error_save(); /* a failed request may be on its way out */
-    if (sw_trace_file_append(&trace->file, trace->gathered, size) != SW_OK) {
+    if (append(trace, trace->gathered, size) != SW_OK) {
         stop_early(trace);
         sw_error_set("%s", error.chars);
     }

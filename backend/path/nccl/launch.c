@@ -1,15 +1,34 @@
-#include "path/nccl/launch.h"
+/* The NCCL path: the transfers on lanes, from their launch to their end. */
+#include "path/nccl/nccl.h"
 
 #include "engine/loss.h"
+#include "path/gpu/transfer.h"
+#include "path/nccl/lane.h"
 #include "transfer/message.h"
+#include "transfer/send.h"
 #include "wait/wait.h"
+
+/* A request's `path_state`. */
+typedef struct transfer {
+    sw_gpu_transfer_t base;
+    sw_nccl_lane_t *lane;
+    sw_list_t in_lane, in_launch;
+    enum { UNLAUNCHED, LAUNCHING, LAUNCHED, LAUNCH_CUT_SHORT } launch;
+    uint64_t batch;      /* NCCL runs a batch's transfers on one lane as one kernel */
+    uint64_t message_id; /* of a receive, once its envelope has been checked */
+} transfer_t;
 
 static SW_STATE sw_list_t unlaunched = SW_LIST_INIT(unlaunched);
 static uint64_t batches;
 
+static transfer_t *transfer_of(const sw_request_t *request)
+{
+    return request->path_state;
+}
+
 static sw_nccl_lane_t *lane_of(const sw_request_t *request)
 {
-    return sw_nccl_transfer(request)->lane;
+    return transfer_of(request)->lane;
 }
 
 /* NCCL's kernel ends once its proxy has the bytes, so a send also waits to hear that they came. */
@@ -28,7 +47,9 @@ static void fail_with_lane(sw_request_t *request)
         sw_request_fail(request, sw_nccl_failure(lane_of(request)));
 }
 
-void sw_nccl_withdraw(sw_request_t *request)
+/* Fail the lane along with the request. Later requests on it fail, since they would get this one's
+ * bytes, and so do those that share its kernel. */
+static void withdraw(sw_request_t *request)
 {
     sw_nccl_lane_t *lane = lane_of(request);
     sw_nccl_break(lane, sw_request_failure(request));
@@ -36,15 +57,16 @@ void sw_nccl_withdraw(sw_request_t *request)
         return;
     lane->failing = true;
     bool behind = false;
-    SW_FOR_EACH (sw_nccl_transfer_t, each, in_lane, &lane->transfers) {
-        behind |= each->batch == sw_nccl_transfer(request)->batch;
+    SW_FOR_EACH (transfer_t, each, in_lane, &lane->transfers) {
+        behind |= each->batch == transfer_of(request)->batch;
         if (behind)
             fail_with_lane(each->base.request);
     }
     lane->failing = false;
 }
 
-void sw_nccl_refuse(sw_message_t *message)
+/* No receive will take a refused message's bytes off its lane, so the unmatched ones there fail. */
+static void refuse(sw_message_t *message)
 {
     const sw_message_header_t *header = &message->header;
     sw_route_t route = {header->source, header->channel, header->tag};
@@ -53,7 +75,7 @@ void sw_nccl_refuse(sw_message_t *message)
     if (!lane)
         return;
     sw_nccl_break(lane, SW_ERR_MISMATCH);
-    SW_FOR_EACH (sw_nccl_transfer_t, each, in_lane, &lane->transfers) {
+    SW_FOR_EACH (transfer_t, each, in_lane, &lane->transfers) {
         if (!each->message_id)
             fail_with_lane(each->base.request);
     }
@@ -61,13 +83,13 @@ void sw_nccl_refuse(sw_message_t *message)
 
 /* ---- Launching ---- */
 
-sw_status_t sw_nccl_enlist(sw_request_t *request)
+static sw_status_t enlist(sw_request_t *request)
 {
     sw_gpu_transfer_t *transfer = sw_gpu_transfer(request);
     transfer->copying = true;
-    sw_nccl_transfer(request)->batch = batches;
-    sw_list_append(&lane_of(request)->transfers, &sw_nccl_transfer(request)->in_lane);
-    sw_list_append(&unlaunched, &sw_nccl_transfer(request)->in_launch);
+    transfer_of(request)->batch = batches;
+    sw_list_append(&lane_of(request)->transfers, &transfer_of(request)->in_lane);
+    sw_list_append(&unlaunched, &transfer_of(request)->in_launch);
     return SW_OK;
 }
 
@@ -77,15 +99,15 @@ static sw_status_t call_nccl(sw_request_t *request)
     SW_ENTER_GPU(comm->gpu);
     SW_TRY(sw_gpu_follow(request, comm->stream));
     lane_of(request)->launching = true;
-    sw_nccl_transfer(request)->launch = SW_LAUNCHING;
+    transfer_of(request)->launch = LAUNCHING;
     return sw_comm_move(comm, request->kind == SW_SEND, request->data, request->layout.size);
 }
 
 static void call_nccl_for_all(sw_list_t *batch)
 {
-    SW_ENTER_GPU(SW_LIST_FIRST(batch, sw_nccl_transfer_t, in_launch)->base.gpu);
+    SW_ENTER_GPU(SW_LIST_FIRST(batch, transfer_t, in_launch)->base.gpu);
     sw_nccl.ncclGroupStart();
-    SW_FOR_EACH (sw_nccl_transfer_t, each, in_launch, batch) {
+    SW_FOR_EACH (transfer_t, each, in_launch, batch) {
         sw_request_t *request = each->base.request;
         if (each->lane->failure != SW_OK) {
             fail_with_lane(request);
@@ -96,7 +118,7 @@ static void call_nccl_for_all(sw_list_t *batch)
             sw_nccl_give_up(each->lane, status);
     }
     sw_status_t status = sw_nccl_check(sw_nccl.ncclGroupEnd(), "ncclGroupEnd");
-    SW_FOR_EACH (sw_nccl_transfer_t, each, in_launch, batch)
+    SW_FOR_EACH (transfer_t, each, in_launch, batch)
         sw_nccl_check_launch(each->lane, status);
 }
 
@@ -104,7 +126,7 @@ static void call_nccl_for_all(sw_list_t *batch)
  */
 static const sw_nccl_lane_t *find_lost_lane(sw_list_t *batch)
 {
-    SW_FOR_EACH (sw_nccl_transfer_t, each, in_launch, batch) {
+    SW_FOR_EACH (transfer_t, each, in_launch, batch) {
         const sw_nccl_lane_t *lane = each->lane;
         if (lane->launching && lane->inflight_failed)
             return lane;
@@ -116,7 +138,7 @@ static const sw_nccl_lane_t *find_lost_lane(sw_list_t *batch)
 static sw_request_t *find_unlaunched(void *batch)
 {
     sw_request_t *first = NULL, *unanswered = NULL;
-    SW_FOR_EACH (sw_nccl_transfer_t, each, in_launch, (sw_list_t *)batch) {
+    SW_FOR_EACH (transfer_t, each, in_launch, (sw_list_t *)batch) {
         sw_request_t *request = each->base.request;
         request->connecting = each->lane->launching && sw_nccl_examine(each->lane) &&
                               !sw_loss_give_up_on_stalled(request);
@@ -137,7 +159,7 @@ static void give_up_launch(sw_list_t *batch)
 {
     const sw_nccl_lane_t *lost = find_lost_lane(batch);
     sw_text_t cause = sw_error_save();
-    SW_FOR_EACH (sw_nccl_transfer_t, each, in_launch, batch) {
+    SW_FOR_EACH (transfer_t, each, in_launch, batch) {
         sw_request_t *request = each->base.request;
         const sw_group_t *group = request->group;
         if (!request->connecting)
@@ -179,7 +201,7 @@ static void end_launch(sw_request_t *request)
     sw_nccl_lane_t *lane = lane_of(request);
     sw_gpu_transfer_t *transfer = sw_gpu_transfer(request);
     lane->launching = false;
-    if (sw_nccl_transfer(request)->launch == SW_LAUNCHING && !lane->inflight_failed) {
+    if (transfer_of(request)->launch == LAUNCHING && !lane->inflight_failed) {
         lane->comm.connected = true;
         SW_ENTER_GPU(transfer->gpu);
         sw_status_t status = sw_gpu_record_copy(request, lane->comm.stream, request->layout.size);
@@ -189,15 +211,16 @@ static void end_launch(sw_request_t *request)
         if (status != SW_OK)
             sw_nccl_give_up(lane, status);
     }
-    bool cut_short = sw_nccl_transfer(request)->launch == SW_LAUNCHING && lane->inflight_failed;
-    sw_nccl_transfer(request)->launch = cut_short ? SW_LAUNCH_CUT_SHORT : SW_LAUNCHED;
+    bool cut_short = transfer_of(request)->launch == LAUNCHING && lane->inflight_failed;
+    transfer_of(request)->launch = cut_short ? LAUNCH_CUT_SHORT : LAUNCHED;
     if (cut_short)
         fail_with_lane(request);
-    else if (request->kind == SW_SEND || sw_nccl_transfer(request)->message_id)
+    else if (request->kind == SW_SEND || transfer_of(request)->message_id)
         sw_gpu_mark_queued(request);
 }
 
-void sw_nccl_launch(int64_t timeout_ms)
+/* Launch every enlisted transfer, as one NCCL group. */
+static void launch(int64_t timeout_ms)
 {
     sw_list_t batch;
     sw_list_init(&batch);
@@ -210,7 +233,7 @@ void sw_nccl_launch(int64_t timeout_ms)
     if (sw_wait_for_laggards(find_unlaunched, &batch, timeout_ms) != SW_OK ||
         find_lost_lane(&batch))
         give_up_launch(&batch);
-    for (sw_nccl_transfer_t *each; (each = SW_LIST_POP(&batch, sw_nccl_transfer_t, in_launch));)
+    for (transfer_t *each; (each = SW_LIST_POP(&batch, transfer_t, in_launch));)
         end_launch(each->base.request);
     sw_wake_waiters(); /* another thread may be waiting for these lanes */
     sw_gpu_poll_soon();
@@ -218,11 +241,11 @@ void sw_nccl_launch(int64_t timeout_ms)
 
 /* ---- Ending ---- */
 
-void sw_nccl_matched(sw_request_t *request, sw_message_t *message)
+static void matched(sw_request_t *request, sw_message_t *message)
 {
-    sw_nccl_transfer(request)->message_id = message->offer.id;
+    transfer_of(request)->message_id = message->offer.id;
     sw_message_free(message, SW_FRAME_TAKEN);
-    if (sw_nccl_transfer(request)->launch == SW_LAUNCHED)
+    if (transfer_of(request)->launch == LAUNCHED)
         sw_gpu_mark_queued(request);
 }
 
@@ -230,12 +253,10 @@ void sw_nccl_matched(sw_request_t *request, sw_message_t *message)
 static bool may_complete(sw_request_t *request)
 {
     sw_nccl_lane_t *lane = lane_of(request);
-    if (sw_nccl_transfer(request)->launch != SW_LAUNCHED)
-        return sw_nccl_transfer(request)->launch == SW_LAUNCH_CUT_SHORT &&
-               sw_comm_is_idle(&lane->comm);
-    if (request->kind == SW_SEND)
-        sw_gpu_wait_end(&sw_gpu_transfer(request)
-                             ->wait); /* its kernel has ended, so no stream waits any more */
+    if (transfer_of(request)->launch != LAUNCHED)
+        return transfer_of(request)->launch == LAUNCH_CUT_SHORT && sw_comm_is_idle(&lane->comm);
+    if (request->kind == SW_SEND) /* its kernel has ended, so no stream waits any more */
+        sw_gpu_wait_end(&sw_gpu_transfer(request)->wait);
     if (request->failure != SW_OK || request->kind == SW_SEND)
         return request->failure != SW_OK || is_taken(request);
     /* NCCL's kernels outlast its errors, but it does not promise that. */
@@ -253,11 +274,11 @@ static bool may_complete(sw_request_t *request)
     sw_group_count_bytes(request->group, request->rank, SW_PATH_NCCL, request->layout.size);
     sw_peer_post_control(
         sw_request_peer(request),
-        (sw_control_t){.type = SW_FRAME_TAKEN, .subject = sw_nccl_transfer(request)->message_id});
+        (sw_control_t){.type = SW_FRAME_TAKEN, .subject = transfer_of(request)->message_id});
     return true;
 }
 
-void sw_nccl_advance(sw_request_t *request)
+static void advance(sw_request_t *request)
 {
     if (sw_gpu_has_copied(request) && may_complete(request)) {
         sw_gpu_note_progress();
@@ -280,7 +301,7 @@ static bool has_arrived(sw_request_t *request)
 static bool may_abort(sw_nccl_lane_t *lane)
 {
     bool relied_on = lane->abort_forbidden;
-    SW_FOR_EACH (sw_nccl_transfer_t, each, in_lane, &lane->transfers) {
+    SW_FOR_EACH (transfer_t, each, in_lane, &lane->transfers) {
         sw_request_t *request = each->base.request;
         if (!lane->inflight_failed && request->failure == SW_OK && !is_taken(request))
             return false;
@@ -339,3 +360,86 @@ static void on_member_gone(sw_group_t *group, int rank)
 }
 
 const sw_module_t sw_nccl_launch_module = {.poll = poll_lanes, .member_gone = on_member_gone};
+
+/* ---- The path's table ---- */
+
+static sw_status_t prepare(sw_request_t *request)
+{
+    static const sw_gpu_ops_t ops = {.advance = advance};
+    sw_status_t status = sw_gpu_attach(request, sizeof(transfer_t), &ops);
+    transfer_t *transfer = transfer_of(request);
+    if (transfer) {
+        bool sending = request->kind == SW_SEND;
+        sw_route_t route = sw_nccl_eager_route(request->group, sw_request_route(request), sending);
+        transfer->lane = sw_nccl_find_lane(request->group, route, sending);
+        sw_list_init(&transfer->in_lane);
+    }
+    return status;
+}
+
+static void release(sw_request_t *request)
+{
+    if (transfer_of(request))
+        sw_list_remove(&transfer_of(request)->in_lane);
+    sw_gpu_detach(request);
+}
+
+static sw_status_t announce(sw_request_t *request)
+{
+    sw_request_begin(request);
+    sw_send_announce(request, 0, false);
+    return SW_OK;
+}
+
+static unsigned flags(const sw_request_t *request)
+{
+    return sw_gpu_flags(request) | (request->kind == SW_SEND ? SW_NEEDS_RECEIVE : 0U);
+}
+
+static void explain(const sw_request_t *request, sw_wording_t wording, sw_text_t *text)
+{
+    static const char *const texts[][2] = {
+        [SW_IN_TIMEOUT] = {": over NCCL a send needs its receive",
+                           ": the first NCCL transfer blocks until that rank has posted its side"},
+        [SW_IN_REPORT] = {"sends over NCCL, where a send needs its receive.",
+                          "is making its first NCCL transfer there, which blocks until the other "
+                          "rank has posted its side."},
+    };
+    sw_text_append(text, "%s", texts[wording][request->connecting]);
+}
+
+static bool describe(sw_group_t *group, int rank, sw_text_t *text)
+{
+    const sw_link_t *link = &group->members[rank].peer->link;
+    if (sw_link_shares_memory(link))
+        return false;
+    const char *why_not = sw_nccl_why_not(&sw_nccl_path, group, rank);
+    if (why_not)
+        sw_text_append(text, "pinned host memory and TCP, and not NCCL, because %s", why_not);
+    else
+        sw_text_append(
+            text, "NCCL for tag 0 and values, and otherwise pinned host memory and TCP, because %s",
+            link->why_chosen.chars);
+    return true;
+}
+
+const sw_path_ops_t sw_nccl_path = {
+    .name = "NCCL",
+    .memory = SW_MEMORY_CUDA,
+    .out_of_band = true,
+    .flags = flags,
+    .explain = explain,
+    .describe = describe,
+    .send = announce,
+    .matched = matched,
+    .load = sw_nccl_load_for_lanes,
+    .select = sw_nccl_select,
+    .prepare = prepare,
+    .release = release,
+    .enlist = enlist,
+    .launch = launch,
+    .test = sw_gpu_test,
+    .withdraw = withdraw,
+    .complete_later = sw_gpu_mark_queued,
+    .refuse = refuse,
+};

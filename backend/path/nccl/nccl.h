@@ -1,4 +1,4 @@
-/* The path of CUDA tensors between hosts. lane.h says how it works. */
+/* The path of CUDA tensors between hosts. It is in launch.c, and lane.h says how it works. */
 #pragma once
 
 #include "engine/path.h"
