@@ -406,11 +406,6 @@ void sw_arena_mark_filled(sw_arena_t *arena, const sw_slot_t *slot)
 
 bool sw_arena_is_filled(const sw_arena_t *arena, const sw_slot_t *slot)
 {
-    return atomic_load(&arena->words->filled[slot->cell]) == slot->sequence;
-}
-
-bool sw_arena_was_filled(const sw_arena_t *arena, const sw_slot_t *slot)
-{
     return (int32_t)(atomic_load(&arena->words->filled[slot->cell]) - slot->sequence) >= 0;
 }
 

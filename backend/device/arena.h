@@ -113,9 +113,8 @@ sw_status_t sw_arena_drain(sw_arena_t *arena, sw_gpu_t *gpu, const sw_slot_t *sl
 char *sw_arena_bytes(const sw_arena_t *arena, const sw_slot_t *slot);
 /* The host has filled a mirror's slot. */
 void sw_arena_mark_filled(sw_arena_t *arena, const sw_slot_t *slot);
-bool sw_arena_is_filled(const sw_arena_t *arena, const sw_slot_t *slot);
 /* Also true once the slot has been drained, and its cells used again. */
-bool sw_arena_was_filled(const sw_arena_t *arena, const sw_slot_t *slot);
+bool sw_arena_is_filled(const sw_arena_t *arena, const sw_slot_t *slot);
 /* Both copies have finished, so the cells may be used again. */
 bool sw_arena_is_free(const sw_arena_t *arena, const sw_slot_t *slot);
 uint32_t sw_arena_next_sequence(const sw_arena_t *arena, uint32_t cell);

@@ -92,11 +92,6 @@ static inline uint64_t sw_captured_id(const sw_captured_t *captured)
     return captured->by_id.key[0];
 }
 
-static inline sw_route_t sw_captured_route(const sw_captured_t *captured)
-{
-    return (sw_route_t){captured->header.source, captured->header.channel, captured->header.tag};
-}
-
 /* 0 while the slot is free, and else the sequence of the transfer that has filled it. */
 static inline _Atomic uint32_t *sw_captured_state(const sw_captured_t *captured)
 {

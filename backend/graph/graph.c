@@ -2,27 +2,10 @@
 
 #include "graph/marks.h"
 
-#include <semaphore.h>
 #include <stdlib.h>
 
 SW_STATE sw_list_t sw_graphs = SW_LIST_INIT(sw_graphs);
-static sem_t wake_ups;
-
-__attribute__((constructor)) static void init_wake_ups(void)
-{
-    sem_init(&wake_ups, 0, 0);
-}
-
-void sw_graph_wake_watcher(void)
-{
-    sem_post(&wake_ups);
-}
-
-bool sw_graph_sleep_until(int64_t deadline)
-{
-    struct timespec until = sw_timespec(sw_read_clock(CLOCK_REALTIME) + deadline - sw_now());
-    return sem_timedwait(&wake_ups, &until) == 0;
-}
+_Atomic uint32_t sw_graph_futex;
 
 /* ---- Lifetime ---- */
 
@@ -50,7 +33,7 @@ sw_status_t sw_graph_capture_of(const sw_gpu_t *gpu, void *stream, uint64_t *cap
 static void on_destroyed(void *graph)
 {
     ((sw_graph_t *)graph)->destroyed = true;
-    sw_graph_wake_watcher();
+    sw_futex_ring(&sw_graph_futex);
 }
 
 /* From here on only on_destroyed() ends the graph's record, also after a failure. */
@@ -61,7 +44,6 @@ static sw_status_t tie(sw_graph_t *graph, void *handle, void *object)
     sw_list_init(&graph->reserved);
     sw_list_init(&graph->released);
     sw_list_append(&sw_graphs, &graph->in_all);
-    sw_engine_hold_for_graph();
     sw_status_t status = sw_event_get(graph->gpu, &graph->latest);
     if (status == SW_OK)
         status = SW_CU(cuGraphRetainUserObject, handle, object, 1, SW_CU_USER_OBJECT_MOVE);
@@ -116,7 +98,6 @@ void sw_graph_free(sw_graph_t *graph)
         sw_event_put(graph->gpu, graph->latest);
     sw_list_remove(&graph->in_all);
     free(graph);
-    sw_engine_release_for_graph();
 }
 
 /* ---- Capturing ---- */

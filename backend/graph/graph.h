@@ -24,6 +24,8 @@ typedef struct sw_graph {
 } sw_graph_t;
 
 extern sw_list_t sw_graphs;
+/* The watcher in replay.c sleeps on it. Waking it never blocks, so CUDA's callbacks may do that. */
+extern _Atomic uint32_t sw_graph_futex;
 
 /* The id of the capture that `stream` is in, or 0. */
 sw_status_t sw_graph_capture_of(const sw_gpu_t *gpu, void *stream, uint64_t *capture_out);
@@ -42,8 +44,3 @@ sw_status_t sw_graph_set_latest(sw_graph_t *graph, void *stream);
 /* Capture a wait, which shows in the transfer's mark, for a word to have that value. */
 sw_status_t sw_graph_await(const sw_captured_t *captured, sw_device_pointer_t word, uint32_t value,
                            void *stream);
-
-/* Needs no lock and never blocks, so CUDA's callbacks may call it. */
-void sw_graph_wake_watcher(void);
-/* For the watcher's thread, without the lock. True if it was woken before the deadline. */
-bool sw_graph_sleep_until(int64_t deadline);

@@ -19,7 +19,7 @@ static void signal_host(void *argument)
     do
         captured->next_signalled = top;
     while (!atomic_compare_exchange_weak(&signalled, &top, captured));
-    sw_graph_wake_watcher();
+    sw_futex_ring(&sw_graph_futex);
 }
 
 sw_status_t sw_relay_capture(sw_captured_t *captured, void *stream)

@@ -71,13 +71,14 @@ static sw_status_t begin_wait_request(sw_captured_t *captured, sw_group_t *group
 {
     static const sw_path_ops_t replayed = {.flags = flags, .explain = explain, .release = release};
     static const sw_gpu_wait_ops_t wait_ops = {.check = check};
-    sw_request_t *request = sw_request_allocate(&captured->header.layout);
+    const sw_message_header_t *header = &captured->header;
+    sw_request_t *request = sw_request_allocate(&header->layout);
     if (!request)
         return SW_FAIL_MEMORY();
     sw_transfer_init(request, captured->sending ? SW_SEND : SW_RECEIVE, group,
-                     &(sw_tensor_t){.memory = SW_MEMORY_CUDA}, &captured->header.layout,
-                     sw_captured_route(captured));
-    request->microbatch = captured->header.microbatch;
+                     &(sw_tensor_t){.memory = SW_MEMORY_CUDA}, &header->layout,
+                     (sw_route_t){header->source, header->channel, header->tag});
+    request->microbatch = header->microbatch;
     request->path = &replayed;
     request->path_state = captured;
     request->connecting = true;
@@ -99,7 +100,7 @@ static sw_status_t begin_wait_request(sw_captured_t *captured, sw_group_t *group
 static bool follow_waits(sw_captured_t *captured)
 {
     sw_slot_t mark = sw_mark_as_slot(captured->mark);
-    if (captured->wait_request && sw_arena_was_filled(sw_marks_arena(), &mark))
+    if (captured->wait_request && sw_arena_is_filled(sw_marks_arena(), &mark))
         sw_request_complete(captured->wait_request);
     if (!sw_mark_adopt(captured->mark))
         return captured->wait_request;
@@ -164,12 +165,16 @@ static void *watch_graphs(void *unused)
 {
     (void)unused;
     int64_t tick_at = sw_now();
+    uint32_t wake_ups = 0;
     for (bool busy = true, more = true; more;) {
-        bool woken = sw_graph_sleep_until(tick_at), ticks = sw_now() >= tick_at;
+        sw_futex_sleep(&sw_graph_futex, wake_ups, tick_at);
+        uint32_t before = wake_ups;
+        wake_ups = sw_graph_futex;
+        bool ticks = sw_now() >= tick_at;
         if (ticks)
             tick_at = sw_now() + TICK;
         bool attends = ticks && (sw_marks_scan() || busy);
-        busy |= woken;
+        busy |= wake_ups != before;
         if (!attends && !sw_relay_is_wanted())
             continue;
         lock_under_guard();

@@ -24,7 +24,6 @@ typedef struct sw_agreements {
     sw_table_t by_pipeline;
     sw_list_t all;
     uint64_t unnamed;
-    bool disputed;
 } agreements_t;
 
 /* ---- Placements on the wire ---- */
@@ -143,7 +142,6 @@ static void dispute(sw_group_t *group, agreement_t *agreement, const char *text,
         sw_group_halt(group, SW_FAIL_MEMORY());
         return;
     }
-    group->agreements->disputed = true;
     spread(group, agreement);
 }
 
@@ -223,8 +221,6 @@ bool sw_agreement_on_frame(const sw_inbound_t *inbound)
 
 sw_status_t sw_agreement_check(sw_group_t *group, sw_list_t *parts)
 {
-    if (!group->agreements || !group->agreements->disputed)
-        return SW_OK;
     SW_EACH_PART (part, parts) {
         const agreement_t *agreement =
             sw_is_stage_channel(part->channel) ? find(group, sw_tag_pipeline(part->tag)) : NULL;

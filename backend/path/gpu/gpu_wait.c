@@ -31,7 +31,7 @@ static bool is_over(const sw_gpu_wait_t *wait)
 {
     if (!is_relied_on(wait))
         return wait->request->failure != SW_OK; /* its kernel is about to be aborted */
-    return wait->arena && sw_arena_was_filled(wait->arena, &wait->slot);
+    return wait->arena && sw_arena_is_filled(wait->arena, &wait->slot);
 }
 
 /* ---- Beginning and ending ---- */

@@ -122,7 +122,7 @@ static unsigned flags(const sw_request_t *request)
     if (!transfer)
         return 0;
     unsigned shared = sw_gpu_flags(request);
-    if (transfer->wait.arena && !sw_arena_was_filled(transfer->wait.arena, &transfer->wait.slot))
+    if (transfer->wait.arena && !sw_arena_is_filled(transfer->wait.arena, &transfer->wait.slot))
         return shared | SW_AWAITS_PEER_GPU;
     if (transfer->queued && transfer->copying)
         return shared | SW_AWAITS_OWN_GPU;
