@@ -9,8 +9,7 @@
 
 enum { LINE = 64, VECTOR_COPY_MIN = 256, STRIDE = 4 * sizeof(__m256i) };
 
-/* Copies the first cache line of at least that much. Returns the offset at which `to` is aligned.
- */
+/* Copies one cache line's worth of bytes. Returns the first offset at which `to` is aligned. */
 static size_t copy_to_line(void *to, const void *from)
 {
     memcpy(to, from, LINE);
@@ -69,17 +68,17 @@ void sw_copy_past_cache(void *to, const void *from, size_t size)
     memcpy((char *)to + done, (const char *)from + done, size - done);
 }
 
-/* Streaming stores get a handicap for a cost that the writer cannot time: the reader must then
+/* Streaming stores get a penalty for a cost that the writer cannot time: the reader must then
  * fetch the bytes from memory. */
 static const struct {
     void (*copy)(void *to, const void *from, size_t size);
-    int64_t handicap;
+    int64_t penalty;
 } routines[] = {{sw_copy, 1}, {copy_string, 1}, {sw_copy_past_cache, 3}};
 
 enum { ROUTINE_COUNT = sizeof routines / sizeof *routines, BYTES_BETWEEN_TRIALS = 8 << 20 };
 
 /* Each routine copies a share. Returns the current one, unless another is clearly faster. */
-static uint8_t hold_trial(uint8_t current, char *to, const char *from, size_t size)
+static uint8_t time_routines(uint8_t current, char *to, const char *from, size_t size)
 {
     size_t share = size / ROUTINE_COUNT / LINE * LINE, rest = size - ROUTINE_COUNT * share;
     memcpy(to + size - rest, from + size - rest, rest);
@@ -89,8 +88,7 @@ static uint8_t hold_trial(uint8_t current, char *to, const char *from, size_t si
         routines[each].copy(to + each * share, from + each * share, share);
         _mm_mfence(); /* or its stores would count in the next routine's time */
         int64_t ended_at = sw_now();
-        int64_t cost =
-            (ended_at - started_at) * routines[each].handicap * (each == current ? 4 : 5);
+        int64_t cost = (ended_at - started_at) * routines[each].penalty * (each == current ? 4 : 5);
         started_at = ended_at;
         if (cost < least) {
             least = cost;
@@ -108,10 +106,10 @@ void sw_copier_copy(sw_copier_t *copier, void *to, const void *from, size_t size
         return;
     }
     /* An interrupt or a page fault can decide one trial, so a change takes two in a row. */
-    uint8_t winner = hold_trial(copier->routine, to, from, size);
-    if (winner == copier->challenger)
+    uint8_t winner = time_routines(copier->routine, to, from, size);
+    if (winner == copier->last_winner)
         copier->routine = winner;
-    copier->challenger = winner;
+    copier->last_winner = winner;
     copier->bytes_until_trial = winner == copier->routine ? BYTES_BETWEEN_TRIALS : 0;
 }
 

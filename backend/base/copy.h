@@ -10,12 +10,12 @@
  * a cache, and otherwise several times slower than stores that skip the fetch. Which of those is
  * best differs between processors, and threads move, so the routines are timed now and then. */
 typedef struct sw_copier {
-    uint8_t routine, challenger;
+    uint8_t routine, last_winner;
     int64_t bytes_until_trial;
 } sw_copier_t;
 
 void sw_copy(void *to, const void *from, size_t size);
-/* For part of a payload that no cache could hold, whose target is not read in first. */
+/* With non-temporal stores, for part of a payload that no cache could hold. */
 void sw_copy_past_cache(void *to, const void *from, size_t size);
-/* For several KiB or more. */
+/* Copy with the routine that is fastest now. `size` must be several KiB or more. */
 void sw_copier_copy(sw_copier_t *copier, void *to, const void *from, size_t size);

@@ -15,7 +15,7 @@
 
 /* Record why, and give `status`. The arguments may include sw_last_error(), to add context. */
 #define SW_FAIL(status, ...) (sw_error_set(__VA_ARGS__), (sw_status_t)(status))
-/* The same for a system call that has just set errno. */
+/* SW_FAIL() for a system call that has just set errno. */
 #define SW_FAIL_ERRNO(what) (sw_error_set_errno(what), (sw_status_t)SW_ERR_SYSTEM)
 #define SW_FAIL_MEMORY() SW_FAIL(SW_ERR_NO_MEMORY, "out of memory")
 

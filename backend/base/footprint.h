@@ -10,9 +10,9 @@ typedef struct sw_footprint {
     const int64_t *strides; /* borrowed; in elements, or NULL if every byte of the range counts */
 } sw_footprint_t;
 
-/* For a layout with elements. */
+/* The layout must have at least one element. */
 sw_footprint_t sw_footprint_of(const void *data, sw_layout_t layout, const int64_t *strides);
 
-/* For two whose ranges overlap. Exact for slices of one tensor, and may say yes of other strides.
- */
+/* Whether two footprints whose ranges overlap share a byte. Exact for slices of one tensor; other
+ * strides may give a false positive. */
 bool sw_footprints_may_touch(const sw_footprint_t *a, const sw_footprint_t *b);

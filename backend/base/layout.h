@@ -27,7 +27,7 @@ static inline size_t sw_dtype_size(sw_dtype_t dtype)
 /* Checks every field, so it also serves for layouts that come from a peer. */
 sw_status_t sw_layout_init(sw_layout_t *layout, int dtype, int ndim, const int64_t *shape);
 
-/* The same for a caller's tensor, whose other fields it checks too. */
+/* sw_layout_init() for a caller's tensor. It also checks `memory` and `data`. */
 sw_status_t sw_layout_of(const sw_tensor_t *tensor, sw_layout_t *layout);
 
 /* A copy whose shape lives in `storage`, which has room for layout->ndim extents. */

@@ -17,7 +17,7 @@ static inline void *sw_list_item(const sw_list_t *list, sw_list_t *node, size_t 
     return node && node != list ? (char *)node - offset : NULL;
 }
 
-/* The first item, or NULL if there is none. The second also takes it out. */
+/* The first item, or NULL if there is none. SW_LIST_POP() also removes it. */
 #define SW_LIST_FIRST(list, type, field)                                                           \
     ((type *)sw_list_item(list, (list)->next, offsetof(type, field)))
 #define SW_LIST_POP(list, type, field)                                                             \

@@ -150,7 +150,8 @@ static sw_status_t copy_trimmed(const char *name, const char *text, char *text_o
     return SW_OK;
 }
 
-/* A switch's words name no directory, and an env file leaves "~" as it is. */
+/* Values such as "0" or "on" are not taken as directory names. "~/" is expanded, since an env file
+ * does not do that. */
 static sw_status_t read_directory(const char *name, char path_out[PATH_MAX])
 {
     const char *text = variable(name), *home = variable("HOME");

@@ -13,7 +13,7 @@ int sw_fd_own(int fd);
 void sw_fd_close(int *fd);
 /* Whether `count` more could be opened just now, tried by copying `any_fd`. Sets errno if not. */
 bool sw_fd_has_room(int any_fd, int count);
-/* For a forked child. */
+/* In a forked child: close every descriptor that sw_fd_own() has noted. */
 void sw_fd_close_all(void);
 
 /* Zeroed, nameless memory that others can map through *fd_out. Nobody can shrink it, which would

@@ -84,7 +84,7 @@ sw_status_t sw_arena_attach(sw_arena_t *arena, sw_gpu_t *gpu);
 void sw_arena_close(sw_arena_t *arena);
 
 bool sw_arena_is_attached(const sw_arena_t *arena, const sw_gpu_t *gpu);
-/* Whether it is attached as far as the slot's end. */
+/* Whether `gpu` is attached to every chunk up to the slot's end. */
 bool sw_arena_reaches(const sw_arena_t *arena, const sw_gpu_t *gpu, const sw_slot_t *slot);
 /* The bytes that have memory. */
 size_t sw_arena_extent(const sw_arena_t *arena);
@@ -113,7 +113,7 @@ sw_status_t sw_arena_drain(sw_arena_t *arena, sw_gpu_t *gpu, const sw_slot_t *sl
 char *sw_arena_bytes(const sw_arena_t *arena, const sw_slot_t *slot);
 /* The host has filled a mirror's slot. */
 void sw_arena_mark_filled(sw_arena_t *arena, const sw_slot_t *slot);
-/* Also true once the slot has been drained, and its cells used again. */
+/* Stays true once the slot has been drained, and its cells used again. */
 bool sw_arena_is_filled(const sw_arena_t *arena, const sw_slot_t *slot);
 /* Both copies have finished, so the cells may be used again. */
 bool sw_arena_is_free(const sw_arena_t *arena, const sw_slot_t *slot);

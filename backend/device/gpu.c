@@ -8,8 +8,8 @@
 #include <stdlib.h>
 
 enum { NOT_ENTERED = -1 };
-/* The driver clamps it. It may run a copy as a kernel, which must not queue behind the program's.
- */
+/* The driver clamps this priority. It may run a copy as a kernel, which must not queue behind the
+ * program's kernels. */
 enum { HIGHEST_PRIORITY = -100 };
 
 static SW_STATE pthread_mutex_t opening_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -53,8 +53,8 @@ static sw_status_t create_stream(void **stream_out)
                  HIGHEST_PRIORITY);
 }
 
-/* All at once, since this is outside the engine's lock. Release with close_gpu(), also after a
- * failure. */
+/* Every stream is created now, while the engine's lock is not held. Release with close_gpu(), also
+ * after a failure. */
 static sw_status_t create_streams(sw_gpu_t *gpu)
 {
     SW_ENTER_GPU(gpu);
@@ -211,7 +211,7 @@ sw_status_t sw_gpu_refuse_capture(const sw_gpu_t *gpu, void *stream)
     return refuse_capture(stream);
 }
 
-/* The driver refuses another context's stream here, so even a default stream needs no look. */
+/* cuEventRecord() fails for another context's stream, so even a default stream is tried first. */
 sw_status_t sw_event_record(const sw_gpu_t *gpu, const sw_event_t *event, void *stream)
 {
     int result = sw_driver.cuEventRecord(event->handle, stream);

@@ -87,7 +87,7 @@ void sw_event_put(sw_gpu_t *gpu, sw_event_t *event);
 /* SW_OK once the recorded work has finished, else SW_PENDING or the GPU's error. */
 sw_status_t sw_event_test(const sw_event_t *event);
 
-/* These three work whichever context the thread has, and look at it only where they must. */
+/* The next three work in any current context, and spend a driver call on it only if they must. */
 
 /* An error if the stream is being captured, for a caller that goes on to one of the next two. The
  * legacy stream cannot be captured, so it costs no call: those two refuse it beside a capture. */

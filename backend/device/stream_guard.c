@@ -69,7 +69,7 @@ static void examine(sw_guarded_wait_t *watch, int64_t now)
     }
 }
 
-static void *stand_guard(void *unused)
+static void *run_guard(void *unused)
 {
     (void)unused;
     pthread_mutex_lock(&guard.lock);
@@ -94,9 +94,8 @@ static void *stand_guard(void *unused)
 sw_status_t sw_stream_guard_watch(sw_guarded_wait_t *watch)
 {
     pthread_mutex_lock(&guard.lock);
-    sw_status_t status = guard.running
-                             ? SW_OK
-                             : sw_thread_start("sw-stream-guard", stand_guard, NULL, &guard.thread);
+    sw_status_t status =
+        guard.running ? SW_OK : sw_thread_start("sw-stream-guard", run_guard, NULL, &guard.thread);
     guard.running = status == SW_OK;
     if (guard.running)
         sw_list_append(&guard.watches, &watch->node);

@@ -9,7 +9,7 @@
 #include "base/list.h"
 #include "device/arena.h"
 
-/* In place of the other rank. */
+/* Values of `peer_job_rank` for a wait that has no single peer. */
 enum { SW_GUARDED_COLLECTIVE = -1, SW_GUARDED_REPLAY = -2 };
 
 /* The caller owns it, and changes nothing while it is watched. */
@@ -30,7 +30,7 @@ void sw_stream_guard_unwatch(sw_guarded_wait_t *watch);
 /* Call before closing the watch's descriptors. */
 void sw_stream_guard_note_exit(sw_guarded_wait_t *watch);
 
-/* With nothing watched. */
+/* Join the guard's thread. Nothing may be watched. */
 void sw_stream_guard_stop(void);
 
 /* Log the report and run the application's fatal hook, which may not return. */

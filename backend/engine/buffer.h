@@ -8,7 +8,7 @@
 /* Buffers are cached only between these two, since the progress thread is what expires them. */
 void sw_buffers_open(void);
 void sw_buffers_close(void);
-/* Under the engine's lock, whenever that thread has been kicked. */
+/* Call under the engine's lock, whenever the progress thread has been kicked. */
 void sw_buffers_set_timer(void);
 
 /* For the fork handlers. Take it last. A child keeps the buffers that are in use, and no others. */

@@ -3,12 +3,12 @@
 
 #include "engine/request.h"
 
-/* Its `source` stands for the other end, whichever way the message goes. It borrows the shape. */
+/* The header's `source` is the other end, also for a send. It borrows the request's shape. */
 sw_message_header_t sw_request_header(const sw_request_t *request);
 
 /* For a request in flight, such as "receive float32[4] from rank 1 with tag 0". */
 sw_text_t sw_request_text(const sw_request_t *request);
-/* The same as a line of a table: "recv from rank 1, tag 0, float32[4]". */
+/* A request as a line of a table: "recv from rank 1, tag 0, float32[4]". */
 sw_text_t sw_request_summary(const sw_request_t *request);
 /* Such as "float32[4] from rank 1 with tag 0". */
 sw_text_t sw_header_text(const sw_message_header_t *header);

@@ -8,13 +8,13 @@ typedef struct sw_sleeper {
     sw_entry_t by_subject;
     sw_list_t node; /* among the sleepers, or those to be woken */
     _Atomic uint32_t *futex;
-    uint32_t rings; /* what that held before the lock was dropped */
+    uint32_t rings; /* the futex's value before the lock was dropped */
     _Atomic uint32_t own_futex;
 } sw_sleeper_t;
 
-/* Before the lock is dropped. With no `subject`, it is woken with any other. One that is
- * `at_doorbell`, unless another is there already, is also woken by the peers' frames. Release with
- * sw_sleeper_remove(). */
+/* Call before dropping the lock. A sleeper with no `subject` is woken for every subject. With
+ * `at_doorbell`, the peers' frames wake it too, unless another sleeper has the doorbell. Release
+ * with sw_sleeper_remove(). */
 void sw_sleeper_add(sw_sleeper_t *sleeper, const void *subject, bool at_doorbell);
 /* Without the lock. Returns at once if it has been woken since it was added. */
 void sw_sleeper_sleep(sw_sleeper_t *sleeper, int64_t deadline);
@@ -29,10 +29,10 @@ static inline void sw_wake_waiters_of(const void *subject)
         sw_sleepers_choose(subject);
 }
 
-/* The same for the one at the doorbell. False if there is none. */
+/* Wake the caller that sleeps on the doorbell, at the next unlock. False if there is none. */
 bool sw_wake_doorbell_sleeper(void);
 
-/* As the lock is about to be dropped. */
+/* Wake the sleepers that have been chosen. Call it just before dropping the lock. */
 void sw_sleepers_wake(void);
-/* As the engine stops, once none is left. */
+/* Free the table as the engine stops. No sleeper may be left. */
 void sw_sleepers_close(void);

@@ -3,7 +3,7 @@
 
 #include "engine/engine.h"
 
-/* SW_STATE, in the file that uses it. It fires once for each time that it is set. */
+/* A one-shot timer. Declare it SW_STATE, in the file that uses it. */
 typedef struct sw_timer {
     void (*fire)(int64_t now);
     int64_t at;            /* SW_NEVER while it is not set */
@@ -13,8 +13,7 @@ typedef struct sw_timer {
 
 #define SW_TIMER(function) {.fire = (function), .at = SW_NEVER}
 
-/* Release with sw_timers_close(), also after a
- * failure. */
+/* Release with sw_timers_close(), also after a failure. */
 sw_status_t sw_timers_open(void);
 void sw_timers_close(void);
 

@@ -13,7 +13,7 @@ static inline bool sw_tracing(void)
 /* Does nothing if the setting is off or the trace is open. Release with sw_trace_close(). */
 sw_status_t sw_trace_open(int job_rank);
 void sw_trace_close(void);
-/* For a request that only stands for a wait, and is no message. */
+/* Write no record for this request, which represents a wait and carries no message. */
 void sw_trace_omit(sw_request_t *request);
 
 /* The rest are called only while sw_tracing(). If the disk fills or the file is cut short, that
@@ -21,7 +21,7 @@ void sw_trace_omit(sw_request_t *request);
 
 void sw_trace_group(const sw_group_t *group, int64_t started_at);
 void sw_trace_note_post(sw_request_t *request, int64_t posted_at);
-/* As it completes, unless this has been called sooner. */
+/* Write the request's record. Later calls for the same request do nothing. */
 void sw_trace_request(sw_request_t *request);
 void sw_trace_wait(const sw_request_t *request, int64_t began_at);
 /* For a wait whose times are not known yet. */

@@ -354,10 +354,10 @@ static bool on_offered(sw_peer_t *peer, const sw_control_t *frame)
 
 /* A send that we never answered, and that was never replayed, is from a capture that failed. It
  * must not meet the receives of the next attempt. */
-static bool is_left_over(const sw_captured_t *captured)
+static bool is_from_failed_capture(const sw_captured_t *captured)
 {
     return sw_list_linked(&captured->in_unanswered) && captured->message && captured->arena &&
-           !captured->landing && *sw_captured_state(captured) != captured->slot.sequence;
+           !captured->receiving_bytes && *sw_captured_state(captured) != captured->slot.sequence;
 }
 
 static void on_ended(sw_captured_t *captured, const sw_inbound_t *inbound)
@@ -367,7 +367,7 @@ static void on_ended(sw_captured_t *captured, const sw_inbound_t *inbound)
     sw_captured_fail(captured, status);
     if (captured->request && !captured->received)
         sw_request_fail(captured->request, status);
-    else if (is_left_over(captured))
+    else if (is_from_failed_capture(captured))
         sw_message_free(captured->message, SW_FRAME_REFUSED);
 }
 

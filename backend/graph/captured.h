@@ -54,7 +54,7 @@ typedef struct sw_captured {
 
     /* relay.c */
     struct sw_captured *_Atomic next_signalled;
-    bool landing;
+    bool receiving_bytes;
 
     /* replay.c */
     sw_request_t *wait_request; /* represents a replay's wait, once that has lasted a while */

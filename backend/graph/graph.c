@@ -37,7 +37,7 @@ static void on_destroyed(void *graph)
 }
 
 /* From here on only on_destroyed() ends the graph's record, also after a failure. */
-static sw_status_t tie(sw_graph_t *graph, void *handle, void *object)
+static sw_status_t bind_lifetime(sw_graph_t *graph, void *handle, void *object)
 {
     sw_list_init(&graph->transfers);
     sw_list_init(&graph->blocks);
@@ -74,7 +74,7 @@ sw_status_t sw_graph_of(sw_gpu_t *gpu, void *stream, sw_graph_t **graph_out)
     sw_status_t status =
         SW_CU(cuUserObjectCreate, &object, graph, on_destroyed, 1, SW_CU_USER_OBJECT_NO_SYNC);
     if (status == SW_OK)
-        return tie(graph, handle, object);
+        return bind_lifetime(graph, handle, object);
     free(graph);
     return status;
 }

@@ -57,7 +57,7 @@ sw_status_t sw_lane_enlist(sw_captured_t *captured, sw_request_t *request)
     captured->lane->captured_transfers++;
     captured->lane->for_graphs = true;
     if (captured->sending)
-        *sw_mark_spare_word(captured->mark) = captured->slot.sequence;
+        *sw_mark_sequence_word(captured->mark) = captured->slot.sequence;
     captured->launching = request;
     sw_request_hold(request);
     captured->graph->holds++;
@@ -87,7 +87,7 @@ static sw_status_t call_nccl(const sw_captured_t *captured)
     SW_TRY(sw_graph_follow_latest(captured->graph, comm->stream)); /* that may read the tensor */
     SW_TRY(sw_mark_set(captured->mark, comm->gpu, comm->stream));
     captured->lane->launching = true;
-    uintptr_t number = sw_mark_spare_address(captured->mark, comm->gpu);
+    uintptr_t number = sw_mark_sequence_address(captured->mark, comm->gpu);
     SW_TRY(sw_comm_move(comm, captured->sending, (void *)number, sizeof(uint32_t)));
     return sw_comm_move(comm, captured->sending, request->data, request->layout.size);
 }
@@ -175,14 +175,14 @@ sw_status_t sw_lane_capture_wait(const sw_captured_t *captured, void *stream)
     SW_TRY(sw_event_precede(gpu, captured->kernel_end, stream));
     if (captured->sending)
         return SW_OK;
-    sw_device_pointer_t number = sw_mark_spare_address(captured->mark, gpu);
+    sw_device_pointer_t number = sw_mark_sequence_address(captured->mark, gpu);
     SW_TRY(sw_graph_await(captured, number, captured->slot.sequence, stream));
     return SW_CU(cuStreamWriteValue32_v2, stream, number, 0, 0);
 }
 
 sw_status_t sw_lane_check(const sw_captured_t *captured)
 {
-    uint32_t number = *sw_mark_spare_word(captured->mark);
+    uint32_t number = *sw_mark_sequence_word(captured->mark);
     if (number != 0 && number != captured->slot.sequence)
         return SW_FAIL(SW_ERR_MISMATCH, "the sender has replayed another transfer in its place. Do "
                                         "the two replay the same graphs, in the same order?");

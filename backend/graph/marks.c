@@ -7,7 +7,7 @@
 #include <pthread.h>
 #include <string.h>
 
-/* A graph writes only the first two. The host counts down from there, so it can tell one long wait
+/* A graph writes only CLEAR and SET. The host counts down from SET, so it can tell one long wait
  * from a new one in each replay. */
 #define CLEAR 0U
 #define SET ((uint32_t)-1)
@@ -20,7 +20,7 @@ static SW_STATE pthread_mutex_t attaching = PTHREAD_MUTEX_INITIALIZER;
 static SW_STATE _Atomic uint32_t ever_taken; /* every mark from here on is clear */
 static SW_STATE uint32_t lowest_free;
 
-/* In the arena's cells, which no GPU touches. */
+/* Which marks are in use. The flags lie in the arena's cells, which no GPU touches. */
 static bool *taken(void)
 {
     return (bool *)sw_arena_bytes(&arena, &(sw_slot_t){0});
@@ -72,7 +72,7 @@ sw_status_t sw_mark_get(uint32_t *mark_out)
 void sw_mark_put(uint32_t mark)
 {
     arena.words->filled[mark] = CLEAR;
-    *sw_mark_spare_word(mark) = 0;
+    *sw_mark_sequence_word(mark) = 0;
     taken()[mark] = false;
     lowest_free = SW_MIN(lowest_free, mark);
 }
@@ -93,14 +93,14 @@ sw_status_t sw_mark_clear(uint32_t mark, const sw_gpu_t *gpu, void *stream)
     return queue_write(mark, CLEAR, gpu, stream);
 }
 
-_Atomic uint32_t *sw_mark_spare_word(uint32_t mark)
+_Atomic uint32_t *sw_mark_sequence_word(uint32_t mark)
 {
     return &arena.words->drained[mark];
 }
 
-sw_device_pointer_t sw_mark_spare_address(uint32_t mark, const sw_gpu_t *gpu)
+sw_device_pointer_t sw_mark_sequence_address(uint32_t mark, const sw_gpu_t *gpu)
 {
-    return sw_arena_word_address(&arena, gpu, sw_mark_spare_word(mark));
+    return sw_arena_word_address(&arena, gpu, sw_mark_sequence_word(mark));
 }
 
 static bool count_down(uint32_t mark, uint32_t from)

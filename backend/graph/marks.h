@@ -18,13 +18,13 @@ void sw_mark_put(uint32_t mark);
 sw_status_t sw_mark_set(uint32_t mark, const sw_gpu_t *gpu, void *stream);
 sw_status_t sw_mark_clear(uint32_t mark, const sw_gpu_t *gpu, void *stream);
 
-/* A second word beside the mark, for its owner's use; and its address on a GPU. */
-_Atomic uint32_t *sw_mark_spare_word(uint32_t mark);
-sw_device_pointer_t sw_mark_spare_address(uint32_t mark, const sw_gpu_t *gpu);
+/* A second word, for the sequence number that NCCL sends ahead of a payload, and its address. */
+_Atomic uint32_t *sw_mark_sequence_word(uint32_t mark);
+sw_device_pointer_t sw_mark_sequence_address(uint32_t mark, const sw_gpu_t *gpu);
 
 /* Needs no lock. Whether some wait has lasted since the call before, and has yet to be adopted. */
 bool sw_marks_scan(void);
-/* True once for each such wait. */
+/* True once for each wait that sw_marks_scan() has found. The caller then tracks that wait. */
 bool sw_mark_adopt(uint32_t mark);
 /* The slot of that arena that counts as filled once the adopted wait is over. */
 const sw_arena_t *sw_marks_arena(void);

@@ -38,7 +38,7 @@ static void end_move(sw_captured_t *captured, sw_status_t outcome)
         sw_captured_fail(captured, outcome);
     else if (!captured->sending)
         *sw_captured_state(captured) = captured->slot.sequence;
-    captured->landing = false;
+    captured->receiving_bytes = false;
     if (captured->sending)
         captured->graph->holds--;
     sw_captured_put(captured);
@@ -73,7 +73,7 @@ static void move(sw_captured_t *captured, sw_group_t *group, int64_t tag)
     sw_captured_hold(captured);
     if (captured->sending)
         captured->graph->holds++;
-    captured->landing = !captured->sending;
+    captured->receiving_bytes = !captured->sending;
     sw_status_t status = post_move(captured, group, tag);
     if (status != SW_OK)
         end_move(captured, status);
@@ -107,7 +107,7 @@ void sw_relay_serve(void)
 
 bool sw_relay_on_filled(sw_captured_t *captured, int64_t tag)
 {
-    if (!is_relayed(captured) || captured->landing)
+    if (!is_relayed(captured) || captured->receiving_bytes)
         return false;
     sw_group_t *group = sw_captured_group(captured);
     if (group)

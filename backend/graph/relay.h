@@ -5,9 +5,9 @@
 
 #include "graph/graph.h"
 
-/* After the transfer's copy: capture that function, if it is needed. It needs the GPU's context. */
+/* After a relayed transfer's copy, capture the host function. This needs the GPU's context. */
 sw_status_t sw_relay_capture(sw_captured_t *captured, void *stream);
-/* Whether a replay has called one since sw_relay_serve(). Needs no lock. */
+/* Whether a host function has run since sw_relay_serve(). Needs no lock. */
 bool sw_relay_is_wanted(void);
 void sw_relay_serve(void);
 

@@ -16,7 +16,7 @@
 #define KERNEL_GRACE (500 * SW_MS)
 
 static SW_STATE bool watching;
-/* For a wait that begins while the lock cannot be had. */
+/* For the stream guard's deadline and report, which are needed without the lock. */
 static SW_STATE _Atomic int64_t timeout_ms;
 static SW_STATE atomic_int job_rank;
 
@@ -51,7 +51,7 @@ static void release(sw_request_t *request)
 static sw_status_t check(const sw_request_t *request)
 {
     const sw_captured_t *captured = captured_of(request);
-    if (captured->landing ||
+    if (captured->receiving_bytes ||
         (captured->arena && *sw_captured_state(captured) == sw_captured_awaited_state(captured)))
         return SW_OK;
     sw_status_t status = request->group->state == SW_GROUP_CLOSED
@@ -61,7 +61,7 @@ static sw_status_t check(const sw_request_t *request)
         status = sw_captured_failure(captured);
     if (status == SW_OK && captured->lane)
         status = sw_lane_check(captured);
-    /* A kernel may yet end with what had come. */
+    /* An NCCL kernel may still finish, if its bytes arrived before the failure. */
     if (status == SW_OK || (captured->lane && sw_now() - captured->wait.began_at < KERNEL_GRACE))
         return SW_OK;
     return SW_FAIL(status, "in a replay of its CUDA graph, %s", sw_last_error());
@@ -129,10 +129,10 @@ static void end_transfer(sw_captured_t *captured)
 }
 
 /* Whether there is more to do at the next tick. */
-static bool attend_to(sw_graph_t *graph)
+static bool poll_graph(sw_graph_t *graph)
 {
     bool destroyed = graph->destroyed, busy = false;
-    sw_relay_serve(); /* after that look, so that nothing of a destroyed graph is left there */
+    sw_relay_serve(); /* after reading `destroyed`, so no transfer of a freed graph stays queued */
     if (!destroyed || graph->holds > 0) {
         SW_FOR_EACH (sw_captured_t, captured, in_graph, &graph->transfers)
             busy |= follow_waits(captured);
@@ -173,16 +173,16 @@ static void *watch_graphs(void *unused)
         bool ticks = sw_now() >= tick_at;
         if (ticks)
             tick_at = sw_now() + TICK;
-        bool attends = ticks && (sw_marks_scan() || busy);
+        bool polls = ticks && (sw_marks_scan() || busy);
         busy |= wake_ups != before;
-        if (!attends && !sw_relay_is_wanted())
+        if (!polls && !sw_relay_is_wanted())
             continue;
         lock_under_guard();
         sw_relay_serve();
-        if (attends) {
+        if (polls) {
             busy = false;
             SW_FOR_EACH (sw_graph_t, graph, in_all, &sw_graphs)
-                busy |= attend_to(graph);
+                busy |= poll_graph(graph);
         }
         if (!(watching = more = !sw_list_empty(&sw_graphs)))
             sw_engine_release_for_graph();
@@ -233,7 +233,7 @@ static bool is_flushed(void *flush)
     return ((flush_t *)flush)->references == 1;
 }
 
-/* The GPU above `ordinal` with the lowest one, among those that have a graph of the group's. */
+/* The next GPU after `ordinal` that has a graph with a transfer of this group; or NULL. */
 static const sw_gpu_t *next_gpu(const sw_group_t *group, int ordinal)
 {
     const sw_gpu_t *next = NULL;

@@ -5,9 +5,9 @@
 
 #include <stdlib.h>
 
-/* A slot is used again only once this many wait for that. A replay's sender may then be as many
+/* A slot is reused only once this many of its size are free. A replay's sender may then be as many
  * messages further ahead of its receiver than it was at the capture, and not be held up. */
-enum { SPARE_SLOTS = 4 };
+enum { REUSE_DISTANCE = 4 };
 /* Arenas double up to this size. A larger message gets one of its own size. */
 enum { LARGEST_SHARED_ARENA = 32 << 20 };
 
@@ -152,7 +152,7 @@ static lease_t *find_reserved(sw_graph_t *graph, const sw_request_t *send)
     return NULL;
 }
 
-static lease_t *find_spare(sw_graph_t *graph, const sw_request_t *send)
+static lease_t *find_reusable(sw_graph_t *graph, const sw_request_t *send)
 {
     lease_t *oldest = NULL;
     int count = 0;
@@ -160,7 +160,7 @@ static lease_t *find_spare(sw_graph_t *graph, const sw_request_t *send)
         if (!fits(lease, send) || lease->size / 2 > send->layout.size)
             continue;
         oldest = oldest ? oldest : lease;
-        if (++count == SPARE_SLOTS)
+        if (++count == REUSE_DISTANCE)
             return oldest;
     }
     return NULL;
@@ -191,7 +191,7 @@ sw_status_t sw_slot_reserve(sw_graph_t *graph, const sw_request_t *send)
 {
     if (find_reserved(graph, send))
         return SW_OK;
-    lease_t *lease = find_spare(graph, send);
+    lease_t *lease = find_reusable(graph, send);
     if (!lease)
         SW_TRY(new_lease(graph, send, &lease));
     lease->reserved_for = send;

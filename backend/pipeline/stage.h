@@ -3,7 +3,7 @@
 
 #include "transfer/compound.h"
 
-/* Needs no lock. */
+/* An error unless the placement is valid, and has the group's size. Needs no lock. */
 sw_status_t sw_stage_check_placement(const sw_group_t *group, const sw_placement_t *placement);
 /* Called without the lock. Release *request_out with sw_request_release(). */
 sw_status_t sw_stage_post(uint64_t pipeline, const sw_stage_t *stage,

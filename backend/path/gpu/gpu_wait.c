@@ -11,8 +11,8 @@
 
 static SW_STATE sw_list_t waits = SW_LIST_INIT(waits); /* oldest first */
 
-static void judge_all(int64_t now);
-static SW_STATE sw_timer_t timer = SW_TIMER(judge_all);
+static void check_all(int64_t now);
+static SW_STATE sw_timer_t timer = SW_TIMER(check_all);
 
 static bool is_relied_on(const sw_gpu_wait_t *wait)
 {
@@ -149,8 +149,8 @@ static sw_status_t explain_timeout(sw_gpu_wait_t *wait)
                    found ? report.text.chars : "");
 }
 
-/* SW_OK while there is hope. */
-static sw_status_t judge(sw_gpu_wait_t *wait, int64_t now)
+/* SW_OK while the wait may go on, and otherwise the error to fail it with. */
+static sw_status_t check_wait(sw_gpu_wait_t *wait, int64_t now)
 {
     sw_request_t *request = wait->request;
     sw_status_t status = wait->ops->check(request);
@@ -171,22 +171,22 @@ static sw_status_t judge(sw_gpu_wait_t *wait, int64_t now)
 }
 
 /* A caller that blocks or polls has a timeout of its own, and may try again after it. */
-static bool is_left_to_the_host(const sw_gpu_wait_t *wait, int64_t now)
+static bool has_host_waiter(const sw_gpu_wait_t *wait, int64_t now)
 {
     const sw_request_t *request = wait->request;
     return !wait->followed &&
            sw_wait_is_active_on_host(request->whole ? request->whole : request, now);
 }
 
-static void judge_all(int64_t now)
+static void check_all(int64_t now)
 {
     SW_FOR_EACH (sw_gpu_wait_t, wait, in_all, &waits) {
         sw_status_t status = SW_OK;
         if (is_over(wait))
             sw_gpu_wait_end(wait);
-        else if (is_left_to_the_host(wait, now))
+        else if (has_host_waiter(wait, now))
             restart_clock(wait, 0);
-        else if ((status = judge(wait, now)) != SW_OK)
+        else if ((status = check_wait(wait, now)) != SW_OK)
             give_up(wait, status);
     }
     if (sw_list_empty(&waits))

@@ -12,9 +12,9 @@
 typedef struct sw_gpu_wait_ops {
     /* An error once the data can no longer come. */
     sw_status_t (*check)(const sw_request_t *request);
-    /* Optional: see that nothing ever lets its stream go. */
+    /* Optional. The data will never come: make sure that the stream stays blocked. */
     void (*hold)(sw_request_t *request);
-    /* Fail one that nothing relies on. Not needed if each is `followed` from its start. */
+    /* Fail a request that no caller's stream waits for. Not needed if `followed` is always set. */
     void (*give_up)(sw_request_t *request, sw_status_t status);
 } sw_gpu_wait_ops_t;
 

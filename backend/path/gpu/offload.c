@@ -27,12 +27,12 @@ void sw_offload_start(sw_offload_t *offload)
 }
 
 typedef struct closing {
-    sw_list_t in_spent;
+    sw_list_t node;
     sw_offload_t offload;
     sw_arena_t arena;
 } closing_t;
 
-static SW_STATE sw_list_t spent_arenas = SW_LIST_INIT(spent_arenas);
+static SW_STATE sw_list_t arenas_to_close = SW_LIST_INIT(arenas_to_close);
 static SW_STATE int arenas_closing;
 
 static sw_status_t close_arena(sw_offload_t *offload)
@@ -63,7 +63,7 @@ void sw_offload_close_arena(sw_arena_t *arena)
         return;
     closing->offload = (sw_offload_t){close_arena, free_closing};
     memcpy(&closing->arena, arena, sizeof *arena);
-    sw_list_append(&spent_arenas, &closing->in_spent);
+    sw_list_append(&arenas_to_close, &closing->node);
     sw_gpu_poll_soon();
 }
 
@@ -72,21 +72,21 @@ bool sw_offload_is_closing_arenas(void)
     return arenas_closing > 0;
 }
 
-static void close_spent_arenas(sw_poll_need_t *need)
+static void close_arenas(sw_poll_need_t *need)
 {
     if (sw_engine.holds_a_stream)
         return;
-    while (sw_gpu_is_unused() && !sw_list_empty(&spent_arenas)) {
+    while (sw_gpu_is_unused() && !sw_list_empty(&arenas_to_close)) {
         arenas_closing++;
         sw_gpu_begin_blocking(); /* a replay that the free waits for may need the engine's lock */
-        sw_offload_start(&SW_CONTAINER(sw_list_pop(&spent_arenas), closing_t, in_spent)->offload);
+        sw_offload_start(&SW_CONTAINER(sw_list_pop(&arenas_to_close), closing_t, node)->offload);
     }
-    sw_poll_need(need, !sw_list_empty(&spent_arenas), SW_POLL_SLOWLY);
+    sw_poll_need(need, !sw_list_empty(&arenas_to_close), SW_POLL_SLOWLY);
 }
 
 static void stop(void)
 {
-    close_spent_arenas(&(sw_poll_need_t){SW_POLL_NOT});
+    close_arenas(&(sw_poll_need_t){SW_POLL_NOT});
 }
 
-const sw_module_t sw_offload_module = {.stop = stop, .poll = close_spent_arenas};
+const sw_module_t sw_offload_module = {.stop = stop, .poll = close_arenas};

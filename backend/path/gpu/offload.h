@@ -11,7 +11,7 @@
 /* Part of the caller's own struct, which `finish` may free. */
 typedef struct sw_offload {
     sw_status_t (*work)(struct sw_offload *offload); /* without the lock */
-    /* With it, and with the work's error as this thread's. */
+    /* With the lock, and with the work's error as this thread's. */
     void (*finish)(struct sw_offload *offload, sw_status_t status);
 } sw_offload_t;
 
@@ -23,5 +23,5 @@ void sw_offload_start(sw_offload_t *offload);
  * meanwhile, so that is put off until nothing of ours is in flight there. */
 struct sw_arena;
 void sw_offload_close_arena(struct sw_arena *arena);
-/* While it is, no NCCL kernel may be launched: the free would wait for it, and block its abort. */
+/* While true, launch no NCCL kernel: the free would wait for the kernel, and block its abort. */
 bool sw_offload_is_closing_arenas(void);

@@ -141,7 +141,7 @@ static bool needs_the_host(const sw_gpu_transfer_t *transfer)
 }
 
 /* Whether a caller, a wait queue or another transfer would be held up by a late look. */
-static bool is_pressing(const sw_request_t *request)
+static bool needs_fast_poll(const sw_request_t *request)
 {
     return needs_the_host(sw_gpu_transfer(request)) || sw_request_is_awaited(request) ||
            (request->whole ? request->whole : request)->observed ||
@@ -218,7 +218,7 @@ typedef struct poll {
 static void poll_request(sw_request_t *request, poll_t *poll)
 {
     sw_gpu_transfer_t *transfer = sw_gpu_transfer(request);
-    sw_poll_need(poll->need, is_pressing(request), SW_POLL_FAST);
+    sw_poll_need(poll->need, needs_fast_poll(request), SW_POLL_FAST);
     if (needs_the_host(transfer)) {
         sw_gpu_advance(request);
         return;

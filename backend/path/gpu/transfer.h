@@ -61,9 +61,9 @@ bool sw_gpu_is_unused(void);
 void sw_gpu_activate(sw_request_t *request);
 /* No more copies will be queued: the request completes when those that are have finished. */
 void sw_gpu_mark_queued(sw_request_t *request);
-/* Its path's `advance`, from outside SW_ENTER_GPU(). */
+/* Enter the request's GPU, and call its path's `advance`. */
 void sw_gpu_advance(sw_request_t *request);
-/* For `test`: the same, and a caller that goes on to sleep is woken promptly. */
+/* For `test`: sw_gpu_advance(), and a poll soon in case the caller goes on to sleep. */
 void sw_gpu_test(sw_request_t *request);
 /* Something has changed, so poll soon. */
 void sw_gpu_poll_soon(void);

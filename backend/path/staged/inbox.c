@@ -148,8 +148,7 @@ sw_status_t sw_inbox_attach(sw_inbox_t *inbox, sw_gpu_t *gpu, const sw_slot_t *s
 
 /* ---- Opening ---- */
 
-/* These two give SW_PENDING, with this thread's error set, while the process is out of descriptors.
- */
+/* The next two give SW_PENDING, and set this thread's error, while no descriptor is free. */
 
 /* Sets `*fd` to -1 once the arena has taken it over. */
 static sw_status_t open_inbox(sw_peer_t *peer, const sw_control_t *frame, int *fd,

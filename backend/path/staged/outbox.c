@@ -135,7 +135,7 @@ static sw_outbox_t *find_shared(const sw_peer_t *peer, int32_t index)
 
 /* ---- Moving to the GPU ---- */
 
-/* With this thread's error as the reason. */
+/* Log that `which` tensors go through host memory, with this thread's error as the reason. */
 static void log_fallback(const sw_peer_t *peer, const char *which)
 {
     SW_EACH_GROUP (group) {

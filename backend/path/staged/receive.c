@@ -86,7 +86,7 @@ void sw_staged_receive_pieces(sw_request_t *request)
 
 /* A mirror's pieces are filled before we learn of them, so any stream may copy them without waiting
  * for the sender. */
-static void drain_landed_pieces(sw_request_t *request, void *stream)
+static void drain_mirrored_pieces(sw_request_t *request, void *stream)
 {
     const sw_piece_t *piece;
     SW_USE_CONTEXT(sw_gpu_transfer(request)->gpu);
@@ -104,7 +104,7 @@ void sw_staged_receive_on(sw_request_t *request, void *stream, int64_t timeout_m
     if (!piece || !can_drain(request, piece))
         return;
     if (sw_staging_is_mirrored(piece->inbox->peer)) {
-        drain_landed_pieces(request, sw_gpu_stream_beside(request, stream));
+        drain_mirrored_pieces(request, sw_gpu_stream_beside(request, stream));
         return;
     }
     if (piece->slot.size != request->layout.size)

@@ -5,8 +5,7 @@
 
 #include <stdlib.h>
 
-/* For a mirror: the bytes of a piece, and how many may stand ahead of other frames in the backlog.
- */
+/* Between hosts: the size of a piece, and the most bytes that pieces may add to the backlog. */
 enum { SHIPMENT_SIZE = 1 << 20, MOST_BACKLOG = 4 << 20 };
 
 typedef struct shipment {
@@ -189,8 +188,8 @@ static void stage_waiting_sends(sw_outbox_t *outbox)
     SW_ENTER_GPU(outbox->gpu);
     while (!sw_list_empty(&outbox->waiting)) {
         sw_request_t *request = SW_CONTAINER(outbox->waiting.next, sw_request_t, task.node);
-        sw_wake_waiters_if(
-            sw_request_is_awaited(request)); /* its caller need not wait until it is ready */
+        /* A waiting caller can queue the copy itself, before the tensor is ready. */
+        sw_wake_waiters_if(sw_request_is_awaited(request));
         if (!sw_gpu_is_ready(request) ||
             !stage(request, &outbox->general, request->layout.size, true, outbox->gpu->side_stream))
             break;

@@ -140,7 +140,7 @@ static void explain(const sw_request_t *request, sw_wording_t wording, sw_text_t
                              "STAGEWIRE_CUDA_STAGING");
 }
 
-/* The NCCL path speaks for peers that have a mirror. */
+/* Only for peers on this host. The NCCL path describes the others. */
 static bool describe(sw_group_t *group, int rank, sw_text_t *text)
 {
     const char *why_not = sw_outbox_why_not_ipc(group->members[rank].peer);

@@ -10,7 +10,7 @@ extern const sw_path_ops_t sw_staged_path;
 sw_status_t sw_staged_send(sw_request_t *request);
 void sw_staged_answered(sw_request_t *request, const sw_control_t *frame);
 void sw_staged_unblock(sw_request_t *request);
-/* Its outbox need keep no more room for it. May be repeated. */
+/* Take the send's share out of its outbox's `promised`. Repeated calls do nothing. */
 void sw_staged_end_promise(sw_request_t *request);
 /* Stage as much as there is room for, on the side stream; or all of it, beside a caller's. */
 void sw_staged_send_pieces(sw_request_t *request);

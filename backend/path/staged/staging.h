@@ -21,7 +21,7 @@
 typedef struct sw_staged {
     sw_gpu_transfer_t base;
     struct sw_outbox *outbox;
-    size_t promised;        /* its share of the outbox's */
+    size_t promised;        /* this send's share of the outbox's `promised` */
     uint64_t frames_needed; /* a send's frames must have left before it completes */
     struct sw_inbox *inbox;
 } sw_staged_t;
