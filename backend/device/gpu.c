@@ -1,15 +1,15 @@
 #include "device/gpu.h"
 
+#include "base/clock.h"
 #include "base/state.h"
 
 #include <pthread.h>
-#include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
 enum { NOT_ENTERED = -1 };
-/* The driver clamps it. It may run a copy as a kernel, which must not queue behind the program's.
- */
+/* The driver clamps this priority. It may run a copy as a kernel, which must not queue behind the
+ * program's kernels. */
 enum { HIGHEST_PRIORITY = -100 };
 
 static SW_STATE pthread_mutex_t opening_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -53,8 +53,8 @@ static sw_status_t create_stream(void **stream_out)
                  HIGHEST_PRIORITY);
 }
 
-/* All at once, since this is outside the engine's lock. Release with close_gpu(), also after a
- * failure. */
+/* Every stream is created now, while the engine's lock is not held. Release with close_gpu(), also
+ * after a failure. */
 static sw_status_t create_streams(sw_gpu_t *gpu)
 {
     SW_ENTER_GPU(gpu);
@@ -211,7 +211,7 @@ sw_status_t sw_gpu_refuse_capture(const sw_gpu_t *gpu, void *stream)
     return refuse_capture(stream);
 }
 
-/* The driver refuses another context's stream here, so even a default stream needs no look. */
+/* cuEventRecord() fails for another context's stream, so even a default stream is tried first. */
 sw_status_t sw_event_record(const sw_gpu_t *gpu, const sw_event_t *event, void *stream)
 {
     int result = sw_driver.cuEventRecord(event->handle, stream);
@@ -265,12 +265,19 @@ sw_status_t sw_event_test(const sw_event_t *event)
     return result == SW_CU_NOT_READY ? SW_PENDING : sw_driver_check(result, "cuEventQuery");
 }
 
-sw_status_t sw_gpu_copy_now(sw_gpu_t *gpu, void *to, const void *from, size_t size)
+/* On a stream of its own, so that a copy that hangs holds up nothing else. It sleeps where
+ * cuStreamSynchronize() would spin. */
+sw_status_t sw_gpu_copy_now(sw_gpu_t *gpu, sw_device_pointer_t to, sw_device_pointer_t from,
+                            size_t size)
 {
     SW_ENTER_GPU(gpu);
-    SW_TRY(SW_CU(cuMemcpyAsync, (uintptr_t)to, (uintptr_t)from, size, gpu->side_stream));
-    int result;
-    while ((result = sw_driver.cuStreamQuery(gpu->side_stream)) == SW_CU_NOT_READY)
-        sched_yield();
-    return sw_driver_check(result, "cuStreamQuery");
+    void *stream;
+    SW_TRY(create_stream(&stream));
+    int result = sw_driver.cuMemcpyAsync(to, from, size, stream);
+    for (bool running = result == SW_CU_SUCCESS; running; running = result == SW_CU_NOT_READY) {
+        nanosleep(&(struct timespec){.tv_nsec = 200 * SW_US}, NULL);
+        result = sw_driver.cuStreamQuery(stream);
+    }
+    sw_driver.cuStreamDestroy_v2(stream);
+    return sw_driver_check(result, "cuMemcpyAsync");
 }

@@ -54,7 +54,7 @@ typedef struct sw_captured {
 
     /* relay.c */
     struct sw_captured *_Atomic next_signalled;
-    bool landing;
+    bool receiving_bytes;
 
     /* replay.c */
     sw_request_t *wait_request; /* represents a replay's wait, once that has lasted a while */
@@ -90,11 +90,6 @@ sw_status_t sw_captured_failure(const sw_captured_t *captured);
 static inline uint64_t sw_captured_id(const sw_captured_t *captured)
 {
     return captured->by_id.key[0];
-}
-
-static inline sw_route_t sw_captured_route(const sw_captured_t *captured)
-{
-    return (sw_route_t){captured->header.source, captured->header.channel, captured->header.tag};
 }
 
 /* 0 while the slot is free, and else the sequence of the transfer that has filled it. */

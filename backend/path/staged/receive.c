@@ -86,7 +86,7 @@ void sw_staged_receive_pieces(sw_request_t *request)
 
 /* A mirror's pieces are filled before we learn of them, so any stream may copy them without waiting
  * for the sender. */
-static void drain_landed_pieces(sw_request_t *request, void *stream)
+static void drain_mirrored_pieces(sw_request_t *request, void *stream)
 {
     const sw_piece_t *piece;
     SW_USE_CONTEXT(sw_gpu_transfer(request)->gpu);
@@ -104,20 +104,17 @@ void sw_staged_receive_on(sw_request_t *request, void *stream, int64_t timeout_m
     if (!piece || !can_drain(request, piece))
         return;
     if (sw_staging_is_mirrored(piece->inbox->peer)) {
-        drain_landed_pieces(request, sw_gpu_stream_beside(request, stream));
+        drain_mirrored_pieces(request, sw_gpu_stream_beside(request, stream));
         return;
     }
     if (piece->slot.size != request->layout.size)
         return;
     if (!sw_arena_is_filled(&piece->inbox->arena, &piece->slot)) {
-        sw_staged(request)->awaited = piece->slot;
         static const sw_gpu_wait_ops_t wait_ops = {.check = check_sender, .hold = keep_copy_stream};
         transfer->wait = (sw_gpu_wait_t){
             .ops = &wait_ops, .followed = true, .arena = &piece->inbox->arena, .slot = piece->slot};
-        if (sw_gpu_wait_begin(&transfer->wait, request, timeout_ms) != SW_OK) {
-            sw_staged(request)->awaited.size = 0; /* the poll copies it once it is there */
-            return;
-        }
+        if (sw_gpu_wait_begin(&transfer->wait, request, timeout_ms) != SW_OK)
+            return; /* the poll copies the piece once it is filled */
     }
     SW_USE_CONTEXT(transfer->gpu);
     drain_first_piece(request, sw_gpu_stream_beside(request, stream));

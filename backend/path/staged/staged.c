@@ -118,12 +118,11 @@ static void release(sw_request_t *request)
 
 static unsigned flags(const sw_request_t *request)
 {
-    const sw_staged_t *staged = sw_staged(request);
-    if (!staged)
+    const sw_gpu_transfer_t *transfer = sw_gpu_transfer(request);
+    if (!transfer)
         return 0;
-    const sw_gpu_transfer_t *transfer = &staged->base;
     unsigned shared = sw_gpu_flags(request);
-    if (staged->awaited.size && !sw_arena_was_filled(&staged->inbox->arena, &staged->awaited))
+    if (transfer->wait.arena && !sw_arena_is_filled(transfer->wait.arena, &transfer->wait.slot))
         return shared | SW_AWAITS_PEER_GPU;
     if (transfer->queued && transfer->copying)
         return shared | SW_AWAITS_OWN_GPU;
@@ -141,7 +140,7 @@ static void explain(const sw_request_t *request, sw_wording_t wording, sw_text_t
                              "STAGEWIRE_CUDA_STAGING");
 }
 
-/* The NCCL path speaks for peers that have a mirror. */
+/* Only for peers on this host. The NCCL path describes the others. */
 static bool describe(sw_group_t *group, int rank, sw_text_t *text)
 {
     const char *why_not = sw_outbox_why_not_ipc(group->members[rank].peer);
