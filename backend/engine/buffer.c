@@ -103,15 +103,6 @@ void sw_buffers_close(void)
     trim_and_unlock(SW_NEVER);
 }
 
-void sw_buffers_forget_in_child(void)
-{
-    buffers.open = buffers.timed = false;
-    SW_FOR_EACH (buffer_t, buffer, in_cached, &buffers.cached) {
-        uncache(buffer);
-        unmap(buffer);
-    }
-}
-
 /* ---- Buffers ---- */
 
 /* Rounded up to one of a few sizes, so that shapes that change can share buffers. */

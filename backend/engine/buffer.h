@@ -11,7 +11,6 @@ void sw_buffers_close(void);
 /* Call under the engine's lock, whenever the progress thread has been kicked. */
 void sw_buffers_set_timer(void);
 
-/* For the fork handlers. Take it last. A child keeps the buffers that are in use, and no others. */
+/* For the fork handlers. Take it last. */
 void sw_buffers_lock(void);
 void sw_buffers_unlock(void);
-void sw_buffers_forget_in_child(void);

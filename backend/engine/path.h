@@ -34,8 +34,7 @@ struct sw_path_ops {
     /* Append why a request that is `connecting`, or has SW_NEEDS_RECEIVE, waits for the other rank.
      */
     void (*explain)(const sw_request_t *request, sw_wording_t wording, sw_text_t *text);
-    /* Append how tensors in its memory go to that member. False to leave that to an earlier path.
-     */
+    /* Optional. Append how its tensors go to that member. False leaves that to an earlier path. */
     bool (*describe)(sw_group_t *group, int rank, sw_text_t *text);
     /* Put the request in flight, and post its envelope. After a failure it has done neither. */
     sw_status_t (*send)(sw_request_t *request);

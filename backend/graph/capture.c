@@ -280,12 +280,6 @@ static void explain(const sw_request_t *request, sw_wording_t wording, sw_text_t
                    wording == SW_IN_REPORT ? "." : "");
 }
 
-static bool describe(sw_group_t *group, int rank, sw_text_t *text)
-{
-    (void)group, (void)rank, (void)text;
-    return false;
-}
-
 /* ---- Messages ---- */
 
 static void matched(sw_request_t *request, sw_message_t *message)
@@ -433,7 +427,6 @@ const sw_path_ops_t sw_graph_path = {
     .memory = SW_MEMORY_CUDA,
     .flags = flags,
     .explain = explain,
-    .describe = describe,
     .send = post_send,
     .matched = matched,
     .select = select_parts,

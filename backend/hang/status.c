@@ -53,7 +53,7 @@ sw_text_t sw_status_describe_link(sw_group_t *group, int rank, sw_memory_t memor
 {
     sw_text_t text = {""};
     for (int i = sw_path_count() - 1; i >= 0; i--) {
-        if (sw_engine.paths[i]->memory == memory &&
+        if (sw_engine.paths[i]->memory == memory && sw_engine.paths[i]->describe &&
             sw_engine.paths[i]->describe(group, rank, &text))
             break;
     }

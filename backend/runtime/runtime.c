@@ -158,11 +158,11 @@ static void after_fork_in_parent(void)
 static void after_fork_in_child(void)
 {
     sw_fd_close_all();
-    sw_buffers_forget_in_child();
     sw_state_reset();
 
     reset(sw_engine.generation + 1);
     after_fork_in_parent();
+    sw_buffers_close(); /* the child keeps only the buffers that are in use */
 }
 
 __attribute__((constructor)) static void on_load(void)

@@ -123,7 +123,7 @@ TEST_P(NcclFailure, ADeadPeersStagingMemoryIsNotFreedBehindASpinningKernel)
         if (me.rank == 0)
             me.die();
         EXPECT_ERROR(sw_request_wait(receive.get(), kPatience), SW_ERR_PEER_DIED, "rank 0 died");
-        EXPECT_TRUE(eventually([] { return simCallCount("cuMemHostUnregister") == 2; }));
+        EXPECT_TRUE(eventually([] { return simCallCount("cuMemHostUnregister") == 4; }));
     });
 }
 
