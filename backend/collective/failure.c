@@ -26,7 +26,7 @@ static void send_to_members(const sw_scheduler_t *scheduler)
     for (int rank = 0, near = 0; rank < group->size; rank++) {
         bool is_near = near < group->near_count && group->near[near] == rank;
         near += is_near;
-        if (is_near || group->members[rank].in_touch)
+        if (is_near || group->members[rank].owed_leave)
             sw_failure_send(scheduler, rank);
     }
 }

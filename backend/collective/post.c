@@ -1,7 +1,7 @@
 #include "collective/post.h"
 
 #include "collective/failure.h"
-#include "collective/patrol.h"
+#include "collective/monitor.h"
 #include "collective/runner.h"
 #include "engine/gpus.h"
 #include "member/collective.h"

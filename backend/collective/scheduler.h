@@ -39,7 +39,7 @@ typedef struct sw_scheduler {
     size_t scratch_size;
     uint64_t steps_taken; /* ever */
 
-    /* patrol.c */
+    /* monitor.c */
     sw_list_t in_monitored;
     uint64_t steps_seen;
     unsigned stalled_checks; /* consecutive checks that found no progress */

@@ -147,8 +147,8 @@ typedef struct sw_message_header {
 } sw_message_header_t;
 
 typedef struct sw_offer {
-    uint64_t id;    /* never 0; also the value of the loan's guard */
-    sw_loan_t loan; /* zero if the receiver may not read the sender's memory */
+    uint64_t id;               /* never 0; also the value of the buffer's guard */
+    sw_remote_buffer_t buffer; /* zero if the receiver may not read the sender's memory */
 } sw_offer_t;
 
 /* Of such a size that the payload of a DATA frame starts on a cache line. */

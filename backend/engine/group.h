@@ -30,7 +30,7 @@ typedef struct sw_member {
     uint64_t abandoned_by_it; /* sends that failed */
 
     /* member/roll_call.c */
-    bool in_touch, will_tell; /* whether we tell it of leaving, and it us */
+    bool owed_leave, owes_leave; /* we send it a LEAVE when we close; it sends us one */
     struct {
         bool answered;
         uint8_t collective_mark;        /* of the last that it entered */
@@ -97,7 +97,7 @@ struct sw_group {
     struct {
         uint64_t entered, reported, passed;
         int64_t left_at; /* if the last one was withdrawn; else 0 */
-        bool unclaimed;  /* the last one entered has no caller, so the next call rejoins it */
+        bool detached;   /* the last one entered has no caller, so the next call rejoins it */
     } barrier;
 
     /* member/collective.c */
@@ -135,7 +135,7 @@ struct sw_group {
 
     sw_list_t messages;                     /* transfer/message.c */
     struct sw_retry_guard *retry_guards[2]; /* transfer/retry.c: of sends, and of receives */
-    _Atomic int suspended_collectives; /* the same file; with barriers, and read without the lock */
+    _Atomic int suspended_collectives; /* transfer/retry.c: barriers too; read without the lock */
     struct sw_scheduler *scheduler;    /* collective/scheduler.c: NULL until it is needed */
     struct sw_agreements *agreements;  /* pipeline/agreement.c: NULL until a pipeline is declared */
     _Atomic int64_t parts_sent;        /* pipeline/value_transfer.c, without the lock */

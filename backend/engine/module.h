@@ -9,8 +9,9 @@ typedef enum sw_poll_need { SW_POLL_NOT, SW_POLL_SLOWLY, SW_POLL_FAST } sw_poll_
 
 typedef enum sw_posting {
     SW_POSTING_FIRST,
-    SW_POSTING_PROMPT, /* the same, and its caller will not be back soon; the lock may be dropped */
-    SW_POSTING_MORE,   /* the receives of a value's tensors, on any thread */
+    /* A first post whose caller will not wait soon, so listeners may block to start it now. */
+    SW_POSTING_MAY_BLOCK,
+    SW_POSTING_MORE, /* the receives of a value's tensors, on any thread */
 } sw_posting_t;
 
 /* Any of these may be NULL. */

@@ -9,13 +9,13 @@
 enum {
     SW_NEEDS_RECEIVE = 1, /* a send that cannot go on until its receive is posted */
     SW_COPYING = 2,       /* a GPU may still touch the tensor */
-    SW_QUEUED =
-        4, /* its end is a GPU's to bring, and no failure of a peer or a group takes it back */
+    /* All its copies are on a stream. It completes with them, even if the peer or group fails. */
+    SW_GPU_ENQUEUED = 4,
     SW_AWAITS_OWN_GPU = 8,   /* it needs only its queued copy to run */
     SW_AWAITS_PEER_GPU = 16, /* a stream waits for the sender's copy */
     SW_RELIED_ON = 32,       /* a stream waits for it, with work behind that reads the tensor */
-    SW_HOLDS_UP_GPU =
-        64, /* the same, or a kernel waits to send it; not a receive that is only posted early */
+    /* SW_RELIED_ON, or a kernel waits to send it. Not set for a receive that is only posted. */
+    SW_HOLDS_UP_GPU = 64,
 };
 
 /* Where an explanation goes: after a timeout's "waiting to send ...", or after a report's "rank 2
@@ -67,7 +67,8 @@ struct sw_path_ops {
     void (*fetch)(sw_message_t *message);
     /* Someone waits for the send. */
     void (*hurry)(sw_request_t *request);
-    /* A caller is looking at a request with SW_QUEUED, or at one that is captured. It may end. */
+    /* A caller is looking at a request with SW_GPU_ENQUEUED, or at one that is captured. It may
+     * end. */
     void (*test)(sw_request_t *request);
     /* For a path that is captured into a graph, and so has no GPU to watch: a caller waits on
      * `stream`. SW_PENDING, unless the request has ended. */

@@ -165,11 +165,11 @@ sw_status_t sw_engine_unlocked(sw_status_t (*call)(void *), void *argument)
 
 /* ---- Spare tasks ---- */
 
-void sw_progress_when_idle(sw_spare_task_t *spare, void (*run)(sw_task_t *task), int64_t patience)
+void sw_progress_when_idle(sw_spare_task_t *spare, void (*run)(sw_task_t *task), int64_t idle_time)
 {
     spare->task.run = run;
     spare->added_at = sw_now();
-    spare->patience = patience;
+    spare->idle_time = idle_time;
     sw_list_move_to_end(&sw_engine.spare_tasks, &spare->task.node);
     sw_wake_doorbell_sleeper();
 }
@@ -178,7 +178,7 @@ static int64_t spare_task_due_at(int64_t idle_since)
 {
     const sw_spare_task_t *spare =
         SW_LIST_FIRST(&sw_engine.spare_tasks, sw_spare_task_t, task.node);
-    return spare ? SW_MAX(spare->added_at, idle_since) + spare->patience : SW_NEVER;
+    return spare ? SW_MAX(spare->added_at, idle_since) + spare->idle_time : SW_NEVER;
 }
 
 /* For a caller that has had nothing to do since then. False if none was due. */
@@ -307,7 +307,7 @@ static sw_status_t poll_until(wait_t *wait, int64_t now, int64_t until)
     }
 }
 
-sw_status_t sw_progress_unless(sw_condition_fn hopeless, void *subject, sw_condition_fn done,
+sw_status_t sw_progress_unless(sw_condition_fn should_stop, void *subject, sw_condition_fn done,
                                void *argument, int64_t deadline)
 {
     if (sw_engine_in_callback() && !done(argument))
@@ -319,7 +319,7 @@ sw_status_t sw_progress_unless(sw_condition_fn hopeless, void *subject, sw_condi
         start_polling(&wait);
         int64_t until = SW_MIN(deadline, now + INTERRUPT_PERIOD);
         bool finished = poll_until(&wait, now, until) == SW_OK;
-        if (finished || until == deadline || (hopeless && hopeless(subject))) {
+        if (finished || until == deadline || (should_stop && should_stop(subject))) {
             sw_engine.polling_callers--;
             return finished ? SW_OK : SW_ERR_TIMEOUT;
         }

@@ -34,12 +34,12 @@ static inline void sw_progress_copy(sw_task_t *task, void (*run)(sw_task_t *task
 /* Work that is worth doing only while a caller waits anyway. It is part of its owner's struct. */
 typedef struct sw_spare_task {
     sw_task_t task;
-    int64_t added_at, patience;
+    int64_t added_at, idle_time;
 } sw_spare_task_t;
 
-/* Run it once a waiting caller has had nothing to do for `patience`. Take its node out of the list
+/* Run it once a waiting caller has had nothing to do for `idle_time`. Take its node out of the list
  * to withdraw it. */
-void sw_progress_when_idle(sw_spare_task_t *spare, void (*run)(sw_task_t *task), int64_t patience);
+void sw_progress_when_idle(sw_spare_task_t *spare, void (*run)(sw_task_t *task), int64_t idle_time);
 
 /* One step for a caller that tests a request. Follow it with sw_engine_leave(). */
 void sw_progress_poll(bool expects_urgent_frames);
@@ -48,9 +48,9 @@ void sw_progress_poll(bool expects_urgent_frames);
  * SW_ERR_TIMEOUT comes without a message: the caller knows what it was waiting for. */
 typedef bool (*sw_condition_fn)(void *argument);
 sw_status_t sw_progress_until(sw_condition_fn done, void *argument, int64_t deadline);
-/* The same, but it times out early if `hopeless`, which is asked about ten times a second. Of all
- * completions, only sw_wake_waiters_of(subject) ends its sleep. */
-sw_status_t sw_progress_unless(sw_condition_fn hopeless, void *subject, sw_condition_fn done,
+/* As sw_progress_until(), but it times out early if `should_stop`, which is asked about ten times a
+ * second. Of all completions, only sw_wake_waiters_of(subject) ends its sleep. */
+sw_status_t sw_progress_unless(sw_condition_fn should_stop, void *subject, sw_condition_fn done,
                                void *argument, int64_t deadline);
 
 /* Called without the lock. Runs the application's interrupt hook. */
@@ -78,7 +78,7 @@ static inline void sw_engine_note_post(void)
         sw_doorbell_expect_caller(sw_engine.endpoint.doorbell);
 }
 
-/* The same, exactly. */
+/* Record the exact time of a call. */
 static inline void sw_progress_note_activity(void)
 {
     sw_engine.posted_at = sw_now();

@@ -210,7 +210,7 @@ void sw_request_withdraw(sw_request_t *request, sw_status_t status);
 void sw_request_finish(sw_request_t *request);
 /* Withdraw it and finish it. */
 void sw_request_fail(sw_request_t *request, sw_status_t status);
-/* The same for a part whose whole has no more use for it. That counts as no failure. */
+/* Withdraw and finish a part that its compound no longer needs. That counts as no failure. */
 void sw_request_drop(sw_request_t *part);
 
 /* The recorded failure, whose message becomes this thread's error. */
@@ -223,7 +223,7 @@ sw_status_t sw_request_set_callback(sw_request_t *request, sw_callback_t callbac
 /* Someone may learn of the request's completion without calling us, so its message needs a wake-up.
  */
 void sw_request_make_urgent(sw_request_t *request);
-/* The same, and the modules get `request_completed`. */
+/* Make it urgent, and have the modules get `request_completed`. */
 void sw_request_observe(sw_request_t *request);
 
 static inline bool sw_request_has_ended(const sw_request_t *request)
@@ -252,7 +252,7 @@ static inline bool sw_request_is_moving(const sw_request_t *request)
         return false;
     if (request->kind == SW_RECEIVE)
         return request->receive.message ||
-               (sw_request_has(request, SW_QUEUED) && !request->connecting);
+               (sw_request_has(request, SW_GPU_ENQUEUED) && !request->connecting);
     return request->kind == SW_SEND && !request->connecting &&
            !sw_request_has(request, SW_NEEDS_RECEIVE);
 }

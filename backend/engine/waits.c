@@ -58,7 +58,7 @@ const sw_request_t *sw_wait_first_part(const sw_request_t *request)
     if (request->kind != SW_COMPOUND || sw_list_empty(&request->compound.parts))
         return request;
     SW_EACH_PART (part, &request->compound.parts) {
-        if (!sw_request_is_moving(part) && !sw_request_has(part, SW_QUEUED))
+        if (!sw_request_is_moving(part) && !sw_request_has(part, SW_GPU_ENQUEUED))
             return part;
     }
     return sw_request_part(request->compound.parts.next);

@@ -5,7 +5,7 @@
 
 /* A caller looks at a request in flight. Its wait starts now, unless it is under way. */
 void sw_wait_note(sw_request_t *request, int64_t now);
-/* The same for a caller that tests it. */
+/* As sw_wait_note(), for a caller that only tests the request. */
 void sw_wait_note_poll(sw_request_t *request, int64_t now);
 /* A caller is about to block on a request in flight. Release with sw_wait_end(). */
 void sw_wait_begin(sw_request_t *request);
@@ -15,7 +15,7 @@ void sw_wait_forget(sw_request_t *request);
 
 /* Blocked on, or polled a moment ago. */
 bool sw_wait_is_active_on_host(const sw_request_t *request, int64_t now);
-/* The same, or waited for on a GPU. */
+/* Active on the host, or waited for on a GPU. */
 bool sw_wait_is_active(const sw_request_t *request, int64_t now);
 /* The wait that holds a GPU of ours up, or NULL if there is none or our own work does. */
 sw_request_t *sw_wait_on_gpu(void);

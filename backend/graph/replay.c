@@ -29,7 +29,7 @@ static sw_captured_t *captured_of(const sw_request_t *request)
 
 static unsigned flags(const sw_request_t *request)
 {
-    return SW_QUEUED | sw_gpu_wait_flags(&captured_of(request)->wait);
+    return SW_GPU_ENQUEUED | sw_gpu_wait_flags(&captured_of(request)->wait);
 }
 
 static void explain(const sw_request_t *request, sw_wording_t wording, sw_text_t *text)

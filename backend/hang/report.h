@@ -6,7 +6,7 @@
 typedef struct sw_hang_report {
     sw_ending_t ending;
     int length;       /* of the chain */
-    uint64_t culprit; /* the same process, wherever along the chain the inquiry began */
+    uint64_t culprit; /* one process, wherever along the chain the inquiry began */
     sw_text_t text;
 } sw_hang_report_t;
 

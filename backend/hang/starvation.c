@@ -49,7 +49,7 @@ static bool is_barrier_held_up(const sw_group_t *group)
 
 static bool is_transfer_held_up(const sw_request_t *request)
 {
-    if (sw_request_has(request, SW_QUEUED))
+    if (sw_request_has(request, SW_GPU_ENQUEUED))
         return false;
     return request->rank == SW_ANY_SOURCE ? cannot_read_source(request)
                                           : is_unreachable(request->group, request->rank);

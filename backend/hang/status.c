@@ -88,7 +88,7 @@ static void write_group(FILE *out, sw_group_t *group)
     FIELD("size", "%d", group->size);
     FIELD("joining", "%d", group->state == SW_GROUP_JOINING);
     for (int rank = 0; group->state != SW_GROUP_JOINING && rank < group->size; rank++) {
-        if (group->members[rank].in_touch)
+        if (group->members[rank].owed_leave)
             write_link(out, group, rank);
     }
 }

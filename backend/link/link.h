@@ -28,10 +28,10 @@ typedef struct sw_frame {
 } sw_frame_t;
 
 /* Memory of the peer's that is ours to read for as long as its guard word keeps its value. */
-typedef struct sw_loan {
+typedef struct sw_remote_buffer {
     uint64_t address;
     uint64_t guard_address;
-} sw_loan_t;
+} sw_remote_buffer_t;
 
 typedef struct sw_reason {
     char chars[48];
@@ -119,10 +119,10 @@ typedef struct sw_transport {
 
     /* Whether `read` is allowed and, unless `forced`, likely to be faster than frames just now. */
     bool (*should_read)(const sw_link_t *link, bool forced);
-    /* Copy straight from the peer's memory. False if that is forbidden or the loan has ended, and
-     * `to` may then hold anything. */
-    bool (*read)(sw_link_t *link, const sw_loan_t *loan, uint64_t guard, size_t offset, void *to,
-                 size_t size);
+    /* Copy straight from the peer's memory. False if that is forbidden or the guard has changed,
+     * and `to` may then hold anything. */
+    bool (*read)(sw_link_t *link, const sw_remote_buffer_t *buffer, uint64_t guard, size_t offset,
+                 void *to, size_t size);
 } sw_transport_t;
 
 enum { SW_HOST_NAME = 64 };

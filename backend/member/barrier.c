@@ -80,7 +80,7 @@ static void grant_retraction(sw_group_t *group, int rank, uint64_t number)
     }
     group->barrier.entered = number - 1;
     group->barrier.left_at = sw_now();
-    group->barrier.unclaimed = false;
+    group->barrier.detached = false;
     SW_EACH_REQUEST (request, &group->barriers) {
         if (request->number >= number && sw_group_has_lost_a_member(group))
             sw_request_fail(request, sw_departure_blame_the_lost(group));
@@ -116,9 +116,9 @@ void sw_barrier_retract(sw_request_t *request)
     answer_retraction(group, group->rank);
 }
 
-void sw_barrier_leave_unclaimed(sw_group_t *group, sw_request_t *request)
+void sw_barrier_detach(sw_group_t *group, sw_request_t *request)
 {
-    group->barrier.unclaimed = true;
+    group->barrier.detached = true;
     if (!sw_request_has_ended(request))
         cancel(request);
 }
@@ -130,14 +130,14 @@ static void start(sw_request_t *request)
     sw_group_t *group = request->group;
     sw_request_begin(request);
     answer_children(group); /* they may have retracted while we were joining */
-    bool rejoining = group->barrier.unclaimed;
+    bool rejoining = group->barrier.detached;
     bool passed = rejoining && group->barrier.passed >= group->barrier.entered;
     sw_status_t status = passed ? SW_OK : sw_liveness_watch_group(group);
     if (status != SW_OK) {
         sw_request_fail(request, status);
         return;
     }
-    group->barrier.unclaimed = false;
+    group->barrier.detached = false;
     group->members[group->rank].barrier.retracting = 0;
     group->barrier.left_at = 0;
     request->number = group->barrier.entered += !rejoining;

@@ -19,4 +19,4 @@ bool sw_barrier_on_frame(const sw_inbound_t *inbound);
 void sw_barrier_retract(sw_request_t *request);
 /* For a barrier that its caller has given up but that could not be retracted: the group's next
  * barrier call takes its place. If it is still in flight, it ends with SW_ERR_CANCELLED now. */
-void sw_barrier_leave_unclaimed(sw_group_t *group, sw_request_t *request);
+void sw_barrier_detach(sw_group_t *group, sw_request_t *request);

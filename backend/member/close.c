@@ -11,7 +11,7 @@ static void fail_requests(sw_list_t *requests, bool sends_too, sw_status_t statu
                           const char *cause)
 {
     SW_EACH_REQUEST (request, requests) {
-        if ((sends_too || request->kind != SW_SEND) && !sw_request_has(request, SW_QUEUED))
+        if ((sends_too || request->kind != SW_SEND) && !sw_request_has(request, SW_GPU_ENQUEUED))
             sw_request_fail(request, SW_FAIL(status, "%s", cause));
     }
 }
@@ -33,7 +33,7 @@ static void stop_sending(sw_group_t *group, sw_status_t status, const char *caus
     fail_requests(&group->transfers, true, status, cause);
     for (int rank = 0; rank < group->size; rank++) {
         sw_member_t *member = &group->members[rank];
-        if (member->peer && member->in_touch && rank != group->rank &&
+        if (member->peer && member->owed_leave && rank != group->rank &&
             member->presence == SW_MEMBER_PRESENT)
             sw_group_post_control(group, rank,
                                   (sw_control_t){.type = SW_FRAME_LEAVE,

@@ -83,9 +83,9 @@ void sw_departure_watch_next(sw_group_t *group)
            group->members[group->departures.watched].presence != SW_MEMBER_PRESENT)
         group->departures.watched = (group->departures.watched + 1) % group->size;
     const sw_member_t *member = &group->members[group->departures.watched];
-    if (member->in_touch && group->departures.watched != group->rank)
+    if (member->owed_leave && group->departures.watched != group->rank)
         sw_peer_dial(member->peer);
-    else if (!member->in_touch && sw_group_awaits_any_source(group))
+    else if (!member->owed_leave && sw_group_awaits_any_source(group))
         sw_roll_call_member(group, group->departures.watched);
 }
 
@@ -170,7 +170,7 @@ bool sw_departure_on_leave(const sw_inbound_t *inbound)
 
 static sw_departure_t explain_exit(const sw_group_t *group, int rank)
 {
-    if (group->members[rank].will_tell)
+    if (group->members[rank].owes_leave)
         return (sw_departure_t){rank, SW_MEMBER_DIED, 0};
     const sw_departure_t *heard[] = {&group->departures.first_leaver,
                                      &group->departures.first_lost};

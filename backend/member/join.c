@@ -15,7 +15,7 @@ enum { TABLE_PIECE = 64 << 10 };
 
 static void add_near(sw_group_t *group, int rank)
 {
-    if (rank < 0 || rank >= group->size || group->members[rank].in_touch)
+    if (rank < 0 || rank >= group->size || group->members[rank].owed_leave)
         return;
     sw_roll_call_introduce(&group->members[rank]);
     if (rank == group->rank)

@@ -4,7 +4,7 @@
 
 static void call(sw_group_t *group, int rank, int64_t waited)
 {
-    group->members[rank].in_touch = true;
+    group->members[rank].owed_leave = true;
     group->members[rank].roll_call.answered = false;
     sw_group_post_control(group, rank,
                           (sw_control_t){.type = SW_FRAME_ROLL_CALL,
@@ -65,7 +65,7 @@ bool sw_roll_call_on_answer(const sw_inbound_t *inbound)
     const sw_control_t *frame = inbound->frame;
 
     sw_member_t *member = &group->members[frame->index];
-    member->roll_call.answered = member->will_tell = true;
+    member->roll_call.answered = member->owes_leave = true;
     member->roll_call.barriers = frame->count;
     member->roll_call.collectives = frame->detail;
     member->roll_call.collective_mark = frame->flags;

@@ -14,7 +14,7 @@ bool sw_roll_call_on_answer(const sw_inbound_t *inbound);
 /* Record that this member and we will send each other a LEAVE, without asking it. */
 static inline void sw_roll_call_introduce(sw_member_t *member)
 {
-    member->in_touch = member->will_tell = true;
+    member->owed_leave = member->owes_leave = true;
 }
 
 /* The rest take a barrier or a collective that is in flight. */

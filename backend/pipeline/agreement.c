@@ -130,7 +130,7 @@ static void spread(sw_group_t *group, agreement_t *agreement)
     post_to_neighbours(group, (sw_control_t){.type = SW_FRAME_DISPUTE, .count = pipeline},
                        agreement->dispute);
     SW_EACH_REQUEST (request, &group->transfers) {
-        if (belongs_to(request, pipeline) && !sw_request_has(request, SW_QUEUED))
+        if (belongs_to(request, pipeline) && !sw_request_has(request, SW_GPU_ENQUEUED))
             sw_request_fail(request, SW_FAIL(SW_ERR_MISMATCH, "%s", agreement->dispute));
     }
 }

@@ -1,7 +1,7 @@
 #include "runtime/runtime.h"
 
 #include "collective/failure.h"
-#include "collective/patrol.h"
+#include "collective/monitor.h"
 #include "engine/loss.h"
 #include "graph/capture.h"
 #include "graph/lanes.h"
@@ -69,7 +69,7 @@ static const sw_frame_handler_t frame_handlers[SW_FRAME_COUNT] = {
     [SW_FRAME_LANE] = {sw_nccl_on_frame, SW_TO_GROUP},
     [SW_FRAME_RIDE] = {sw_ride_on_frame, SW_TO_GROUP},
     [SW_FRAME_REPLAYED] = {sw_lanes_on_flushed, SW_TO_GROUP},
-    [SW_FRAME_COLLECTIVE_QUERY] = {sw_patrol_on_query, SW_TO_GROUP},
+    [SW_FRAME_COLLECTIVE_QUERY] = {sw_monitor_on_query, SW_TO_GROUP},
     [SW_FRAME_COLLECTIVE_FAILED] = {sw_failure_on_frame, SW_TO_GROUP},
 };
 

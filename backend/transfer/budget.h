@@ -35,5 +35,5 @@ bool sw_budget_on_credit(const sw_inbound_t *inbound);
 
 /* The peer's message is dealt with, so it may use that much of the budget again. */
 void sw_budget_refund(sw_peer_t *peer, size_t cost);
-/* The same, if its path is one that the budget covers. */
+/* Refund a message, if its path is one that the budget covers. */
 void sw_budget_refund_for(const sw_message_header_t *header);

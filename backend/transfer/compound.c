@@ -14,7 +14,7 @@ void sw_draft_init(sw_draft_t *draft, sw_group_t *group)
 {
     draft->group = group;
     draft->microbatch = 0;
-    draft->prompt = false;
+    draft->may_block = false;
     draft->check = NULL;
     sw_list_init(&draft->parts);
 }
@@ -113,7 +113,7 @@ static void forget_received(sw_request_t *compound)
 static bool waits_for_a_peer(sw_request_t *compound)
 {
     SW_EACH_PART (part, &compound->compound.parts) {
-        if (!sw_request_has(part, SW_QUEUED))
+        if (!sw_request_has(part, SW_GPU_ENQUEUED))
             return true;
     }
     return false;
@@ -187,7 +187,8 @@ static void start_all(sw_request_t *compound, sw_draft_t *draft, sw_posting_t po
     for (sw_list_t *node; status == SW_OK && (node = sw_list_pop(&draft->parts));)
         status = start_part(compound, sw_request_part(node));
     if (status == SW_OK && draft->group->remote_paths) {
-        int own_holds = posting != SW_POSTING_MORE; /* a post that lingers is placing nothing */
+        /* Leave out the poster's own hold, or a blocked post would look like a running placer. */
+        int own_holds = posting != SW_POSTING_MORE;
         compound->compound.lent += own_holds;
         SW_NOTIFY(parts_posted, (compound, posting));
         compound->compound.lent -= own_holds;
@@ -216,7 +217,7 @@ static sw_status_t post_locked(sw_request_t *compound, sw_draft_t *draft)
     if (status == SW_OK) {
         compound->compound.holds = 1;
         sw_request_begin(compound);
-        start_all(compound, draft, draft->prompt ? SW_POSTING_PROMPT : SW_POSTING_FIRST);
+        start_all(compound, draft, draft->may_block ? SW_POSTING_MAY_BLOCK : SW_POSTING_FIRST);
         sw_transfer_launch(draft->group->timeout_ms);
         sw_compound_resume(compound);
     }

@@ -8,7 +8,7 @@ typedef struct sw_draft {
     sw_group_t *group;
     sw_list_t parts;
     uint16_t microbatch; /* for the parts that are added; see sw_request_t */
-    bool prompt;         /* see SW_POSTING_PROMPT */
+    bool may_block;      /* see SW_POSTING_MAY_BLOCK */
     /* NULL, or a last check that sw_draft_post() makes under the lock. */
     sw_status_t (*check)(sw_group_t *group, sw_list_t *parts);
 } sw_draft_t;

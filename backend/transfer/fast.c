@@ -19,7 +19,7 @@ static bool way_is_clear(const sw_group_t *group, const sw_member_t *member,
                          const sw_layout_t *layout)
 {
     const sw_peer_t *peer = member->peer;
-    return layout->size <= SW_INLINE_MAX && group->state == SW_GROUP_OPEN && member->in_touch &&
+    return layout->size <= SW_INLINE_MAX && group->state == SW_GROUP_OPEN && member->owed_leave &&
            member->presence == SW_MEMBER_PRESENT && has_a_ring(peer) &&
            sw_list_empty(&peer->out.backlog) && sw_budget_allows(peer, sw_budget_cost(layout)) &&
            sw_engine.last_failure == SW_OK && !group->retry_guards[SW_SEND] &&

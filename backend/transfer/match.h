@@ -23,6 +23,6 @@ bool sw_match_has_overtaken(sw_group_t *group, const sw_request_t *receive);
 bool sw_match_add_receive(sw_request_t *request);
 void sw_match_remove_receive(sw_request_t *request);
 bool sw_match_add_message(sw_message_t *message);
-/* The same for one that had been taken. It goes before the later ones from its source. */
+/* Put back a message that had been taken, before the later ones from its source. */
 bool sw_match_restore_message(sw_message_t *message);
 void sw_match_remove_message(sw_message_t *message);

@@ -230,7 +230,7 @@ static void on_member_gone(sw_group_t *group, int rank)
     }
     SW_EACH_REQUEST (request, &group->transfers) {
         const sw_message_t *message = request->kind == SW_RECEIVE ? request->receive.message : NULL;
-        bool safe = (message && !message->lost) || sw_request_has(request, SW_QUEUED);
+        bool safe = (message && !message->lost) || sw_request_has(request, SW_GPU_ENQUEUED);
         if (request->rank == rank && !safe)
             sw_request_fail(request, sw_departure_check_member(group, rank));
     }

@@ -307,7 +307,7 @@ void sw_overlap_release(sw_request_t *request)
 
 void sw_overlap_on_stream_ordered(sw_request_t *request)
 {
-    if (request->claim.order && sw_request_has(request, SW_QUEUED) &&
+    if (request->claim.order && sw_request_has(request, SW_GPU_ENQUEUED) &&
         !sw_overlap_has_followers(request))
         sw_overlap_release(request);
 }

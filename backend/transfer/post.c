@@ -62,7 +62,7 @@ sw_status_t sw_request_reach_peer(const sw_request_t *request)
 {
     const sw_member_t *member = &request->group->members[request->rank];
     SW_TRY(sw_peer_dial(member->peer));
-    if (!member->in_touch)
+    if (!member->owed_leave)
         sw_roll_call_member(request->group, request->rank);
     return SW_OK;
 }

@@ -7,7 +7,7 @@
 /* Needs no lock. A draft of that kind; release it with sw_request_release(). */
 sw_status_t sw_transfer_new(sw_request_kind_t kind, sw_group_t *group, const sw_tensor_t *tensor,
                             sw_route_t route, sw_request_t **request_out);
-/* The same for one from sw_request_allocate(). */
+/* As sw_transfer_new(), for a request from sw_request_allocate(). */
 void sw_transfer_init(sw_request_t *request, sw_request_kind_t kind, sw_group_t *group,
                       const sw_tensor_t *tensor, const sw_layout_t *layout, sw_route_t route);
 

@@ -41,7 +41,8 @@ void sw_send_announce(sw_request_t *request, uint8_t flags, bool lend)
     sw_table_insert(&announced, &request->send.by_id, offer.id,
                     sw_peer_id(sw_request_peer(request)));
     if (lend)
-        offer.loan = (sw_loan_t){(uintptr_t)request->data, (uintptr_t)&request->send.guard};
+        offer.buffer =
+            (sw_remote_buffer_t){(uintptr_t)request->data, (uintptr_t)&request->send.guard};
     post_envelope(request, &offer, flags);
 }
 

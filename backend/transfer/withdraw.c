@@ -36,7 +36,7 @@ static bool withdraw_barrier(sw_request_t *request)
          sw_now() < end && !poll_once(has_ended, request);)
         continue;
     if (!sw_request_has_ended(request) && is_latest_barrier(request))
-        sw_barrier_leave_unclaimed(request->group, request);
+        sw_barrier_detach(request->group, request);
     return request->failure == SW_ERR_CANCELLED;
 }
 
@@ -48,7 +48,7 @@ static void abandon_barrier(sw_request_t *request)
         return;
     request->abandoned = true;
     if (is_latest_barrier(request))
-        sw_barrier_leave_unclaimed(group, request);
+        sw_barrier_detach(group, request);
     else if (!sw_request_has_ended(request))
         sw_group_halt(group, SW_FAIL(SW_ERR_UNDELIVERED,
                                      "%s gave up a barrier after it had entered the next",

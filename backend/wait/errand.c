@@ -17,10 +17,10 @@ static bool may_leave(void *argument)
     return caller->has_its_result && !needed;
 }
 
-sw_status_t sw_errand_wait(sw_caller_t *caller, sw_condition_fn hopeless, void *subject,
+sw_status_t sw_errand_wait(sw_caller_t *caller, sw_condition_fn should_stop, void *subject,
                            sw_condition_fn done, void *argument)
 {
-    sw_status_t status = sw_progress_unless(hopeless, subject, may_leave,
+    sw_status_t status = sw_progress_unless(should_stop, subject, may_leave,
                                             &(wait_t){caller, done, argument}, caller->deadline);
     if (caller->enrolled)
         sw_errand->leave(caller);

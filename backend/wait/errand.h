@@ -22,5 +22,5 @@ typedef struct sw_errand {
 extern const sw_errand_t *sw_errand;
 
 /* As sw_progress_unless(), until the caller's deadline. */
-sw_status_t sw_errand_wait(sw_caller_t *caller, sw_condition_fn hopeless, void *subject,
+sw_status_t sw_errand_wait(sw_caller_t *caller, sw_condition_fn should_stop, void *subject,
                            sw_condition_fn done, void *argument);

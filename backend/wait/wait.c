@@ -12,7 +12,7 @@ static bool is_complete(void *argument)
 {
     sw_request_t *request = argument;
     if (request->path && request->path->test &&
-        (sw_request_has(request, SW_QUEUED) || sw_request_is_captured(request)))
+        (sw_request_has(request, SW_GPU_ENQUEUED) || sw_request_is_captured(request)))
         request->path->test(request); /* sooner than its path's next poll would */
     return sw_request_has_ended(request);
 }
@@ -88,9 +88,9 @@ sw_status_t sw_request_await_and_leave(sw_request_t *request, int64_t timeout_ms
 }
 
 typedef struct search {
-    sw_laggard_fn find;
+    sw_blocker_fn find;
     void *argument;
-    sw_request_t *laggard, *found;
+    sw_request_t *blocker, *found;
 } search_t;
 
 static bool has_moved_on(void *argument)
@@ -99,17 +99,17 @@ static bool has_moved_on(void *argument)
     /* Once none is left, the search must not be repeated: it may have left an error. */
     if (search->found)
         search->found = search->find(search->argument);
-    return search->found != search->laggard;
+    return search->found != search->blocker;
 }
 
-sw_status_t sw_wait_for_laggards(sw_laggard_fn find, void *argument, int64_t timeout_ms)
+sw_status_t sw_wait_for_blockers(sw_blocker_fn find, void *argument, int64_t timeout_ms)
 {
     search_t search = {find, argument, .found = find(argument)};
     int64_t deadline = search.found ? sw_deadline(timeout_ms) : SW_NEVER;
     sw_status_t status = SW_OK;
-    while (status == SW_OK && (search.laggard = search.found)) {
-        status = block(search.laggard, has_moved_on, &search, deadline, timeout_ms);
-        sw_wait_forget(search.laggard);
+    while (status == SW_OK && (search.blocker = search.found)) {
+        status = block(search.blocker, has_moved_on, &search, deadline, timeout_ms);
+        sw_wait_forget(search.blocker);
     }
     return status;
 }

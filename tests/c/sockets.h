@@ -26,8 +26,8 @@ class Socket {
 public:
     explicit Socket(int opened = socket(AF_INET, SOCK_STREAM, 0)) : fd(opened)
     {
-        timeval patience{kPatience / 1000, 0};
-        EXPECT_EQ(setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience), 0);
+        timeval idle_time{kPatience / 1000, 0};
+        EXPECT_EQ(setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &idle_time, sizeof idle_time), 0);
     }
     ~Socket() { close(fd); }
     Socket(const Socket &) = delete;

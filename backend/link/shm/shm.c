@@ -299,8 +299,8 @@ static bool may_read(const sw_link_t *link)
     return sw_shm(link)->pid > 0 && !sw_shm(link)->reads_refused;
 }
 
-static bool read_memory(sw_link_t *link, const sw_loan_t *loan, uint64_t guard, size_t offset,
-                        void *to, size_t size)
+static bool read_memory(sw_link_t *link, const sw_remote_buffer_t *buffer, uint64_t guard,
+                        size_t offset, void *to, size_t size)
 {
     if (!may_read(link))
         return false;
@@ -308,8 +308,8 @@ static bool read_memory(sw_link_t *link, const sw_loan_t *loan, uint64_t guard, 
      * and the pid had not passed to another process. */
     uint64_t found = ~guard;
     struct iovec local[] = {{to, size}, {&found, sizeof found}};
-    struct iovec remote[] = {{(void *)(loan->address + offset), size},
-                             {(void *)loan->guard_address, sizeof found}};
+    struct iovec remote[] = {{(void *)(buffer->address + offset), size},
+                             {(void *)buffer->guard_address, sizeof found}};
     ssize_t copied = process_vm_readv(sw_shm(link)->pid, local, 2, remote, 2, 0);
     if (copied < 0 && errno != EFAULT && errno != ENOMEM)
         sw_shm(link)->reads_refused = true; /* Yama or seccomp: do not ask again */
@@ -333,7 +333,8 @@ static void describe(sw_link_t *link, sw_text_t *text)
     if (link->endpoint->settings->single_copy == SW_CHOICE_OFF) {
         sw_text_append(text, ", without the single copy, because STAGEWIRE_SINGLE_COPY is 0");
     } else if (sw_shm(link)->in.ring) {
-        read_memory(link, &(sw_loan_t){0}, 0, 0, &(char){0}, 1); /* permission is checked first */
+        /* The kernel checks permission before it looks at the address. */
+        read_memory(link, &(sw_remote_buffer_t){0}, 0, 0, &(char){0}, 1);
         if (!may_read(link))
             sw_text_append(text, ", without the single copy, because this process may not read "
                                  "that one's memory (Yama, seccomp or a PID namespace)");

@@ -5,7 +5,7 @@
 
 static unsigned flags(const sw_request_t *request)
 {
-    return SW_QUEUED | sw_gpu_wait_flags(request->path_state);
+    return SW_GPU_ENQUEUED | sw_gpu_wait_flags(request->path_state);
 }
 
 static void release(sw_request_t *request)

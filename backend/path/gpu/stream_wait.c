@@ -50,7 +50,7 @@ static sw_status_t queue_copy(stream_wait_t one)
     sw_request_hold(request);
     /* A compound's parts may be on several GPUs, and a copy needs a stream of its own GPU. */
     transfer->ops->queue_on(request, request->whole ? request->stream : one.stream, one.timeout_ms);
-    bool queued = sw_request_has(request, SW_QUEUED) && request->failure == SW_OK;
+    bool queued = sw_request_has(request, SW_GPU_ENQUEUED) && request->failure == SW_OK;
     sw_request_release(request);
     return queued ? SW_OK : SW_PENDING;
 }

@@ -59,7 +59,7 @@ unsigned sw_gpu_flags(const sw_request_t *request)
     const sw_gpu_transfer_t *transfer = request->path_state;
     if (!transfer)
         return 0;
-    return (transfer->copying ? SW_COPYING : 0U) | (transfer->queued ? SW_QUEUED : 0U) |
+    return (transfer->copying ? SW_COPYING : 0U) | (transfer->queued ? SW_GPU_ENQUEUED : 0U) |
            sw_gpu_wait_flags(&transfer->wait);
 }
 

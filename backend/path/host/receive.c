@@ -15,7 +15,7 @@ static bool should_pull(const sw_message_t *message)
 {
     sw_choice_t setting = sw_engine.settings.single_copy;
     const sw_link_t *link = &message->header.peer->link;
-    return setting != SW_CHOICE_OFF && message->offer.loan.address && link->transport->read &&
+    return setting != SW_CHOICE_OFF && message->offer.buffer.address && link->transport->read &&
            link->transport->should_read(link, setting == SW_CHOICE_ON);
 }
 
@@ -57,7 +57,7 @@ static void pull_slice(sw_message_t *message)
     sw_peer_t *peer = message->header.peer;
     size_t size = SW_MIN(SW_SLICE, message->header.layout.size - message->arrived);
     if (!should_pull(message) ||
-        !peer->link.transport->read(&peer->link, &message->offer.loan, message->offer.id,
+        !peer->link.transport->read(&peer->link, &message->offer.buffer, message->offer.id,
                                     message->arrived, next_destination(message), size))
         sw_message_stream(message); /* harmless if the sender has gone, which its link will show */
     else if (add_arrived(message, size, SW_PATH_SINGLE_COPY))

@@ -390,7 +390,7 @@ sw_status_t sw_nccl_select(const sw_path_ops_t *self, sw_group_t *group, sw_list
     SW_TRY(sw_gpu_open_for(group, parts));
     opening_t opening = {.self = self, .group = group, .parts = parts};
     sw_loss_note_recovery(); /* a peer must not give up on us while we wait for it here */
-    SW_TRY(sw_wait_for_laggards(find_unopened, &opening, group->timeout_ms));
+    SW_TRY(sw_wait_for_blockers(find_unopened, &opening, group->timeout_ms));
     return opening.status;
 }
 

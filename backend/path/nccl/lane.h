@@ -37,7 +37,7 @@ typedef struct sw_nccl_lane {
     bool abort_forbidden; /* an abort would let a stream read data that never came */
     bool abort_reported;  /* the other end has been told of the failure */
     bool paired;          /* a pair uses it for rides, and it must not be freed; see pair.h */
-    bool spared;          /* that pair is open and idle, so the lane must not be aborted */
+    bool open_and_idle;   /* that pair is open and idle, so the lane must not be aborted */
     char cause[400];      /* why it has failed, or was declined */
 
     /* graph/lanes.c. NCCL cannot end a communicator while a graph holds its kernels. */

@@ -230,7 +230,7 @@ static void launch(int64_t timeout_ms)
     batches++;
     call_nccl_for_all(&batch);
     /* The first launch on a lane connects it, which waits for the other end's. */
-    if (sw_wait_for_laggards(find_unlaunched, &batch, timeout_ms) != SW_OK ||
+    if (sw_wait_for_blockers(find_unlaunched, &batch, timeout_ms) != SW_OK ||
         find_lost_lane(&batch))
         give_up_launch(&batch);
     for (transfer_t *each; (each = SW_LIST_POP(&batch, transfer_t, in_launch));)
@@ -315,7 +315,7 @@ static bool may_abort(sw_nccl_lane_t *lane)
 /* Abort and free the lane once it is unwanted. True if it must be polled again. */
 static bool poll_lane(sw_nccl_lane_t *lane, sw_comm_t **to_abort)
 {
-    if (lane->spared)
+    if (lane->open_and_idle)
         return false;
     bool opening = lane->comm.handle && lane->here == SW_VERDICT_NONE;
     if (lane->launching || (opening && !lane->inflight_failed)) {

@@ -45,7 +45,7 @@ void sw_pair_free(sw_pair_t *pair)
 {
     if (pair->event)
         sw_event_put(pair->lane->comm.gpu, pair->event);
-    pair->lane->paired = pair->lane->spared = false;
+    pair->lane->paired = pair->lane->open_and_idle = false;
     sw_list_remove(&pair->in_all);
     count--;
     free(pair);
@@ -76,19 +76,19 @@ bool sw_pair_takes(sw_pair_t *pair, sw_gpu_t *gpu)
 bool sw_pair_open(sw_pair_t *pair, bool reason, int64_t now)
 {
     sw_nccl_lane_t *lane = pair->lane;
-    if (lane->spared)
+    if (lane->open_and_idle)
         return true;
     if (!lane->comm.gpu || !(pair->leads ? reason || lane->asked_here : lane->asked_there))
         return false;
     if (!pair->opening_since)
         pair->opening_since = now;
     sw_nccl_advance_opening(lane);
-    lane->spared = lane->here == SW_VERDICT_READY && lane->there == SW_VERDICT_READY;
-    if (lane->spared)
+    lane->open_and_idle = lane->here == SW_VERDICT_READY && lane->there == SW_VERDICT_READY;
+    if (lane->open_and_idle)
         pair->opening_since = 0;
     else if (now - pair->opening_since > LONGEST_OPENING)
         sw_pair_give_up(pair, SW_FAIL(SW_ERR_CUDA, "it did not start in time"));
-    return lane->spared;
+    return lane->open_and_idle;
 }
 
 void sw_pair_stop_opening(sw_pair_t *pair)

@@ -400,7 +400,7 @@ void sw_parcel_on_frame(sw_group_t *group, int rank, sw_ride_step_t step, uint64
         return;
     }
     early_frame_t *frame = malloc(sizeof *frame);
-    if (!frame) /* its sender's patience runs out */
+    if (!frame) /* its sender's idle_time runs out */
         return;
     *frame =
         (early_frame_t){.group_key = group->by_id.key[0], .id = id, .rank = rank, .step = step};

@@ -93,7 +93,7 @@ static void fail(sw_status_t status)
         finish(sw_parcel_unboard);
         return;
     }
-    ride.pair->lane->spared = false;
+    ride.pair->lane->open_and_idle = false;
     enter(ABORTING);
 }
 
@@ -187,7 +187,7 @@ static void answer(bool willing, int64_t now)
 static void on_proposal(sw_pair_t *pair, const sw_inbound_t *inbound)
 {
     pair->here = false;
-    if (ride.stage != IDLE || !pair->lane->spared) {
+    if (ride.stage != IDLE || !pair->lane->open_and_idle) {
         sw_pair_post(pair, SW_RIDE_ANSWERED, 0, NULL, 0);
         return;
     }
@@ -461,13 +461,13 @@ static void on_parts_posted(sw_request_t *compound, sw_posting_t posting)
 {
     sw_parcels_note_gpu(compound);
     bool held =
-        posting != SW_POSTING_MORE && sw_parcels_hold(compound, posting == SW_POSTING_PROMPT);
+        posting != SW_POSTING_MORE && sw_parcels_hold(compound, posting == SW_POSTING_MAY_BLOCK);
     if (!is_busy())
         return;
     sw_errand = &errand;
     sw_wake_waiters();
     note_news();
-    if (held && posting == SW_POSTING_PROMPT)
+    if (held && posting == SW_POSTING_MAY_BLOCK)
         linger(compound);
 }
 

@@ -50,8 +50,8 @@ def _intercept_new_groups(module: str) -> None:
 
     @functools.wraps(make)
     def make_instead(*arguments: Any, **keywords: Any) -> Any:
-        stand_in = importlib.import_module(f"stagewire.{module}")
-        return stand_in.make_group(make, *arguments, **keywords)
+        replacement = importlib.import_module(f"stagewire.{module}")
+        return replacement.make_group(make, *arguments, **keywords)
 
     distributed_c10d._new_process_group_helper = make_instead
 

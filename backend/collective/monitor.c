@@ -1,4 +1,4 @@
-#include "collective/patrol.h"
+#include "collective/monitor.h"
 
 #include "collective/failure.h"
 #include "collective/runner.h"
@@ -97,7 +97,7 @@ void sw_monitor_on_post(sw_scheduler_t *scheduler)
         check_unexpected(scheduler);
 }
 
-bool sw_patrol_on_query(const sw_inbound_t *inbound)
+bool sw_monitor_on_query(const sw_inbound_t *inbound)
 {
     sw_signature_t theirs;
     if (inbound->size != sizeof theirs || inbound->frame->detail >= SW_QUEUES)
