@@ -53,7 +53,7 @@ static size_t count_contents(const sw_item_t *item)
 static void put_key(walk_t *walk)
 {
     const sw_item_t *item = walk->next++;
-    char text[64] = "None";
+    char text[64] = "";
     if (item->kind == SW_KIND_TENSOR)
         walk->status = SW_FAIL(SW_ERR_INVALID, "a key of the value holds a tensor");
     else if (item->kind == SW_KIND_BOOL || item->kind == SW_KIND_INT)
@@ -61,11 +61,10 @@ static void put_key(walk_t *walk)
     else if (item->kind == SW_KIND_FLOAT || item->kind == SW_KIND_COMPLEX)
         snprintf(text, sizeof text, "(%.17g,%.17g)", item->real[0],
                  item->kind == SW_KIND_COMPLEX ? item->real[1] : 0);
-    else if (item->kind != SW_KIND_NONE)
-        strcpy(text, item->kind == SW_KIND_BYTES     ? "b"
-                     : item->kind == SW_KIND_BIG_INT ? "int"
-                                                     : "");
-    put_text(walk, text);
+    put_text(walk, item->kind == SW_KIND_NONE      ? "None"
+                   : item->kind == SW_KIND_BYTES   ? "b"
+                   : item->kind == SW_KIND_BIG_INT ? "int"
+                                                   : text);
     if (sw_kind_has_bytes(item->kind)) {
         put(walk, '\'');
         for (size_t i = 0; i < item->bytes.size; i++) {

@@ -5,19 +5,17 @@
 #include <pybind11/pybind11.h>
 
 #include <functional>
-#include <optional>
+#include <memory>
 
 #include "errors.hpp"
 
 namespace stagewire {
 
 // Releases the GIL for its scope, if this thread has it.
-struct WithoutGil : std::optional<pybind11::gil_scoped_release> {
-    WithoutGil()
-    {
-        if (Py_IsInitialized() && PyGILState_Check())
-            emplace();
-    }
+struct WithoutGil {
+    std::unique_ptr<PyThreadState, decltype(&PyEval_RestoreThread)> released{
+        Py_IsInitialized() && PyGILState_Check() ? PyEval_SaveThread() : nullptr,
+        PyEval_RestoreThread};
 };
 
 // Never destroyed, since threads use it during exit. A forked child has none of those threads, so
