@@ -4,6 +4,8 @@
 #include "stagewire.h"
 
 #define SW_PRINTF(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
+/* Keeps a function that few calls reach from being inlined into a small message's path. */
+#define SW_RARE __attribute__((cold, noinline))
 
 /* Return from the calling function unless `call` gives SW_OK. */
 #define SW_TRY(call)                                                                               \

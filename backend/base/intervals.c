@@ -81,7 +81,8 @@ static sw_interval_t *find_parent(const sw_intervals_t *set, const sw_interval_t
     return parent;
 }
 
-void sw_intervals_insert(sw_intervals_t *set, sw_interval_t *interval)
+/* Every small receive calls these two, and `inline` has the link-time optimiser fold them in. */
+inline void sw_intervals_insert(sw_intervals_t *set, sw_interval_t *interval)
 {
     sw_interval_t *parent = interval->parent = find_parent(set, interval);
     interval->children[BELOW] = interval->children[ABOVE] = NULL;
@@ -94,7 +95,7 @@ void sw_intervals_insert(sw_intervals_t *set, sw_interval_t *interval)
     set->finger = interval;
 }
 
-void sw_intervals_remove(sw_intervals_t *set, sw_interval_t *interval)
+inline void sw_intervals_remove(sw_intervals_t *set, sw_interval_t *interval)
 {
     sw_interval_t **children = interval->children;
     set->finger = neighbour(interval, BELOW);

@@ -53,11 +53,16 @@ static bool is_unposted(const sw_interval_t *member, const sw_interval_t *wanted
 
 #define OVERLAPS ": that memory overlaps a pending transfer's (%s). Wait for that first"
 
-static sw_status_t refuse(const sw_request_t *request, sw_text_t earlier)
+static sw_status_t refuse_for(const sw_request_t *request, const char *earlier)
 {
     return SW_FAIL(SW_ERR_INVALID, "%s cannot %s" OVERLAPS,
                    sw_group_self_text(request->group).chars, sw_request_text(request).chars,
-                   earlier.chars);
+                   earlier);
+}
+
+SW_RARE static sw_status_t refuse(const sw_request_t *request, const sw_request_t *earlier)
+{
+    return refuse_for(request, sw_request_summary(earlier).chars);
 }
 
 /* ---- Reservations ---- */
@@ -178,7 +183,7 @@ static bool can_be_copied(const sw_interval_t *member, const sw_interval_t *want
 }
 
 /* Has the pending sends of these bytes go on from copies, so that `request` may write them. */
-static sw_status_t copy_sends(const sw_request_t *request, const sw_interval_t *range)
+SW_RARE static sw_status_t copy_sends(const sw_request_t *request, const sw_interval_t *range)
 {
     for (sw_request_t *send;
          (send = owner_of(sw_intervals_find(&claims.sends, range, can_be_copied)));) {
@@ -194,6 +199,14 @@ static sw_status_t copy_sends(const sw_request_t *request, const sw_interval_t *
     return SW_OK;
 }
 
+SW_RARE static sw_status_t check_reservations(const sw_request_t *request)
+{
+    sw_text_t pending;
+    sw_footprint_t footprint = {request->claim.range, request->layout, NULL};
+    return find_conflict(&footprint, use_of(request), &pending) ? refuse_for(request, pending.chars)
+                                                                : SW_OK;
+}
+
 sw_status_t sw_overlap_claim(sw_request_t *request)
 {
     if (request->layout.size == 0 || request->channel & (SW_CHANNEL_VALUE | SW_CHANNEL_COLLECTIVE))
@@ -202,19 +215,15 @@ sw_status_t sw_overlap_claim(sw_request_t *request)
     range->start = (uintptr_t)request->data;
     range->end = range->start + request->layout.size;
     /* The tensors of a value may lie in its own reservations, so their binding checks them. */
-    if (reserved.root && request->channel != SW_CHANNEL_PART) {
-        sw_text_t pending;
-        if (find_conflict(&(sw_footprint_t){*range, request->layout, NULL}, use_of(request),
-                          &pending))
-            return refuse(request, pending);
-    }
+    if (reserved.root && request->channel != SW_CHANNEL_PART)
+        SW_TRY(check_reservations(request));
     const sw_request_t *rival = request->kind == SW_RECEIVE
                                     ? owner_of(sw_intervals_find(&claims.receives, range, is_any))
                                     : NULL;
     if (!rival && request->kind == SW_RECEIVE && sw_request_is_out_of_band(request))
         rival = owner_of(sw_intervals_find(&claims.sends, range, is_unposted));
     if (rival)
-        return refuse(request, sw_request_summary(rival));
+        return refuse(request, rival);
     request->claim.order = ++claims.made;
     sw_intervals_insert(set_of(request), range);
     return request->kind == SW_RECEIVE && claims.sends.root ? copy_sends(request, range) : SW_OK;
@@ -248,7 +257,7 @@ sw_status_t sw_overlap_clear(const sw_request_t *request, const void *data, size
         SW_TRY(copy_sends(request, &range));
         earlier = owner_of(sw_intervals_find(&claims.sends, &range, is_any));
     }
-    return earlier ? refuse(request, sw_request_summary(earlier)) : SW_OK;
+    return earlier ? refuse(request, earlier) : SW_OK;
 }
 
 sw_status_t sw_overlap_order(sw_request_t *request)
@@ -259,7 +268,7 @@ sw_status_t sw_overlap_order(sw_request_t *request)
     /* Only on a GPU can a receive be held back. */
     if (sw_request_is_out_of_band(request) ||
         (request->kind == SW_RECEIVE && earlier->path->send_from_copy))
-        return refuse(request, sw_request_summary(earlier));
+        return refuse(request, earlier);
     follow(request, earlier);
     return SW_OK;
 }

@@ -93,7 +93,8 @@ sw_status_t sw_transfer_prepare_all(sw_group_t *group, sw_list_t *parts)
     bool sends = false;
     SW_EACH_PART (part, parts) {
         sends |= part->kind == SW_SEND;
-        SW_TRY(sw_retry_check(part, sends));
+        if (group->retry_guards[part->kind])
+            SW_TRY(sw_retry_check(part, sends));
     }
     SW_TRY(select_paths(group, parts));
     SW_EACH_PART (part, parts)
@@ -130,7 +131,8 @@ sw_status_t sw_transfer_post(sw_request_t *request)
 {
     sw_group_t *group = request->group;
     SW_TRY(sw_group_usable(group));
-    SW_TRY(sw_retry_check(request, false));
+    if (group->retry_guards[request->kind])
+        SW_TRY(sw_retry_check(request, false));
     if (!select_default(request)) {
         sw_list_t alone;
         sw_list_init(&alone);

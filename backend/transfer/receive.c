@@ -56,7 +56,7 @@ static void redeliver(sw_task_t *task)
 }
 
 /* Runs as this thread drops the lock. Without memory, ordinary progress delivers the message. */
-static void redeliver_soon(sw_request_t *request)
+SW_RARE static void redeliver_soon(sw_request_t *request)
 {
     redelivery_t *redelivery = malloc(sizeof *redelivery);
     if (!redelivery)

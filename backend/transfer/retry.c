@@ -159,10 +159,8 @@ static sw_status_t refuse(const sw_request_t *request, const char *why)
                    sw_request_text(request).chars, why);
 }
 
-sw_status_t sw_retry_check(const sw_request_t *request, bool sends)
+SW_RARE sw_status_t sw_retry_check(const sw_request_t *request, bool sends)
 {
-    if (!request->group->retry_guards[request->kind])
-        return SW_OK;
     if (*find(request, SW_RETRY_SEND_GIVEN_UP))
         return refuse(request, "an earlier such send timed out or was interrupted, but will still "
                                "arrive, and this one might repeat it. Use another tag or group. To "
@@ -180,7 +178,7 @@ sw_status_t sw_retry_check(const sw_request_t *request, bool sends)
     return SW_OK;
 }
 
-void sw_retry_on_receive(sw_request_t *receive)
+SW_RARE void sw_retry_on_receive(sw_request_t *receive)
 {
     for (guard_t **place; *(place = find(receive, SW_RETRY_VERB_HAD_SENT));)
         forget(place);
