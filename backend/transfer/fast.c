@@ -30,8 +30,10 @@ bool sw_send_at_once(sw_request_t *request, sw_group_t *group, const sw_tensor_t
                      const sw_layout_t *layout, sw_route_t route)
 {
     sw_member_t *member = &group->members[route.rank];
+    /* A collective's memory was checked at its post, and may lie in its own reservation. */
     if (tensor->memory != SW_MEMORY_CPU || !way_is_clear(group, member, layout) ||
-        sw_overlap_is_awaited(tensor->data, layout->size))
+        (route.channel != SW_CHANNEL_COLLECTIVE &&
+         sw_overlap_is_awaited(tensor->data, layout->size)))
         return false;
     int64_t posted_at = sw_tracing() ? sw_now() : 0;
     size_t head_size = sizeof(sw_envelope_t) + (size_t)layout->ndim * sizeof(int64_t);

@@ -233,7 +233,7 @@ void definePipeline(py::module_ &module)
     py::class_<Queue>(module, "Queue")
         .def(py::init())
         .def("add", &Queue::add<Exchange>)
-        .def("add", &Queue::add<Transfer>)
+        .def("add_work", &Queue::add<Transfer>) // an overload that misses costs microseconds
         .def("wait_any", &Queue::waitAny, NoGil())
         .def("fileno", &Queue::fileno);
 }

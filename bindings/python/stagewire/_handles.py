@@ -138,7 +138,10 @@ class WaitQueue:
         self._handles[key] = handle  # first, since another thread may be waiting
         cancelled.pop(id(handle), None)
         try:
-            self._queue.add(_request_of(handle), key)
+            if isinstance(handle, Handle):
+                self._queue.add(handle._exchange, key)
+            else:
+                self._queue.add_work(handle, key)
         except Exception:
             del self._handles[key]
             raise
