@@ -67,6 +67,8 @@ bool Holdings::isReady()
     } catch (const c10::Error &) { // the GPU has faulted
         std::lock_guard lock(mutex_);
         recordCurrentError();
+        for (Item &output : outputs_) // leaked: torch 2.11 aborts if pinned memory is freed now
+            std::ignore = output.packed.unsafeReleaseTensorImpl();
         return true;
     }
 }

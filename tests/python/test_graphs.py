@@ -200,7 +200,7 @@ def test_so_does_a_stall_at_the_groups_timeout(ranks, capfd):
             graph.replay()
             eventually(lambda: not os.path.exists(f"/proc/{me.pid_of(1)}"))
             os._exit(0)
-        dist.distributed_c10d._set_pg_timeout(seconds(0.5))
+        dist.group.WORLD.set_timeout(seconds(0.5))
         graph.replay()
         tensor.sum().item()
 
