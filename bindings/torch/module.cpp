@@ -6,6 +6,7 @@
 #include <map>
 
 #include "backend.hpp"
+#include "backward_graph.hpp"
 #include "errors.hpp"
 #include "finisher.hpp"
 #include "pipeline_module.hpp"
@@ -88,4 +89,5 @@ PYBIND11_MODULE(_stagewire_shim, module)
 {
     stagewire::define(module);
     stagewire::definePipeline(module);
+    stagewire::defineBackwardGraph(module);
 }

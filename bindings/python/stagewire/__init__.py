@@ -8,12 +8,16 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from stagewire._clipping import clip_grad_norm_
     from stagewire._counters import Counters, counters
     from stagewire._exceptions import MismatchError, PeerError, TimeoutError
     from stagewire._handles import Handle, WaitQueue
     from stagewire._pipeline import Pipeline, Placement, Stage
     from stagewire._pipeline_stage import PipelineStage
     from stagewire._ring_exchange import enable_ring_exchange
+    from stagewire._step_loss import StepLoss
+    from stagewire._tied_weights import TiedWeights
+    from stagewire._traced import build_stage, shared_weights
     from stagewire._types import register_type
     from stagewire._values import irecv, isend, recv, send
 
@@ -26,8 +30,12 @@ __all__ = [
     "PipelineStage",
     "Placement",
     "Stage",
+    "StepLoss",
+    "TiedWeights",
     "TimeoutError",
     "WaitQueue",
+    "build_stage",
+    "clip_grad_norm_",
     "counters",
     "enable_ring_exchange",
     "irecv",
@@ -35,11 +43,12 @@ __all__ = [
     "recv",
     "register_type",
     "send",
+    "shared_weights",
 ]
-# In the order tried. The last imports torch.distributed.pipelining, which is slow.
+# In the order tried. The second row imports DTensor and torch.distributed.pipelining, which is slow.
 _MODULES = (
     *("_exceptions", "_types", "_handles", "_values", "_pipeline", "_ring_exchange", "_counters"),
-    "_pipeline_stage",
+    *("_tied_weights", "_clipping", "_step_loss", "_pipeline_stage", "_traced"),
 )
 
 

@@ -1,6 +1,8 @@
 """Autograd across the boundary between two stages."""
 
-from collections.abc import Callable, Sequence
+import collections
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,17 +14,25 @@ from stagewire._exceptions import MismatchError
 Gradients = Sequence[Tensor | None]
 
 
-class _Join(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, gradients: list[Tensor | None], *outputs: Tensor) -> Tensor:
-        context.gradients = gradients
-        return torch.empty(0, device=outputs[0].device)
+# ---- The sender's side ----
+
+
+class _Root(torch.autograd.Function):
+    """An empty tensor from which a backward pass gives another the gradient that is in a list."""
 
     @staticmethod
-    def backward(context: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = None, *context.gradients
-        context.gradients.clear()
-        return gradients
+    def forward(context: Any, gradient: list[Tensor | None], output: Tensor) -> Tensor:
+        context.gradient = gradient
+        return torch.empty(0, device=output.device)
+
+    @staticmethod
+    def backward(context: Any, _: Tensor) -> tuple[None, Tensor | None]:
+        return None, context.gradient.pop() if context.gradient else None
+
+
+def roots_without_gradients(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """A backward pass from these reaches the tensors, and adds nothing to their gradients."""
+    return [_Root.apply([], each) for each in tensors]
 
 
 def marked(value: Any, number: int = 0) -> Any:
@@ -36,7 +46,7 @@ class SentActivation:
     """The tensors of one sent value that require grad, from the send until their gradients come.
 
     It keeps their graph but not their data, so a stage's output is freed once it has been sent.
-    `root` is one empty tensor that depends on all of them, or None if there are none.
+    `aliased` has the places of those that share memory with another of them, or with a weight.
     """
 
     def __init__(self, value: Any) -> None:
@@ -49,103 +59,120 @@ class SentActivation:
         shim = _shim.load()
         shim.hand_over(shim.Marked(value, note), lambda *_: None)
         meshes = filter(None, (getattr(each, "device_mesh", None) for each in outputs))
-        self._meshes = {_dtensors.dimension_names(mesh): mesh for mesh in meshes}
-        self._count = len(outputs)
-        self._gradients: list[Tensor | None] = []
-        self.root: Tensor | None = _Join.apply(self._gradients, *outputs) if outputs else None
-        self.root_gradient = None if self.root is None else torch.empty_like(self.root)
+        self.meshes = {_dtensors.dimension_names(mesh): mesh for mesh in meshes}
+        self._gradients: list[list[Tensor | None]] = [[] for _ in outputs]
+        self.roots: list[Tensor] = list(map(_Root.apply, self._gradients, outputs))
+        bases = [each if each._base is None else each._base for each in outputs]
+        uses = collections.Counter(map(id, bases))
+        self.aliased = [
+            place
+            for place, base in enumerate(bases)
+            if (base.is_leaf and base.requires_grad) or uses[id(base)] > 1
+        ]
 
-    def find_mesh(self, names: tuple[str, ...]) -> Any:
-        """A DTensor's gradient belongs on the mesh that the DTensor left."""
-        return self._meshes.get(names)
-
-    def take_gradients(self, gradients: Gradients) -> None:
-        """A backward pass from `root` then gives each tensor its gradient, which may be None."""
-        if len(gradients) != self._count:
-            raise MismatchError(f"stagewire: {len(gradients)} gradients came for {self._count}")
-        self._gradients[:] = gradients
-
-    def has_all_gradients(self) -> bool:
-        return all(each is not None for each in self._gradients)
-
-
-def _leaves_behind(start: Any, wanted: set[int]) -> set[int]:
-    """Which of the leaves with these ids the node leads to."""
-    found: set[int] = set()
-    seen, stack = {start}, [start]
-    while stack and found != wanted:
-        node = stack.pop()
-        found |= wanted & {id(getattr(node, "variable", None))}
-        following = [each for each, _ in node.next_functions if each and each not in seen]
-        seen.update(following)
-        stack += following
-    return found
+    def take_gradients(self, gradients: Gradients) -> list[Tensor]:
+        """Loads the roots with these gradients. Returns those whose gradient is not None."""
+        if len(gradients) != len(self.roots):
+            raise MismatchError(f"stagewire: {len(gradients)} gradients came for {len(self.roots)}")
+        for slot, gradient in zip(self._gradients, gradients, strict=True):
+            slot.append(gradient)
+        return [root for root, each in zip(self.roots, gradients, strict=True) if each is not None]
 
 
-def inputs_behind(root: Tensor, inputs: list[Tensor]) -> list[Tensor]:
-    """The inputs that `root` depends on, or [] if one of the outputs behind it depends on none."""
-    node: Any = root.grad_fn
-    is_join = getattr(node, "_forward_cls", None) is _Join
-    starts = [each for each, _ in node.next_functions] if is_join else [node] * bool(node)
-    found = [_leaves_behind(start, set(map(id, inputs))) for start in starts]
-    return [each for each in inputs if all(found) and any(id(each) in ids for ids in found)]
+# ---- The receiver's side ----
 
 
-# ---- For the verbs ----
-
-
-class _InputGradients:
+class InputGradients:
     """The gradients of one received value, as a backward pass gathers them."""
 
-    def __init__(self, number: int, send: Callable[[Any], Any]) -> None:
-        self.number = number
-        self.send: Callable[[Any], Any] | None = send
-        self.gradients: list[Tensor | None] = []
+    def __init__(self) -> None:
+        self._gradients: list[Tensor | None] = []
+        self._is_taken = False
         self.stream: torch.cuda.Stream | None = None
 
+    def attach(self, received: Tensor, anchor: Tensor) -> Tensor:
+        """`received` as a result of `anchor`. It is no leaf, so it may be changed in place."""
+        self._gradients.append(None)
+        place = len(self._gradients) - 1
+        attached: Tensor = _RecordGradient.apply(anchor, self, place, [received])
+        return attached
 
-class _SendGradients(torch.autograd.Function):
-    """An input of all of a value's _RecordGradient nodes, so a backward pass reaches it last."""
-
-    @staticmethod
-    def forward(context: Any, anchor: Tensor, pending: _InputGradients) -> Tensor:
-        context.pending = pending
-        return torch.empty_like(anchor)
-
-    @staticmethod
-    def backward(context: Any, _: Tensor) -> tuple[None, None]:
-        pending = context.pending
-        if pending.send is None:
+    def add(self, place: int, gradient: Tensor | None) -> None:
+        if self._is_taken:
             raise RuntimeError(
                 "stagewire: this activation's gradients have already gone back. "
                 "Add its losses up, and call backward() once"
             )
-        message = pending.number, pending.gradients
-        if pending.stream:
-            with pending.stream:
-                pending.send(message)
-        else:
-            pending.send(message)
-        pending.send, pending.gradients = None, [None] * len(pending.gradients)
-        return None, None
+        if gradient is not None:
+            earlier = self._gradients[place]
+            self._gradients[place] = gradient if earlier is None else earlier + gradient
+            if gradient.is_cuda:
+                self.stream = torch.cuda.current_stream(gradient.device)
+
+    def take(self) -> list[Tensor | None]:
+        """Copies any that shares memory, as with a weight's .grad, which may change in flight."""
+        gradients, self._gradients, self._is_taken = self._gradients, [], True
+        owns_memory = _shim.load().owns_memory
+        return [each if each is None or owns_memory(each) else each.clone() for each in gradients]
 
 
 class _RecordGradient(torch.autograd.Function):
     # The tensor comes in a list: an input that is returned would be a view that cannot be changed.
     @staticmethod
     def forward(
-        context: Any, sender: Tensor, pending: _InputGradients, received: list[Tensor]
+        context: Any, anchor: Tensor, pending: InputGradients, place: int, received: list[Tensor]
     ) -> Tensor:
         context.set_materialize_grads(False)
-        context.pending, context.index = pending, len(pending.gradients)
-        pending.gradients.append(None)
+        context.pending, context.place = pending, place
         return received[0].detach()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor | None) -> tuple[None, None, None]:
-        context.pending.gradients[context.index] = gradient
-        if gradient is not None and gradient.is_cuda:
-            context.pending.stream = torch.cuda.current_stream(gradient.device)
+    def backward(context: Any, gradient: Tensor | None) -> tuple[None, None, None, None]:
+        context.pending.add(context.place, gradient)
+        return None, None, None, None
+
+
+class ReceivedActivation:
+    """One value for a PipelineStage. `anchors` are the leaves behind its tensors."""
+
+    def __init__(self, find_mesh: _dtensors.MeshFinder) -> None:
+        self._find_mesh = find_mesh
+        self._tensors: list[tuple[Tensor, int]] = []  # with their versions
+        self.anchors: list[Tensor] = []
+        self.gradients = InputGradients()
+
+    def make_object(self, name: str, contents: Any, context: Any) -> Any:
+        if name != _types.DIFFERENTIABLE:
+            return _types.make_object(name, contents, context, self._find_mesh)
+        self._tensors.append((contents, contents._version))
+        # On the tensor's device, so that a backward pass orders the caller's stream after it.
+        self.anchors.append(torch.empty(0, device=contents.device, requires_grad=True))
+        return self.gradients.attach(contents, self.anchors[-1])
+
+    def release(self) -> set[int]:
+        """Lets go of the tensors. Returns the places of those that have been changed in place."""
+        tensors, self._tensors = self._tensors, []
+        return {place for place, (each, old) in enumerate(tensors) if each._version != old}
+
+
+# ---- For the verbs ----
+
+
+class _SendGradients(torch.autograd.Function):
+    """The anchor of all of a value's tensors, so a backward pass reaches it last."""
+
+    @staticmethod
+    def forward(
+        context: Any, leaf: Tensor, pending: InputGradients, send: Callable[[Gradients], Any]
+    ) -> Tensor:
+        context.pending, context.send = pending, send
+        return torch.empty_like(leaf)
+
+    @staticmethod
+    def backward(context: Any, _: Tensor) -> tuple[None, None, None]:
+        with context.pending.stream or contextlib.nullcontext():
+            context.send(context.pending.take())
+        context.send = None  # or a loss that is kept would keep the pipeline
         return None, None, None
 
 
@@ -153,17 +180,19 @@ def object_maker(
     send_back: Callable[[Any], Any], find_mesh: _dtensors.MeshFinder
 ) -> _types.ObjectMaker:
     """For one received activation. A backward pass that reaches it calls `send_back`, once."""
-    opened: list[tuple[Tensor, _InputGradients]] = []
+    pending = InputGradients()
+    anchors: list[Tensor] = []
 
     def make_object(name: str, contents: Any, context: Any) -> Any:
         if name != _types.DIFFERENTIABLE:
             return _types.make_object(name, contents, context, find_mesh)
         # The sender awaits gradients, whichever mode the receiver happens to wait in.
         with torch.inference_mode(False), torch.enable_grad():
-            if not opened:
-                pending = _InputGradients(context, send_back)
-                anchor = torch.empty(0, device="cpu", requires_grad=True)
-                opened.append((_SendGradients.apply(anchor, pending), pending))
-            return _RecordGradient.apply(*opened[0], [contents])
+            if not anchors:
+                leaf = torch.empty(0, device="cpu", requires_grad=True)
+                anchors.append(
+                    _SendGradients.apply(leaf, pending, lambda each: send_back((context, each)))
+                )
+            return pending.attach(contents, anchors[0])
 
     return make_object

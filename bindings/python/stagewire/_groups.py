@@ -42,6 +42,12 @@ def find(group: dist.ProcessGroup | None) -> Group:
     return _known[chosen]
 
 
+def check_name(name: object) -> None:
+    """For the name of a pipeline's queues."""
+    if name is not None and (not isinstance(name, str) or "\0" in name):
+        raise ValueError(f"stagewire: name is {name!r}, but must be text with no NUL")
+
+
 def backend_for(group: Any, device: Any) -> Any:
     backend = group._get_backend(device)
     # TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper around it.

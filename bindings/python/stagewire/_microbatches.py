@@ -1,98 +1,106 @@
-"""One stage's microbatches in flight: what it has received, and what it has yet to send."""
+"""One stage's transfers. Each says which step and which microbatch it belongs to."""
 
 import contextlib
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from stagewire import _autograd, _dtensors, _groups, _shim, _types
+from stagewire import _dtensors, _shim
+from stagewire._autograd import ReceivedActivation
 from stagewire._exceptions import MismatchError
 from stagewire._handles import Handle
+from stagewire._stage_sets import Message, StageSet
+
+FORWARD, BACKWARD = False, True
 
 
 @dataclass
-class Microbatch:
-    inputs: list[Tensor] = field(default_factory=list)  # those received that require grad
-    sent: _autograd.SentActivation | None = None
-    # These two are keyed by whether the value goes backward.
-    incoming: dict[bool, Any] = field(default_factory=dict)  # a Handle, or (index, value)
-    outgoing: dict[bool, Any] = field(default_factory=dict)
+class Arrival:
+    """What a schedule waits on for a receive."""
+
+    wait: Callable[[], None]
 
 
-class Microbatches(dict[int, Microbatch]):
+class Microbatches:
     def __init__(
-        self,
-        group: _groups.Group,
-        stage_index: int,
-        device: torch.device,
-        find_mesh: _dtensors.MeshFinder,
+        self, stages: StageSet, stage: int, device: torch.device, find_mesh: _dtensors.MeshFinder
     ) -> None:
-        self._group = group
-        self._stage_index = stage_index
+        self._stages, self._stage = stages, stage
+        self._inboxes = [stages.inboxes[stage, backward] for backward in (FORWARD, BACKWARD)]
+        self.sent_meshes: dict[tuple[str, ...], Any] = {}  # where DTensors' gradients belong
+        self._inboxes[FORWARD].find_mesh = find_mesh
+        self._inboxes[BACKWARD].find_mesh = self.sent_meshes.get
+        self._outgoing: dict[tuple[int, bool], Any] = {}
+        self._trains = False
         self._on_device: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
-        self._find_mesh = find_mesh
-        placement = _shim.load().Placement(len(group.job_ranks), 1, False, False)
-        self._queues = placement.open(group.backend, "PipelineStage")
         if device.type == "cuda":
             torch.cuda.init()  # until then, receives would assume GPU 0
             self._on_device = torch.cuda.device(device)
 
-    def __missing__(self, index: int) -> Microbatch:
-        return self.setdefault(index, Microbatch())
+    def start_step(self, trains: bool) -> None:
+        self._trains = trains
+        self._outgoing.clear()
+        self._stages.start_step(self._stage)
+        for inbox in self._inboxes:
+            inbox.start(self._stages.step)
 
-    def reset(self) -> None:
-        """Withdraws the receives that a failed step has left, which would take the next step's."""
-        for microbatch in self.values():
-            for incoming in microbatch.incoming.values():
-                if isinstance(incoming, Handle):
-                    incoming.cancel()
-        self.clear()
-
-    def _object_maker(self, index: int, backward: bool) -> _types.ObjectMaker:
-        inputs, sent = self[index].inputs, self[index].sent
-        find_mesh = sent.find_mesh if backward and sent else self._find_mesh
-
-        def make_object(name: str, contents: Any, context: Any) -> Any:
-            if name != _types.DIFFERENTIABLE:
-                return _types.make_object(name, contents, context, find_mesh)
-            inputs.append(contents.detach().requires_grad_())
-            return inputs[-1]
-
-        return make_object
+    def put(self, index: int, backward: bool, value: Any) -> None:
+        """Keeps a value for send(). A neighbour on this rank gets it at once, with no copy."""
+        labelled = *self._stages.step, index, self._trains, value
+        neighbour = self._stage + (-1 if backward else 1)
+        if neighbour in self._stages.started:
+            inbox = self._stages.inboxes[neighbour, backward]
+            received = ReceivedActivation(inbox.find_mesh)
+            inbox.put(_shim.load().hand_over(labelled, received.make_object), received)
+        else:
+            self._outgoing[index, backward] = labelled
 
     def send(self, index: int, backward: bool, rank: int) -> Handle:
-        value = index, self[index].outgoing.pop(backward)
-        link = self._stage_index - backward
+        group, link = self._stages.group, self._stage - backward
+        value = self._outgoing.pop((index, backward))
         exchange = _shim.load().send_microbatch(
-            self._group.backend, value, rank, self._queues, link, backward, index
+            group.backend, value, rank, self._stages.queues, link, backward, index
         )
-        return Handle(exchange, self._group)
+        return Handle(exchange, group)
 
-    def receive(self, index: int, backward: bool, rank: int) -> Handle:
-        link = self._stage_index - (not backward)
-        backend, cuda_started = self._group.backend, torch.cuda.is_initialized()
+    def _post(self, index: int, backward: bool, rank: int) -> None:
+        group, link = self._stages.group, self._stage - (not backward)
+        inbox, cuda_started = self._inboxes[backward], torch.cuda.is_initialized()
         with self._on_device:
             exchange = _shim.load().receive_microbatch(
-                backend, rank, self._queues, link, backward, index, cuda_started
+                group.backend, rank, self._stages.queues, link, backward, index, cuda_started
             )
-        make_object = self._object_maker(index, backward)
-        self[index].incoming[backward] = handle = Handle(exchange, self._group, lambda: make_object)
-        return handle
+        received = ReceivedActivation(inbox.find_mesh)
+        inbox.posted.append((Handle(exchange, group, lambda: received.make_object), received))
 
-    def hand_over(self, index: int, backward: bool, value: Any) -> None:
-        """In place of receive(), for a neighbour on this rank. No tensor is copied."""
-        make_object = self._object_maker(index, backward)
-        self[index].incoming[backward] = index, _shim.load().hand_over(value, make_object)
+    def receive(self, index: int, backward: bool, rank: int) -> Arrival:
+        if (self._stages.step, index) not in self._inboxes[backward].arrived:
+            self._post(index, backward, rank)
+        return Arrival(functools.partial(self._wait, index, backward, rank))
 
-    def take(self, index: int, backward: bool) -> Any:
-        incoming = self[index].incoming.pop(backward)
-        sent_index, value = incoming.wait() if isinstance(incoming, Handle) else incoming
-        if sent_index != index:
+    def _wait(self, index: int, backward: bool, rank: int) -> None:
+        inbox, step = self._inboxes[backward], self._stages.step
+        while (step, index) not in inbox.arrived:
+            if inbox.newest > step:
+                raise MismatchError(
+                    f"stagewire: stage {self._stage} awaits the "
+                    f"{'gradients' if backward else 'activations'} of microbatch {index}, but its "
+                    "neighbour has gone on to a later step. Has this step failed there?"
+                )
+            if not inbox.posted:
+                self._post(index, backward, rank)
+            if inbox.wait_for_oldest() < step:  # a failed step's has taken this one's place
+                self._post(index, backward, rank)
+
+    def take(self, index: int, backward: bool, rank: int) -> Message:
+        self._wait(index, backward, rank)
+        message = self._inboxes[backward].arrived.pop((self._stages.step, index))
+        if message.trains != self._trains:
             raise MismatchError(
-                f"stagewire: stage {self._stage_index} expected the "
-                f"{'gradients' if backward else 'activations'} of microbatch {index}, but got "
-                f"those of microbatch {sent_index}. Has a step failed on another rank?"
+                f"stagewire: stage {self._stage} is in {'step()' if self._trains else 'eval()'}, "
+                "and its neighbour is not"
             )
-        return value
+        return message

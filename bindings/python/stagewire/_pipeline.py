@@ -71,8 +71,7 @@ class Pipeline(Placement):
                     'pass the pipeline\'s alone, such as mesh["pp"]'
                 )
             group = group.get_group()
-        if name is not None and (not isinstance(name, str) or "\0" in name):
-            raise ValueError(f"stagewire: name is {name!r}, but must be text with no NUL")
+        _groups.check_name(name)
         found, find_mesh = _groups.find(group), _dtensors.finder_of(mesh)
         super().__init__(len(found.job_ranks), stages_per_rank, placement, ring)
         self._job_ranks = found.job_ranks
@@ -238,12 +237,13 @@ class _AutogradStage(Stage):
         value = transfers["send_forward"]
         number, sent = next(self._numbers), _autograd.SentActivation(value)
         exchange = post(transfers | {"send_forward": _autograd.marked(value, number)})
-        if sent.root is not None:
+        if sent.roots:
             self._awaited[number] = sent
         return exchange
 
     def _gradient_mesh(self, names: tuple[str, ...]) -> Any:
-        return next(filter(None, (sent.find_mesh(names) for sent in self._awaited.values())), None)
+        """A DTensor's gradient belongs on the mesh that the DTensor left."""
+        return next(filter(None, (sent.meshes.get(names) for sent in self._awaited.values())), None)
 
     def _object_maker(self) -> _types.ObjectMaker:
         post = super()._post
@@ -258,7 +258,8 @@ class _AutogradStage(Stage):
         seconds = as_seconds(timeout)
         number, gradients = finish(seconds, super()._post({"recv_backward": None}), make_object)
         sent = self._awaited.pop(number, None)
-        if sent is None or sent.root is None:
+        if sent is None:
             raise MismatchError("stagewire: gradients came for an activation that awaits none")
         sent.take_gradients(gradients)
-        sent.root.backward(sent.root_gradient)
+        # From every root: the stage before awaits an answer, even if all of it is None.
+        torch.autograd.backward(sent.roots, list(map(torch.empty_like, sent.roots)))

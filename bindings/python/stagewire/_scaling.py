@@ -1,0 +1,48 @@
+"""Divides each gradient by the number of microbatches once, whoever else adds to it.
+
+A gradient is a sum over microbatches while backward passes add to it, and a mean afterwards. One
+that is added to again, by another stage or in a later step, is first multiplied back.
+"""
+
+import weakref
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+# An attribute of a gradient, so that it goes when zero_grad() drops that.
+_DIVISOR = "_stagewire_divisor"
+
+
+def _multiply_back(weights: Iterable[Tensor]) -> None:
+    for weight in weights:
+        gradient = weight.grad
+        if gradient is not None and _DIVISOR in vars(gradient):
+            gradient.mul_(vars(gradient).pop(_DIVISOR))
+
+
+class Scaling:
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        # Not read during a step, when FSDP2 shows its unsharded copies.
+        self._own: dict[int, Tensor] = {id(each): each for each in module.parameters()}
+        self._others: dict[int, weakref.ref[Tensor]] = {}  # such as loss_fn's
+
+    def _weights(self) -> list[Tensor]:
+        others = (each() for each in self._others.values())
+        return [*self._own.values(), *(each for each in others if each is not None)]
+
+    def start_step(self) -> None:
+        self._others.clear()
+
+    def before_backward(self, leaves: Iterable[Tensor] = ()) -> None:
+        """`leaves` are those that this backward pass reaches."""
+        self._others |= {id(each): weakref.ref(each) for each in leaves if id(each) not in self._own}
+        _multiply_back(self._weights())
+
+    def divide(self, divisor: int) -> None:
+        self._own = {id(each): each for each in self._module.parameters()}
+        for weight in self._weights():
+            gradient = weight.grad
+            if gradient is not None and _DIVISOR not in vars(gradient):
+                vars(gradient.div_(divisor))[_DIVISOR] = divisor
+        self._others.clear()

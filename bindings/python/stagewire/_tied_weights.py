@@ -1,0 +1,113 @@
+"""Weights that several stages have a copy of."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from stagewire import _groups, _step_end
+
+# For each copy on this rank, whether it is the first of all.
+is_first_copy: Any = WeakIdKeyDictionary()
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _layout(weight: Tensor) -> str:
+    """What the copies must have in common, for their shards to correspond."""
+    text = f"{weight.dtype}{list(weight.shape)}".removeprefix("torch.")
+    if isinstance(weight, DTensor):
+        mesh = weight.device_mesh
+        text += f" as {weight.placements} at {mesh.get_coordinate()} of a mesh of {mesh.shape}"
+    return text if weight.requires_grad else f"{text}, frozen"
+
+
+def _local_gradient(weight: Tensor) -> Tensor | None:
+    gradient = weight.grad
+    if isinstance(gradient, DTensor) and isinstance(weight, DTensor):
+        return gradient.redistribute(placements=weight.placements).to_local()
+    return None if gradient is None else gradient.to_dense()
+
+
+def _sum(parts: Iterable[Tensor | None], device: torch.device) -> Tensor | None:
+    total = None
+    for part in parts:
+        if part is not None:
+            total = part.to(device) if total is None else total + part.to(device)
+    return total
+
+
+def _set_gradient(weight: Tensor, total: Tensor) -> None:
+    old = weight.grad
+    if old is None or old.is_sparse or _layout(old.detach()) != _layout(weight.detach()):
+        weight.grad = torch.empty_like(weight)
+    assert weight.grad is not None
+    _local(weight.grad).copy_(total)  # in place, for DDP's buckets and for CUDA graphs
+
+
+class TiedWeights:
+    """Keeps the copies of some weights equal, on any ranks of a pipeline's `group`.
+
+    `copies` maps each weight's name to its copy or copies on this rank, and is empty on a rank
+    that has none. Every rank of the group makes this together, once its modules have been moved
+    and sharded. All copies then take the value of the first one on the lowest rank.
+    """
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        copies: Mapping[str, Tensor | Iterable[Tensor]],
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        self._group, own_rank = group, _groups.find(group).job_ranks[dist.get_rank(group)]
+        self._copies: dict[str, list[Tensor]] = {}
+        for name in sorted(copies):
+            given = copies[name]
+            unique = {id(each): each for each in ([given] if isinstance(given, Tensor) else given)}
+            if unique:
+                self._copies[name] = list(unique.values())
+        here = [
+            (name, own_rank, _layout(weight))
+            for name, weights in self._copies.items()
+            for weight in weights
+        ]
+        everywhere = _step_end.fold("TiedWeights()", here, operator.add, group)
+        self._holders: dict[str, list[int]] = {}
+        first: dict[str, tuple[int, str]] = {}
+        for name, rank, layout in everywhere:
+            first_rank, first_layout = first.setdefault(name, (rank, layout))
+            if layout != first_layout:
+                raise ValueError(
+                    f"stagewire: the tied weight {name!r} is {first_layout} on rank {first_rank}, "
+                    f"but {layout} on rank {rank}"
+                )
+            if rank not in self._holders.setdefault(name, []):
+                self._holders[name].append(rank)
+        for name, weights in self._copies.items():
+            source = self._holders[name][0]
+            ours = _local(weights[0]) if own_rank == source else None
+            value = _step_end.exchange(f"tying {name!r}", ours, self._holders[name], group)[0]
+            for weight in weights:
+                _local(weight).copy_(value)
+                is_first_copy[weight] = own_rank == source and weight is weights[0]
+
+    @torch.no_grad()
+    def sum_gradients(self) -> None:
+        """Gives every copy the sum of their gradients.
+
+        Call it once for each step of the optimizer, after the schedule's steps and before clipping.
+        """
+        for name, weights in self._copies.items():
+            device = weights[0].device
+            ours = _sum(map(_local_gradient, weights), device)
+            parts = _step_end.exchange(f"summing {name!r}", ours, self._holders[name], self._group)
+            total = _sum(parts, device)  # in one order, so that every rank rounds alike
+            for weight in weights if total is not None else ():
+                _set_gradient(weight, total)  # type: ignore[arg-type]
