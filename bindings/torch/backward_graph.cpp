@@ -35,9 +35,8 @@ GraphNodes nodesBehind(const TensorList &roots)
 
 const at::Tensor *leafOf(const GraphNode &node)
 {
-    auto *accumulator = node->num_outputs() == 0
-                            ? dynamic_cast<autograd::AccumulateGrad *>(node.get())
-                            : nullptr;
+    auto *accumulator =
+        node->num_outputs() == 0 ? dynamic_cast<autograd::AccumulateGrad *>(node.get()) : nullptr;
     return accumulator ? &accumulator->variable : nullptr;
 }
 

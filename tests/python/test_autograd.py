@@ -9,6 +9,7 @@ import pytest
 import stagewire
 import torch
 from harness import LARGE
+from stagewire import _autograd
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
@@ -146,3 +147,31 @@ def test_a_compiled_function_calls_verbs_with_no_warning_and_no_recompiling(cpu)
         assert [str(each.message) for each in caught] == logged == []
         assert len(counts) == 1
         assert graphs
+
+
+def test_a_gradient_in_flight_shares_no_memory_with_a_weights(device):
+    @device.ranks()
+    def _(me):
+        (stage,) = stagewire.Pipeline(autograd=True).stages
+        weight = torch.ones(LARGE, device=me.device, requires_grad=True)
+        for _ in range(3):
+            weight.grad = None
+            if stage.is_first:
+                stage.send_forward(weight.unsqueeze(0) * 1)
+                me.meet()
+                stage.backward()
+                assert weight.grad.eq(4).all()
+            else:
+                (stage.recv_forward() + weight.unsqueeze(0)).square().sum().backward()
+                weight.grad.zero_()
+                me.meet()
+
+
+def test_a_gradient_that_shares_no_memory_is_not_copied(cpu):
+    @cpu.ranks(1)
+    def _(me):
+        received, addresses = _autograd.ReceivedActivation(None), []
+        tensor = received.make_object("differentiable", torch.ones(2, 3, 4), 0)
+        tensor.register_hook(lambda gradient: addresses.append(gradient.data_ptr()))
+        nn.Linear(4, 4)(tensor).sum().backward()
+        assert [each.data_ptr() for each in received.gradients.take()] == addresses

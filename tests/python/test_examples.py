@@ -87,16 +87,48 @@ def test_1f1b_with_autograd():
     assert output.count("has the unsplit model's gradients") == 3
 
 
-@pytest.mark.skipif(torch.__version__ < "2.14", reason="its schedules split the batch themselves")
-def test_fine_tuning_gives_the_unsplit_models_losses(tmp_path):
+takes_microbatches = pytest.mark.skipif(
+    torch.__version__ < "2.14", reason="its schedules split the batch themselves"
+)
+
+
+def check_fine_tuning(tmp_path, model, batch, runs):
+    """Each run is a number of ranks and options. It takes one step, from the last's checkpoint."""
     text = tmp_path / "text"
-    text.write_text("\n\n".join(f"{prompt} and {step}" for step in range(3) for prompt in PROMPTS))
-    unsplit = python(SCRIPTS / "finetune_unsplit.py", text).stdout
-    output = as_under_torchrun(2, EXAMPLES / "finetune.py", text).stdout
-    losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
-    assert losses == pytest.approx(list(map(float, unsplit.split())), abs=1e-3)
-    assert losses[-1] < losses[0] - 0.5
-    assert len(set(json.loads(re.search(r"\[.*\]", output)[0]))) > 2
+    count = batch * (len(runs) + 1)
+    text.write_text("\n\n".join(f"{PROMPTS[n % 4]} and {n // 4}" for n in range(count)))
+    expected = python(SCRIPTS / "finetune_unsplit.py", text, model, batch).stdout.splitlines()
+    lines = []
+    for step, (size, replicas, schedule) in enumerate(runs, 1):
+        options = ["--model", model, "--steps", step, "--schedule", schedule]
+        options += ["--replicas", replicas, "--microbatches", batch // replicas]
+        options += ["--checkpoint", tmp_path / "checkpoint"]
+        output = as_under_torchrun(size, EXAMPLES / "finetune.py", text, *options)
+        lines[-1:] = output.stdout.splitlines()  # only the last run's evaluation is compared
+    found, wanted = (re.findall(r"\d[\d.]*", " ".join(each)) for each in (lines, expected))
+    assert len(found) == 3 * len(runs) + 1
+    assert list(map(float, found)) == pytest.approx(list(map(float, wanted)), rel=1e-4)
+
+
+@takes_microbatches
+@pytest.mark.exhaustive
+def test_fine_tuning_distilgpt2_gives_one_processs_losses_and_norms(tmp_path):
+    runs = [(2, 1, "1F1B"), (2, 1, "ZBV"), (4, 2, "ZBV"), (4, 2, "1F1B")]
+    check_fine_tuning(tmp_path, "distilbert/distilgpt2", 8, runs)
+
+
+@takes_microbatches
+def test_fine_tuning_resumes_under_any_split(tmp_path):
+    script = f"""
+from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
+GPT2LMHeadModel(GPT2Config(n_layer=2, n_embd=16, n_head=2)).save_pretrained("{tmp_path}")
+AutoTokenizer.from_pretrained("distilbert/distilgpt2").save_pretrained("{tmp_path}")
+"""
+    (tmp_path / "make.py").write_text(script)
+    python(tmp_path / "make.py")
+    # The five stages leave a rank with no layer.
+    runs = [(1, 1, "1F1B"), (2, 1, "ZBV"), (4, 2, "ZBV"), (5, 1, "1F1B")]
+    check_fine_tuning(tmp_path, tmp_path, 8, runs)
 
 
 def test_a_replaced_stage_ends_with_the_weights_of_an_unbroken_run(tmp_path):

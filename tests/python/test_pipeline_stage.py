@@ -18,9 +18,15 @@ from harness import seconds
 from stagewire import PipelineStage
 from stagewire._commands._schedules import ALL, SINGLE, stages_of_rank
 from torch import nn
+from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.pipelining.schedules import Schedule1F1B, get_schedule_class
+from torch.distributed.pipelining.schedules import (
+    PipelineScheduleMulti,
+    Schedule1F1B,
+    _Action,
+    get_schedule_class,
+)
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -129,8 +135,12 @@ class Job:
             PipelineStage(wrap(part) if wrap else part, index, count, me.device, group, **options)
             for part, index in zip(parts, mine, strict=True)
         ]
-        stages = self.stages[0] if name in SINGLE else self.stages
-        self.schedule = get_schedule_class(name)(stages, MICROBATCHES, loss_fn=loss_of)
+        self.name = name
+        self.make_schedule()
+
+    def make_schedule(self):
+        stages = self.stages[0] if self.name in SINGLE else self.stages
+        self.schedule = get_schedule_class(self.name)(stages, MICROBATCHES, loss_fn=loss_of)
 
     def run(self, call, inputs, targets, ragged=False):
         first, last, losses = self.stages[0].is_first, self.stages[-1].is_last, []
@@ -288,21 +298,158 @@ def test_each_microbatch_runs_once_and_its_tensors_are_freed_in_time(cpu):
         assert not any(each() is not None for each in seen)
 
 
-def test_a_step_that_failed_on_one_rank_is_noticed_and_never_mixed_with_the_next(cpu):
+def fail_once(module, call):
+    calls = itertools.count()
+    module.register_forward_pre_hook(lambda *_: 1 / 0 if next(calls) == call else None)
+
+
+def test_a_step_that_failed_on_one_rank_fails_on_the_next_and_can_be_retried(cpu):
     @cpu.ranks()
     def _(me):
-        job = Job(me, "GPipe", Plain)
-        batch = draw_batch(random.Random(0), False)
-        if me.rank == 1:
-            with pytest.raises(stagewire.MismatchError, match="of microbatch 2, but got those of"):
-                job.run(job.schedule.eval, *batch)
-        else:
-            calls = iter([lambda: None, lambda: None, lambda: 1 / 0])
-            job.stages[0].submod.register_forward_pre_hook(lambda *_: next(calls, lambda: None)())
+        stage = PipelineStage(nn.Identity(), me.rank, 2, "cpu")
+        schedule = get_schedule_class("GPipe")(stage, 4)
+        if me.rank == 0:
+            fail_once(stage.submod, 2)
             with pytest.raises(RuntimeError, match="failed to run forward"):
-                job.run(job.schedule.eval, *batch)
-            job.run(job.schedule.eval, *batch)
+                schedule.step(torch.zeros(4))
+            schedule.step(torch.arange(4))
+        else:
+            with pytest.raises(stagewire.MismatchError, match="microbatch 2, but its neighbour"):
+                schedule.step()
+            assert schedule.step().tolist() == [0, 1, 2, 3]
+
+
+def test_a_step_that_failed_everywhere_leaves_nothing_for_the_next(device):
+    @device.ranks()
+    def _(me):
+        group = dist.new_group(timeout=seconds(40))
+        job = Job(me, "GPipe", Plain, group=group)
+        job.check_step(0)
+        group.set_timeout(seconds(0.5))
+        if me.rank == 0:
+            me.meet()  # its data is late, and all of its activations then go to nobody
+        with pytest.raises(stagewire.TimeoutError):
+            job.check_step(2)
+        if me.rank == 1:
+            me.meet()
+        group.set_timeout(seconds(40))
         me.meet()
+        for seed in 4, 6:
+            job.check_step(seed)
+
+
+@pytest.mark.parametrize("name", ["1F1B", "ZBVZeroBubble"])
+def test_a_new_schedule_goes_on_after_a_failure_in_mid_step(cpu, name):
+    @cpu.ranks()
+    def _(me):
+        group = dist.new_group(timeout=seconds(40))
+        job = Job(me, name, Plain, group=group)
+        job.check_step(0)
+        if job.stages[-1].is_last:
+            fail_once(job.stages[-1].submod, 3)
+        group.set_timeout(seconds(2))
+        with pytest.raises(RuntimeError):
+            job.check_step(2)
+        me.meet()
+        if name == "1F1B":  # whose old schedule would go on, with the failed step's losses
+            with pytest.raises(
+                RuntimeError, match="Make a new schedule" if me.rank else "timed out"
+            ):
+                job.check_step(2)
+            me.meet()
+        group.set_timeout(seconds(40))
+        job.make_schedule()
+        for seed in 4, 6:
+            job.check_step(seed)
+
+
+def test_each_model_has_queues_of_its_own(cpu):
+    @cpu.ranks()
+    def _(me):
+        def check(stages):
+            schedules = [get_schedule_class("GPipe")(stage, 2) for stage in stages]
+            for index in [0, 1] + ([1, 0] if me.rank else [0, 1]):
+                output = schedules[index].step(*[torch.full((2, 1), index)] * (me.rank == 0))
+                assert me.rank == 0 or output.tolist() == [[index]] * 2
+
+        def make(name):
+            return PipelineStage(nn.Identity(), me.rank, 2, "cpu", name=name)
+
+        check([make(None), make(None)])
+        named = {name: make(name) for name in ("ba" if me.rank else "ab")}
+        check([named["a"], named["b"]])
+
+
+def test_stages_find_their_models_however_they_are_placed_and_made(cpu):
+    @cpu.ranks(3)
+    def _(me):
+        jobs = [Job(me, name, Plain) for name in ("LoopedBFS", "1F1B", "ZBVZeroBubble")]
+        for job in reversed(jobs):
+            job.check_step(0)
+        mine = stages_of_rank("LoopedBFS", me.rank, 3)
+        by_turns = [[PipelineStage(nn.Identity(), i, 6, "cpu") for _ in "abc"] for i in mine]
+        models, looped = list(zip(*by_turns, strict=True)), get_schedule_class("LoopedBFS")
+        output = looped(list(models[0]), 3).step(*[torch.arange(3)] * (me.rank == 0))
+        assert me.rank < 2 or output.tolist() == [0, 1, 2]
+        with pytest.raises(ValueError, match="Give them one name="):
+            looped([models[1][0], models[2][1]], 3).step()
+
+
+def test_a_schedule_of_ones_own_may_have_neighbours_on_one_rank(cpu):
+    class TwoThenOne(PipelineScheduleMulti):
+        def __init__(self, stages):
+            super().__init__(stages, 1, loss_of)
+            lines = "0F0 1F0 - - 1B0 0B0", "- - 2F0 2B0 - -"
+            self.pipeline_order = {
+                rank: [None if each == "-" else _Action.from_str(each) for each in line.split()]
+                for rank, line in enumerate(lines)
+            }
+            self._validate_and_set_stage_mapping(self.pipeline_order)
+
+    @cpu.ranks()
+    def _(me):
+        torch.manual_seed(0)
+        whole, x = nn.ModuleList(Plain() for _ in range(3)), torch.randn(2, WIDTH)
+        parts = {index: copy.deepcopy(whole[index]) for index in ([0, 1], [2])[me.rank]}
+        loss_of(run_unsplit(whole, x), x).backward()
+        schedule = TwoThenOne([PipelineStage(parts[index], index, 3, "cpu") for index in parts])
+        schedule.step(*[x] * (me.rank == 0), target=x)
+        for index, part in parts.items():
+            torch.testing.assert_close(part.main.weight.grad, whole[index].main.weight.grad)
+
+
+def test_an_evaluation_leaves_the_gradients_alone_and_must_be_on_every_rank(cpu):
+    @cpu.ranks()
+    def _(me):
+        job = Job(me, "GPipe")
+        job.check_step(0)
+        weight = job.stages[0].submod.main.weight
+        before = weight.grad.clone()
+        job.check_eval(1)
+        assert torch.equal(weight.grad, before)
+        job.make_schedule()
+        batch = draw_batch(random.Random(0), False)
+        if me.rank == 0:
+            job.run(job.schedule.eval, *batch)
+        else:
+            with pytest.raises(stagewire.MismatchError, match=r"is in step\(\), and its neighbour"):
+                job.run(job.schedule.step, *batch)
+        me.meet()
+
+
+def test_changing_an_input_that_has_an_alias_is_refused(cpu):
+    class Twice(Plain):
+        def forward(self, hidden, again=None):
+            if again is not None:
+                return hidden.relu_() + again  # unsplit, this changes both
+            hidden = self.main(hidden)
+            return hidden, hidden[:]
+
+    @cpu.ranks(1)
+    def _(me):
+        job = Job(me, "LoopedBFS", Twice)
+        with pytest.raises(RuntimeError, match="shares memory with another output"):
+            job.run(job.schedule.step, *draw_batch(random.Random(0), False))
 
 
 def test_a_timeout_names_the_pass_and_the_microbatch(cpu):
@@ -332,10 +479,21 @@ def test_misuse_is_named(cpu):
             PipelineStage(Plain(), 0, 1, "cpu", torch.ones(1))
         with pytest.raises(ValueError, match='make it with backend="stagewire"'):
             PipelineStage(Plain(), 0, 1, "cpu", dist.new_group(backend="gloo"))
-        with (
-            mock.patch.object(torch, "__version__", "2.99.0"),
-            pytest.warns(UserWarning, match=r"private methods.* not with 2\.99\.0"),
-        ):
-            PipelineStage(Plain(), 0, 1, "cpu")
         job = Job(me, "GPipe", input_args=torch.ones(1))  # as a program for torch's stage does
         job.check_step(0)
+
+
+def test_an_untested_torch_is_refused_only_if_its_methods_differ(cpu, caplog):
+    @cpu.ranks(1)
+    def _(me):
+        with mock.patch.object(torch, "__version__", "2.98.0"):
+            for _ in range(2):
+                Job(me, "GPipe", Plain).check_step(0)
+        assert sum("not been tested with torch 2.98.0" in line for line in caplog.messages) == 1
+        for method, error in [(lambda self, factor: None, r"takes \(factor\)"), (None, "is gone")]:
+            with (
+                mock.patch.object(torch, "__version__", "2.99.0"),
+                mock.patch.object(pipelining.PipelineStage, "scale_grads", method),
+                pytest.raises(RuntimeError, match=rf"in torch 2\.99\.0 scale_grads\(\) {error}"),
+            ):
+                PipelineStage(Plain(), 0, 1, "cpu")

@@ -26,8 +26,9 @@ hook_calls = collections.Counter()
 
 def bend(name, gradient):
     """Not linear, so it tells a gradient that comes in parts, or twice, from the whole one."""
-    hook_calls[name] += 1
-    return gradient.tanh()
+    is_real = gradient is not None and bool(gradient.any())
+    hook_calls[name if is_real else "for nothing"] += 1
+    return gradient.tanh() if is_real else None
 
 
 class Scale(torch.autograd.Function):
@@ -96,20 +97,21 @@ def call_block(how, block, *arguments):
 
 
 class Part(nn.Module):
-    def __init__(self, index, count, rng):
+    def __init__(self, index, count, rng, wrapper):
         super().__init__()
-        self.is_first, self.is_last = index == 0, index == count - 1
+        self.is_last = index == count - 1
         self.blocks = nn.ModuleList(Block(f"{index}.{n}", rng) for n in range(rng.randint(1, 3)))
         ways = ["plain", "plain", "checkpoint", "selective", "reentrant"]
         self.calls = rng.choices(ways, k=len(self.blocks))
         self.tied = nn.Parameter(torch.eye(WIDTH))
         self.bias, self.side = (nn.Parameter(torch.randn(WIDTH)) for _ in range(2))
-        self.in_place, self.passes_on = rng.random() < 0.4, rng.random() < 0.5
+        self.in_place, self.passes_on = rng.random() < 0.4 and index > 0, rng.random() < 0.5
+        self.clones = wrapper == "FSDP2"  # which lets no module change its input in place
         self.uses = [rng.random() < 0.6 for _ in range(3)]
 
     def forward(self, hidden, *sides):
-        if self.in_place and not self.is_first:
-            hidden = hidden.mul_(0.5).relu_()
+        if self.in_place:
+            hidden = (hidden.clone() if self.clones else hidden).mul_(0.5).sigmoid_()
         hidden = hidden @ self.tied
         for side, is_used in zip(sides, self.uses, strict=False):
             hidden = hidden + side if is_used else hidden
@@ -138,7 +140,7 @@ class Case:
         self.mine = stages_of_rank(name, self.group.rank(), self.group.size())
         count = self.group.size() * len(self.mine)
         torch.manual_seed(rng.getrandbits(32))
-        self.unsplit = nn.ModuleList(Part(index, count, rng) for index in range(count)).double()
+        self.unsplit = nn.ModuleList(Part(i, count, rng, wrapper) for i in range(count)).double()
         self.unsplit_head = nn.Parameter(torch.randn(WIDTH).double())
         sharers = rng.sample(range(count), rng.randint(1, count))
         for index in sharers:
@@ -153,6 +155,7 @@ class Case:
             for index, part in [*enumerate(self.unsplit), *zip(self.mine, self.parts, strict=True)]:
                 part.side.register_hook(functools.partial(bend, f"{index}.weight"))
         self.finds_unused = rng.random() < 0.5
+        self.pads = wrapper != "none"  # both wrappers pass None or zeros through what is unused
         stages = [
             stagewire.PipelineStage(self.wrap(part), index, count, device, self.group)
             for index, part in zip(self.mine, self.parts, strict=True)
@@ -195,6 +198,8 @@ class Case:
         inputs, targets = batches[self.replicas.get_local_rank()].to(self.device)
         hook_calls.clear()
         self.schedule.step(*[inputs] * (0 in self.mine), target=targets)
+        if self.pads:
+            hook_calls.pop("for nothing", None)
         assert hook_calls == {
             name: calls
             for name, calls in expected_calls.items()
@@ -218,17 +223,18 @@ class Case:
             stagewire.clip_grad_norm_(weights, limit, norm_type, group=self.group),
             nn.utils.clip_grad_norm_(self.unsplit.parameters(), limit, norm_type),
         )
-        close = functools.partial(torch.testing.assert_close, check_device=False, rtol=1e-9, atol=1e-12)
+        close = functools.partial(
+            torch.testing.assert_close, check_device=False, rtol=1e-9, atol=1e-12
+        )
         close(*norms)
         if len(self.unsplit) - 1 in self.mine:
             close(self.head.grad, head)
         for index, part in zip(self.mine, self.parts, strict=True):
-            found = {name: whole(each.grad) for name, each in part.named_parameters()}
             for name, weight in self.unsplit[index].named_parameters():
-                gives_zeros = self.wrapper == "DDP" and not self.finds_unused
-                zeros = torch.zeros_like(weight) if gives_zeros else None
-                expected = zeros if weight.grad is None else weight.grad
-                close({f"{index}.{name}": found[name]}, {f"{index}.{name}": expected})
+                found, expected = whole(part.get_parameter(name).grad), weight.grad
+                if self.pads and found is not None and expected is None:
+                    expected = torch.zeros_like(weight)
+                close({f"{index}.{name}": found}, {f"{index}.{name}": expected})
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,12 @@
 import collections
 import functools
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from stagewire import _step_end
 from stagewire._tied_weights import is_first_copy
@@ -16,7 +17,26 @@ from stagewire._tied_weights import is_first_copy
 def _join(norm_type: float, first: Tensor | None, second: Tensor | None) -> Tensor | None:
     if first is None or second is None:
         return second if first is None else first
-    return torch.linalg.vector_norm(torch.stack([first.to(second.device), second]), norm_type)  # type: ignore[no-any-return]
+    return torch.stack([first.to(second.device), second]).norm(norm_type)  # type: ignore[no-any-return]
+
+
+def _norm(gradients: list[Any], norm_type: float, foreach: bool | None) -> Tensor:
+    """Of tensors that are placed alike. Each shard counts once, and so does a replica."""
+    first = gradients[0]
+    dtype = functools.reduce(torch.promote_types, (each.dtype for each in gradients), torch.float32)
+    if isinstance(first, DTensor):
+        summed = [Replicate() if each.is_partial() else each for each in first.placements]
+        if tuple(summed) != first.placements:
+            gradients = [each.redistribute(placements=summed) for each in gradients]
+        gradients = [each.to_local() for each in gradients]
+    filled = [each for each in gradients if each.numel()]  # an empty shard has no infinity norm
+    norm = torch.nn.utils.get_total_norm(filled, norm_type, False, foreach)
+    norm = norm.to(gradients[0].device, dtype.to_real())
+    if not isinstance(first, DTensor):
+        return norm
+    placements = [each if each.is_replicate() else Shard(0) for each in summed]
+    norms = DTensor.from_local(norm[None], first.device_mesh, placements).full_tensor()
+    return norms.norm(norm_type)  # type: ignore[no-any-return]
 
 
 @torch.no_grad()
@@ -38,22 +58,19 @@ def clip_grad_norm_(
     if not norm_type > 0:
         raise ValueError(f"stagewire: norm_type is {norm_type}, but must be positive")
     given = [parameters] if isinstance(parameters, Tensor) else parameters
-    # Torch's functions take the tensors of one mesh at a time, or those of none.
-    by_mesh = collections.defaultdict(list)
+    alike = collections.defaultdict(list)
     for weight in {id(each): each for each in given if each.grad is not None}.values():
-        by_mesh[getattr(weight.grad, "device_mesh", None)].append(weight)
+        where = (getattr(weight.grad, name, None) for name in ("device_mesh", "placements"))
+        alike[tuple(where)].append(weight)
     join, ours = functools.partial(_join, norm_type), None
-    for weights in by_mesh.values():
-        counted = [each.grad for each in weights if is_first_copy.get(each, True)]
-        if counted:
-            norm = torch.nn.utils.get_total_norm(counted, norm_type, False, foreach)  # type: ignore[arg-type]
-            norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
-            ours = join(ours, norm.to(torch.promote_types(norm.dtype, torch.float32)))
+    for weights in alike.values():
+        if counted := [each.grad for each in weights if is_first_copy.get(each, True)]:
+            ours = join(ours, _norm(counted, norm_type, foreach))
     total = _step_end.fold("clip_grad_norm_()", ours, join, group)
     if total is None:
         return torch.tensor(0.0)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(f"stagewire: the gradients' norm is {total.item()}; none was clipped")
-    for weights in by_mesh.values():
+    for weights in alike.values():
         torch.nn.utils.clip_grads_with_norm_(weights, max_norm, total, foreach)
     return total

@@ -36,7 +36,9 @@ class Scaling:
 
     def before_backward(self, leaves: Iterable[Tensor] = ()) -> None:
         """`leaves` are those that this backward pass reaches."""
-        self._others |= {id(each): weakref.ref(each) for each in leaves if id(each) not in self._own}
+        self._others |= {
+            id(each): weakref.ref(each) for each in leaves if id(each) not in self._own
+        }
         _multiply_back(self._weights())
 
     def divide(self, divisor: int) -> None:

@@ -65,7 +65,9 @@ class StepLoss:
         self.begin(())
         mean = self._mean(losses, losses[0]).to(losses[0].dtype) if losses else None
         ours = (mean, len(losses), len(tokens)) if losses else None
-        found = _step_end.fold("StepLoss.end()", ours, lambda first, second: first or second, self._group)
+        found = _step_end.fold(
+            "StepLoss.end()", ours, lambda first, second: first or second, self._group
+        )
         if found is None or found[0] is None:
             raise RuntimeError("stagewire: no rank has computed a loss since begin()")
         if found[1] != found[2]:

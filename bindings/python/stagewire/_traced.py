@@ -54,7 +54,9 @@ class _TracedStage(PipelineStage):
         start, end = [*calls, len(nodes) - 1][index : index + 2]
 
         def crossing(place: int) -> list[fx.Node]:
-            return [each for each in nodes[:place] if not each.users.keys().isdisjoint(nodes[place:])]
+            return [
+                each for each in nodes[:place] if not each.users.keys().isdisjoint(nodes[place:])
+            ]
 
         self._nodes, self._output = nodes[start:end], nodes[-1]
         self._received, self._sent = crossing(start), crossing(end)
@@ -121,7 +123,9 @@ def build_stage(
     for users in pipe.replicated_params:
         for path in present.keys() & users.values() if own_name in users else ():
             _set_weight(module, path, present[users[own_name]])
-    stage = _TracedStage(pipe, wrap(module) if wrap else module, stage_index, device, group, name=name)
+    stage = _TracedStage(
+        pipe, wrap(module) if wrap else module, stage_index, device, group, name=name
+    )
     stage.copies = {weight: module.get_parameter(path) for weight, path in paths.items()}
     return stage
 
