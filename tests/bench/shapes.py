@@ -1,8 +1,9 @@
-"""stagewire.PipelineStage beside torch's: on text that torch's must pad, and with fixed shapes."""
+"""stagewire.PipelineStage beside torch's: on padded text, fixed shapes and stages that sleep."""
 
 import ctypes
 import gc
 import re
+import runpy
 import statistics
 import time
 from functools import partial
@@ -16,13 +17,14 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import torch_ranks
-from stagewire._commands import _bench, _demo, _model
+from stagewire._commands import _bench, _demo, _model, _schedules
 from torch import nn
 from torch.distributed import pipelining
 
 LONGEST, SEQUENCES, STEPS, MICROBATCHES = 512, 16, 8, 4
 IGNORED = -100  # cross_entropy's default
 OURS, STOCK, ON_GLOO = "Stagewire's stage", "Torch's on Stagewire", "Torch's on Gloo"
+SLEEPING = "1F1B", "InterleavedZeroBubble", "ZBVZeroBubble", "DualPipeV"
 
 
 def trainer(name, groups, part, loss):
@@ -119,6 +121,12 @@ def large_activations():
     return jobs.Shift(4096), loss, torch.randn(2, MICROBATCHES, 1024, 4096)
 
 
+def tiny_layers():
+    """A step is then nearly all the stage's own work."""
+    layers = nn.Sequential(*(nn.Linear(8, 8) for _ in range(8)))
+    return layers, F.mse_loss, torch.randn(2, MICROBATCHES, 8)
+
+
 FIXED = {"The demo's GPT": small_gpt, "16 MiB activations": large_activations}
 
 
@@ -166,6 +174,36 @@ def time_of(groups, job, turns):
     }
 
 
+# ---- Stages that sleep, so that a step's time is its schedule's ----
+
+
+def sleeping_on_ranks(turns):
+    """Seconds a step. A rank has the same work under each schedule, in one stage or in two."""
+    group, rank, size = torch_ranks.new_group("stagewire"), dist.get_rank(), dist.get_world_size()
+    batch = torch.ones(2 * size, 8)
+    script = Path(__file__).parents[1] / "python" / "scripts" / "sleeping_pipeline.py"
+    layer = runpy.run_path(str(script))["Layer"]
+
+    def turn_of(make, name):
+        mine = _schedules.stages_of_rank(name, rank, size)
+        stages = [
+            make(layer(0.02 / len(mine)), index, size * len(mine), batch.device, group=group)
+            for index in mine
+        ]
+        schedule = pipelining.schedules.get_schedule_class(name)(
+            stages if len(stages) > 1 else stages[0], len(batch), loss_fn=F.mse_loss
+        )
+        inputs = [batch.clone().requires_grad_()] * stages[0].is_first
+        steps = partial(jobs.seconds_for, partial(schedule.step, *inputs, target=batch), [])
+        steps(1)
+        return lambda: steps(1)
+
+    makers = {OURS: stagewire.PipelineStage, STOCK: pipelining.PipelineStage}
+    work = {(who, name): turn_of(makers[who], name) for name in SLEEPING for who in makers}
+    times = {key: statistics.median(each) for key, each in _bench.take_turns(work, turns).items()}
+    return {"sleeping": {name: {who: times[who, name] for who in makers} for name in SLEEPING}}
+
+
 def new_groups():
     return {name: torch_ranks.new_group(name) for name in ("stagewire", "gloo")}
 
@@ -174,7 +212,8 @@ def times_on_ranks(turns):
     groups = new_groups()
     result = on_paragraphs(groups, turns)
     jobs.keep_freed_memory()
-    return result | {"time": {name: time_of(groups, job, turns) for name, job in FIXED.items()}}
+    times = {name: time_of(groups, job, turns) for name, job in FIXED.items()}
+    return result | {"time": times, "tiny": time_of(groups, tiny_layers, 10 * turns)}
 
 
 def memory_on_ranks(turns):
@@ -188,7 +227,7 @@ def measure(options):
     times, memory = (
         torch_ranks.run(2, each, options.turns) for each in (times_on_ranks, memory_on_ranks)
     )
-    return times | memory
+    return times | memory | torch_ranks.run(4, sleeping_on_ranks, options.turns)
 
 
 def tabulate(result):
@@ -218,5 +257,21 @@ def tabulate(result):
                 *(f"{result['memory'][job][name] / (1 << 20):.1f} MiB" for name in (STOCK, OURS)),
             ]
             for job, times in result["time"].items()
+        ],
+    )
+    yield f"With tiny layers, ours takes {tables.cost_cell(result['tiny'])} the time."
+    sleeping = result["sleeping"]
+    yield tables.table(
+        "Four ranks that sleep. A step's time, and how far it is ahead of 1F1B's:",
+        ["Schedule", STOCK, OURS],
+        [
+            [
+                name,
+                *(
+                    f"{times[who] * 1e3:.0f} ms, {sleeping['1F1B'][who] / times[who]:.3f}x"
+                    for who in (STOCK, OURS)
+                ),
+            ]
+            for name, times in sleeping.items()
         ],
     )

@@ -9,7 +9,6 @@ import random
 import pytest
 import stagewire
 import torch
-import torch.distributed as dist
 from stagewire._commands._schedules import ALL, SINGLE, stages_of_rank
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -212,6 +211,10 @@ class Case:
         for module in self.unsplit, *self.parts:
             module.zero_grad(set_to_none)
         self.head.grad = None
+        if self.rng.random() < 0.5:
+            batch = torch.ones(MICROBATCHES, LENGTH, WIDTH, dtype=torch.float64, device=self.device)
+            with torch.no_grad():
+                self.schedule.eval(*[batch] * (0 in self.mine), target=batch)
         head = sum(self.step() for _ in range(self.rng.randint(1, 2)))  # they accumulate
         self.tied.sum_gradients()
         for weight in self.unsplit.parameters():

@@ -247,7 +247,7 @@ def test_misuse_of_a_traced_stage_is_named(cpu):
                 schedule.step(*args, **kwargs, target=first)
             return str(raised.value.__cause__)
 
-        assert "Make stagewire.TiedWeights" in cause_of(first, {"a": a, "b": b}, late=late)
-        stagewire.TiedWeights(stagewire.shared_weights(stages))
+        assert "Keep a stagewire.TiedWeights" in cause_of(first, {"a": a, "b": b}, late=late)
+        _tied = stagewire.TiedWeights(stagewire.shared_weights(stages))
         assert "as the example did" in cause_of(first, {"b": b, "a": a}, late=late)
         assert "as the example did" in cause_of(first, {"a": a, "b": b})

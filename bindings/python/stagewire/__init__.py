@@ -45,7 +45,7 @@ __all__ = [
     "send",
     "shared_weights",
 ]
-# In the order tried. The second row imports DTensor and torch.distributed.pipelining, which is slow.
+# In the order tried. The second row's imports from torch are slow.
 _MODULES = (
     *("_exceptions", "_types", "_handles", "_values", "_pipeline", "_ring_exchange", "_counters"),
     *("_tied_weights", "_clipping", "_step_loss", "_pipeline_stage", "_traced"),

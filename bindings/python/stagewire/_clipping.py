@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from stagewire import _step_end
-from stagewire._tied_weights import is_first_copy
+from stagewire._tied_weights import copies_in_use
 
 
 def _join(norm_type: float, first: Tensor | None, second: Tensor | None) -> Tensor | None:
@@ -49,7 +49,7 @@ def clip_grad_norm_(
     *,
     group: dist.ProcessGroup | None = None,
 ) -> Tensor:
-    """As torch.nn.utils.clip_grad_norm_, with the norm taken over all ranks of a pipeline's `group`.
+    """As torch.nn.utils.clip_grad_norm_, with the norm over all ranks of a pipeline's `group`.
 
     Every rank calls it with its own stages' parameters, and gets the same norm. A tied weight
     counts once, and a DTensor as the whole tensor.
@@ -62,9 +62,9 @@ def clip_grad_norm_(
     for weight in {id(each): each for each in given if each.grad is not None}.values():
         where = (getattr(weight.grad, name, None) for name in ("device_mesh", "placements"))
         alike[tuple(where)].append(weight)
-    join, ours = functools.partial(_join, norm_type), None
+    join, ours, is_first = functools.partial(_join, norm_type), None, copies_in_use()
     for weights in alike.values():
-        if counted := [each.grad for each in weights if is_first_copy.get(each, True)]:
+        if counted := [each.grad for each in weights if is_first.get(id(each), True)]:
             ours = join(ours, _norm(counted, norm_type, foreach))
     total = _step_end.fold("clip_grad_norm_()", ours, join, group)
     if total is None:

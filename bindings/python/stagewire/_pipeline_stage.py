@@ -1,13 +1,6 @@
-"""A stage for torch.distributed.pipelining whose shapes may change with every microbatch.
+"""A stage for torch.distributed.pipelining whose shapes may change with every microbatch."""
 
-Every use of that package's private names is in this file.
-"""
-
-import fnmatch
 import functools
-import inspect
-import logging
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -17,63 +10,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
-from stagewire import _autograd, _dtensors, _groups, _shim, _stage_sets, _weight_pass
+from stagewire import _autograd, _dtensors, _groups, _shim, _stage_sets, _torch_stage
+from stagewire._backward import BackwardPasses, Rest
 from stagewire._exceptions import MismatchError
 from stagewire._microbatches import BACKWARD, FORWARD, Microbatches
-from stagewire._scaling import Scaling
-
-# The versions on which the tests have passed.
-TORCH_VERSIONS = "2.11", "2.12", "2.13", "2.14", "2.15", "2.16"
-# On any other, torch's stage must have these methods, with these parameters.
-_RELIED_ON = {
-    "clear_runtime_states": "",
-    "_prepare_forward_infra": "num_microbatches *",
-    "_prepare_backward_infra": "*",
-    "get_fwd_recv_ops": "fwd_chunk_id",
-    "get_fwd_send_ops": "fwd_chunk_id",
-    "get_bwd_recv_ops": "bwd_chunk_id",
-    "get_bwd_send_ops": "bwd_chunk_id",
-    "set_local_fwd_input": "*",
-    "get_local_bwd_output": "*",
-    "set_local_bwd_input": "*",
-    "_retrieve_recv_activations": "fwd_chunk_id",
-    "forward_maybe_with_nosync": "args kwargs",
-    "forward_one_chunk": "fwd_chunk_id args kwargs save_forward_output",
-    "backward_maybe_with_nosync": "backward_type bwd_kwargs last_backward",
-    "backward_one_chunk": "bwd_chunk_id loss full_backward last_backward",
-    "backward_weight_one_chunk": "bwd_chunk_id last_backward",
-    "scale_grads": "grad_scale_factor",
-}
-_RECORD_NAMES = "_forward_chunk_states", "fwd_cache"  # the second is the older
-
-
-def _refusal(difference: str) -> RuntimeError:
-    return RuntimeError(
-        f"stagewire: PipelineStage relies on private parts of torch's, and in torch "
-        f"{torch.__version__} {difference}. Upgrade Stagewire, or use torch's own PipelineStage"
-    )
-
-
-@functools.cache
-def _check_torch(version: str) -> None:
-    if ".".join(version.split(".")[:2]) in TORCH_VERSIONS:
-        return
-    for name, parameters in _RELIED_ON.items():
-        method = getattr(pipelining.PipelineStage, name, None)
-        if method is None:
-            raise _refusal(f"{name}() is gone")
-        found = " ".join(list(inspect.signature(method).parameters)[1:])
-        if not fnmatch.fnmatchcase(found, parameters):
-            raise _refusal(f"{name}() takes ({found}), and not ({parameters})")
-    logging.getLogger("stagewire").warning(
-        "stagewire: PipelineStage has not been tested with torch %s, "
-        "but the private methods that it relies on are as it expects",
-        version,
-    )
 
 
 class _Transfer(dist.P2POp):
@@ -136,7 +78,7 @@ class PipelineStage(pipelining.PipelineStage):
         input_grads: Any = None,
         output_grads: Any = None,
     ) -> None:
-        _check_torch(torch.__version__)
+        _torch_stage.check()
         if isinstance(group, Tensor | tuple):
             raise TypeError("stagewire: the fifth argument is the group; no example is needed")
         _groups.find(group)  # before torch's own complaints
@@ -144,14 +86,11 @@ class PipelineStage(pipelining.PipelineStage):
         super().__init__(
             submodule, stage_index, num_stages, device, group=group, dw_builder=dw_builder
         )
-        # Torch's record of each forward pass is for a backward pass that we replace.
-        self._record_name = next(filter(vars(self).__contains__, _RECORD_NAMES), "")
-        if not self._record_name:
-            raise _refusal(f"{_RECORD_NAMES[0]} is gone")
+        self._torch_records = _torch_stage.forward_records(self)
         self._set = _stage_sets.join(group, name, stage_index, num_stages)
         self._microbatches = Microbatches(self._set, stage_index, device, find_mesh)
-        self._scaling = Scaling(submodule)
-        self._sharded: list[FSDPModule] = []
+        self._passes = BackwardPasses(submodule)
+        self._unfinished: dict[int, Rest] = {}
         self._forwarded: dict[int, _Forwarded] = {}
         self._activations: tuple[Any, ...] = ()
         self._first_node = self._finished = 0
@@ -167,14 +106,14 @@ class PipelineStage(pipelining.PipelineStage):
     def clear_runtime_states(self) -> None:
         super().clear_runtime_states()
         self._forwarded.clear()
-        self.dw_runner.clear()
+        self._unfinished.clear()
         self._first_node, self._finished = _shim.load().next_node_number(), 0
-        self._scaling.start_step()
+        self._passes.scaling.start_step()
         self._microbatches.start_step(self.has_backward)
 
     def _prepare_forward_infra(self, num_microbatches: int, *_: Any, **__: Any) -> None:
         self.chunks = num_microbatches
-        self._sharded = [each for each in self.submod.modules() if isinstance(each, FSDPModule)]
+        self._passes = BackwardPasses(self.submod)  # which may have been wrapped meanwhile
         self._set.start_schedule()
         ranks = self.stage_index_to_group_rank
         here = {stage for stage in ranks if ranks[stage] == self.group_rank}
@@ -192,7 +131,7 @@ class PipelineStage(pipelining.PipelineStage):
     # ---- Transfers ----
 
     # Microbatches.put() hands values to a neighbour on this rank, under any schedule.
-    set_local_fwd_input = get_local_bwd_output = set_local_bwd_input = _skip  # type: ignore[assignment]
+    set_local_fwd_input = get_local_bwd_output = set_local_bwd_input = _skip
 
     def _transfers(self, post: Any, index: int, backward: bool, step: int) -> list[dist.P2POp]:
         rank = self.stage_index_to_group_rank.get(self.stage_index + step, self.group_rank)
@@ -230,7 +169,7 @@ class PipelineStage(pipelining.PipelineStage):
             (value, aliased), received, _ = self._take(fwd_chunk_id, FORWARD)
             self._activations = tuple(value) if type(value) in (tuple, list) else (value,)
         output = super().forward_one_chunk(fwd_chunk_id, args, kwargs, save_forward_output)
-        vars(self)[self._record_name].clear()
+        self._torch_records.clear()  # they are for a backward pass that we replace
         if received.release().intersection(aliased):
             raise RuntimeError(
                 f"stagewire: stage {self.stage_index} has changed an input in place that, in the "
@@ -262,53 +201,10 @@ class PipelineStage(pipelining.PipelineStage):
                 "Make a new schedule on every rank; the stages can stay"
             )
 
-    def _run_backward(self, roots: list[Tensor], reduces: bool = False) -> None:
+    def _run_backward(self, roots: list[Tensor], reduces: bool) -> None:
         gradients = [None if each.numel() else torch.empty_like(each) for each in roots]
         arguments = {"stage_output": roots, "output_grads": gradients, "input_values": []}
         self.backward_maybe_with_nosync("full", arguments, last_backward=reduces)
-
-    def _reduce_under_ddp(self) -> None:
-        """DDP reduces each weight as a backward pass reaches it. This one does nothing else."""
-        weights = [each for each in self.submod.parameters() if each.requires_grad]
-        hooks = [(each._backward_hooks, dict(each._backward_hooks or {})) for each in weights]
-        try:
-            for current, _ in filter(operator.itemgetter(1), hooks):
-                current.clear()  # they would be called with None
-            self._run_backward(_autograd.roots_without_gradients(weights), reduces=True)
-        finally:
-            for current, kept in filter(operator.itemgetter(1), hooks):
-                current.update(kept)
-
-    def _whole_pass(self, roots: list[Tensor], is_last: bool = False) -> bool:
-        """Returns whether DDP has reduced in it, which it can if the pass reaches every weight."""
-        leaves = _shim.load().leaves_behind(roots)
-        self._scaling.before_backward(leaves)
-        reduces = is_last and isinstance(self.submod, DistributedDataParallel)
-        if reduces:
-            weights = {id(each) for each in self.submod.parameters() if each.requires_grad}
-            reduces = weights <= set(map(id, leaves))
-        if roots:
-            self._run_backward(roots, reduces)
-        return reduces
-
-    def _split_pass(self, roots: list[Tensor], forwarded: _Forwarded) -> Callable[[bool], bool]:
-        self._scaling.before_backward(_shim.load().leaves_behind(roots))
-        rest = _weight_pass.split(
-            roots,
-            forwarded.received.anchors,
-            functools.partial(self._run_backward, roots),
-            forwarded.end,
-            leaf_hooks_can_wait=isinstance(self.submod, DistributedDataParallel),
-        )
-
-        def weights_pass(is_last: bool) -> bool:
-            self._scaling.before_backward()
-            for module in self._sharded:  # a forward pass since then may have freed their weights
-                module.unshard()
-            rest()
-            return False
-
-        return weights_pass
 
     def backward_one_chunk(
         self,
@@ -325,25 +221,19 @@ class PipelineStage(pipelining.PipelineStage):
         else:
             self._check_loss(loss)
             roots = [loss] if loss.requires_grad else []
-        defers = not (full_backward or self.dw_builder)
-        # FSDP2 waits for the step's end only where the stage's module is its root.
-        can_split = not self._sharded or isinstance(self.submod, FSDPModule)
-        rest: Callable[[bool], bool]
-        if defers and not forwarded.received.anchors:
-            rest = functools.partial(self._whole_pass, roots)
+        passes, run, anchors = self._passes, self._run_backward, forwarded.received.anchors
+        if full_backward or self.dw_builder:
+            rest = passes.at_once(run, roots, full_backward and last_backward, self.dw_builder)
+        elif anchors:
+            rest = passes.split(run, roots, anchors, forwarded.end)
         else:
-            if defers and can_split:
-                rest = self._split_pass(roots, forwarded)
-            else:
-                reduced = self._whole_pass(roots, full_backward and last_backward)
-                own_pass = self.dw_builder() if self.dw_builder else _skip
-                rest = lambda _: (own_pass(), reduced)[1]  # noqa: E731
-            # Before 2.16 a schedule keeps every loss, and so its graph.
-            if type(loss) is Tensor and not forwarded.sent and not loss._is_view():
-                loss.detach_()
+            rest, loss = passes.later(run, roots), None
+        # Before 2.16 a schedule keeps every loss, and so its graph.
+        if self.is_last and type(loss) is Tensor and not loss._is_view():
+            loss.detach_()
         if not self.is_first:
             self._microbatches.put(bwd_chunk_id, BACKWARD, forwarded.received.gradients.take())
-        self.dw_runner[bwd_chunk_id] = rest
+        self._unfinished[bwd_chunk_id] = rest
         if full_backward:
             self._finish_backward(bwd_chunk_id, last_backward)
 
@@ -352,11 +242,9 @@ class PipelineStage(pipelining.PipelineStage):
             self._finish_backward(bwd_chunk_id, last_backward)
 
     def _finish_backward(self, index: int, is_last: bool) -> None:
-        reduced = self.dw_runner.pop(index)(is_last)
-        if is_last and not reduced and isinstance(self.submod, DistributedDataParallel):
-            self._reduce_under_ddp()
+        self._passes.finish(self._run_backward, self._unfinished.pop(index), is_last)
         self._finish_microbatch()
 
     def scale_grads(self, grad_scale_factor: int) -> None:
         if self.has_backward and grad_scale_factor != 1:
-            self._scaling.divide(grad_scale_factor)
+            self._passes.scaling.divide(grad_scale_factor)

@@ -26,7 +26,7 @@ class Message(NamedTuple):
 
 
 class Inbox:
-    """What one stage gets from one neighbour. It outlasts a step, as a failed step's messages do."""
+    """What one stage gets from one neighbour. It outlasts a step, as stale messages do."""
 
     def __init__(self) -> None:
         self.posted: collections.deque[tuple[Handle, ReceivedActivation]] = collections.deque()

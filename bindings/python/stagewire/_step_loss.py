@@ -31,7 +31,7 @@ class StepLoss:
         self._losses: list[Tensor] = []
 
     def begin(self, tokens: Iterable[int | Tensor]) -> None:
-        """Takes each microbatch's number of tokens, before a step. Only the last stage needs them."""
+        """Takes each microbatch's tokens, before a step. Only the last stage needs them."""
         self._tokens, self._mean_tokens, self._losses = list(tokens), None, []
 
     def _mean(self, values: list[Any], like: Tensor) -> Tensor:

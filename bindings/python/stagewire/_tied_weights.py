@@ -1,6 +1,7 @@
 """Weights that several stages have a copy of."""
 
 import operator
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,12 +9,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from stagewire import _groups, _step_end
 
-# For each copy on this rank, whether it is the first of all.
-is_first_copy: Any = WeakIdKeyDictionary()
+_in_use: weakref.WeakSet["TiedWeights"] = weakref.WeakSet()
+
+
+def copies_in_use() -> dict[int, bool]:
+    """For the id of each tied copy on this rank, whether it is the first of all its copies."""
+    return {key: first for each in _in_use for key, first in each._is_first.items()}
 
 
 def _local(tensor: Tensor) -> Tensor:
@@ -79,6 +83,7 @@ class TiedWeights:
             for weight in weights
         ]
         everywhere = _step_end.fold("TiedWeights()", here, operator.add, group)
+        self._is_first: dict[int, bool] = {}
         self._holders: dict[str, list[int]] = {}
         first: dict[str, tuple[int, str]] = {}
         for name, rank, layout in everywhere:
@@ -92,11 +97,12 @@ class TiedWeights:
                 self._holders[name].append(rank)
         for name, weights in self._copies.items():
             source = self._holders[name][0]
-            ours = _local(weights[0]) if own_rank == source else None
+            ours: Any = _local(weights[0]) if own_rank == source else None
             value = _step_end.exchange(f"tying {name!r}", ours, self._holders[name], group)[0]
             for weight in weights:
                 _local(weight).copy_(value)
-                is_first_copy[weight] = own_rank == source and weight is weights[0]
+                self._is_first[id(weight)] = own_rank == source and weight is weights[0]
+        _in_use.add(self)
 
     @torch.no_grad()
     def sum_gradients(self) -> None:

@@ -82,10 +82,10 @@ class _TracedStage(PipelineStage):
 
     def _check_ties(self) -> None:
         for name, weight in self.copies.items():
-            if weight.requires_grad and weight not in _tied_weights.is_first_copy:
+            if weight.requires_grad and id(weight) not in _tied_weights.copies_in_use():
                 raise RuntimeError(
                     f"stagewire: several stages have a copy of {name}, and they would drift apart. "
-                    "Make stagewire.TiedWeights(stagewire.shared_weights(stages), group)"
+                    "Keep a stagewire.TiedWeights(stagewire.shared_weights(stages), group)"
                 )
 
 
@@ -108,7 +108,7 @@ def build_stage(
     The first stage takes all of the model's inputs. `wrap` is given the stage's module once that
     is on `device`, and may return it under DDP or FSDP2. The stage takes that module over.
     """
-    module = pipe.build_stage(stage_index, torch.device(device), group).submod  # moves it
+    module: Any = pipe.build_stage(stage_index, torch.device(device), group).submod  # moves it
     # The tracer may give the first module the model's signature, which can swap its arguments.
     module.graph.set_codegen(fx.graph.CodeGen())
     module.recompile()

@@ -61,8 +61,9 @@ def _second_pass(forks: list[tuple[Any, Tensor, int]]) -> None:
     for node, gradient, version in forks:
         if gradient._version != version:
             raise RuntimeError(
-                f"stagewire: a hook or a backward function has changed the gradient of "
-                f"{node.name()} in place, and a weight's gradient still needs it. Return a new tensor"
+                "stagewire: a hook or a backward function has changed the gradient of "
+                f"{node.name()} in place, and a weight's gradient still needs it. "
+                "Have it return a new tensor"
             )
     if forks:
         edges = [GradientEdge(node, 0) for node, _, _ in forks]
