@@ -114,9 +114,9 @@ public:
     // whether a node that leads to no input may run in the second pass.
     Split(const TensorList &roots, const TensorList &inputs, const py::function &slotsOf,
           const py::function &canWait, bool leafHooksCanWait)
-        : nodes_(nodesBehind(roots))
     {
-        std::ranges::sort(nodes_, {}, [](const GraphNode &node) { return node->topological_nr(); });
+        GraphNodes nodes = nodesBehind(roots); // to be sorted each after those that it leads to
+        std::ranges::sort(nodes, {}, [](const GraphNode &node) { return node->topological_nr(); });
         std::unordered_set<autograd::Node *> toInput;
         for (const at::Tensor &input : inputs)
             toInput.insert(autograd::impl::try_get_grad_accumulator(input).get());
@@ -127,7 +127,7 @@ public:
         std::vector<autograd::Node *> cannotWait;
         for (const at::Tensor &root : roots)
             cannotWait.push_back(autograd::impl::gradient_edge(root).function.get());
-        for (const GraphNode &node : nodes_) {
+        for (const GraphNode &node : nodes) {
             std::vector<autograd::Node *> toWeights;
             for (const autograd::Edge &edge : node->next_edges()) {
                 if (toInput.contains(edge.function.get()))
@@ -164,13 +164,7 @@ public:
     // that must still have.
     py::list rest()
     {
-        // A weight's first gradient may be a view of another gradient, and later ones add to it.
-        std::unordered_set<c10::StorageImpl *> accumulating;
-        for (const GraphNode &node : std::exchange(nodes_, {})) {
-            const at::Tensor *leaf = leafOf(node);
-            if (leaf && leaf->grad().defined() && leaf->grad().has_storage())
-                accumulating.insert(leaf->grad().storage().unsafeGetStorageImpl());
-        }
+        copySharedGradients();
         py::list roots;
         for (Fork &fork : std::exchange(forks_, {})) {
             if (fork.kept->gradients.empty())
@@ -180,14 +174,8 @@ public:
             fork.node->retains_grad_hooks().clear();
             fork.node->pre_hooks().clear();
             fork.kept->save(); // the first pass has released them
-            for (auto &[gradient, version] : fork.kept->gradients) {
-                if (gradient.has_storage() && gradient._version() == version &&
-                    accumulating.contains(gradient.storage().unsafeGetStorageImpl())) {
-                    gradient = gradient.clone();
-                    version = gradient._version();
-                }
+            for (auto &[gradient, version] : fork.kept->gradients)
                 roots.append(py::make_tuple(asPython(fork.node), gradient, version));
-            }
         }
         return roots;
     }
@@ -209,6 +197,33 @@ private:
         return true;
     }
 
+    // A weight's first gradient may be a view of one that we keep, and later ones add to it.
+    void copySharedGradients()
+    {
+        std::unordered_map<c10::StorageImpl *, std::unordered_set<c10::TensorImpl *>> ours;
+        std::vector<std::pair<at::Tensor, int64_t> *> kept, shared;
+        for (Fork &fork : forks_) {
+            for (auto &each : fork.kept->gradients) {
+                const at::Tensor &gradient = each.first;
+                if (!gradient.has_storage() || gradient._version() != each.second)
+                    continue;
+                auto &owners = ours[gradient.storage().unsafeGetStorageImpl()];
+                owners.insert(gradient.unsafeGetTensorImpl());
+                if (gradient.is_view())
+                    owners.insert(gradient._base().unsafeGetTensorImpl());
+                kept.push_back(&each);
+            }
+        }
+        std::ranges::copy_if(kept, std::back_inserter(shared), [&](auto *each) {
+            const c10::Storage &storage = each->first.storage();
+            return storage.use_count() > ours[storage.unsafeGetStorageImpl()].size();
+        });
+        for (auto *each : shared) {
+            each->first = each->first.clone();
+            each->second = each->first._version();
+        }
+    }
+
     static void cut(Fork &fork, const std::unordered_set<autograd::Node *> &firstPass)
     {
         bool isCut = false;
@@ -221,7 +236,6 @@ private:
             fork.node->add_pre_hook(std::make_unique<KeepFirstRun>(fork.kept));
     }
 
-    GraphNodes nodes_; // each after those that it leads to
     std::vector<Fork> forks_;
 };
 

@@ -122,17 +122,10 @@ def test_a_gradient_that_a_weights_has_taken_over_is_still_right_later(cpu):
             self.positions = nn.Parameter(torch.randn(LENGTH * WIDTH))
 
         def forward(self, hidden):
-            positions = self.positions.view(1, LENGTH, WIDTH)
-            return super().forward(hidden) + Same.apply(hidden, positions)
+            return checkpoint(self.place, super().forward(hidden), use_reentrant=True)
 
-    class Same(torch.autograd.Function):
-        @staticmethod
-        def forward(context, hidden, positions):
-            return hidden + positions
-
-        @staticmethod
-        def backward(context, gradient):
-            return gradient, gradient if len(gradient) == 1 else gradient.sum(0, keepdim=True)
+        def place(self, hidden):
+            return hidden + self.positions.view(1, LENGTH, WIDTH)
 
     @cpu.ranks()
     def _(me):

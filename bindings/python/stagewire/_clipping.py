@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from stagewire import _step_end
+from stagewire._dtensors import local
 from stagewire._tied_weights import copies_in_use
 
 
@@ -28,7 +29,7 @@ def _norm(gradients: list[Any], norm_type: float, foreach: bool | None) -> Tenso
         summed = [Replicate() if each.is_partial() else each for each in first.placements]
         if tuple(summed) != first.placements:
             gradients = [each.redistribute(placements=summed) for each in gradients]
-        gradients = [each.to_local() for each in gradients]
+        gradients = list(map(local, gradients))
     filled = [each for each in gradients if each.numel()]  # an empty shard has no infinity norm
     norm = torch.nn.utils.get_total_norm(filled, norm_type, False, foreach)
     norm = norm.to(gradients[0].device, dtype.to_real())
@@ -60,7 +61,9 @@ def clip_grad_norm_(
     given = [parameters] if isinstance(parameters, Tensor) else parameters
     alike = collections.defaultdict(list)
     for weight in {id(each): each for each in given if each.grad is not None}.values():
-        where = (getattr(weight.grad, name, None) for name in ("device_mesh", "placements"))
+        where = (
+            getattr(weight.grad, name, None) for name in ("device", "device_mesh", "placements")
+        )
         alike[tuple(where)].append(weight)
     join, ours, is_first = functools.partial(_join, norm_type), None, copies_in_use()
     for weights in alike.values():
@@ -71,6 +74,9 @@ def clip_grad_norm_(
         return torch.tensor(0.0)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(f"stagewire: the gradients' norm is {total.item()}; none was clipped")
+    scale = (max_norm / (total + 1e-6)).clamp(max=1.0)
     for weights in alike.values():
-        torch.nn.utils.clip_grads_with_norm_(weights, max_norm, total, foreach)
+        # On the shards, since torch 2.11 scales a partial DTensor wrongly.
+        shards = [local(each.grad) for each in weights]
+        torch._foreach_mul_(shards, scale.to(shards[0].device))
     return total

@@ -40,6 +40,11 @@ def finder_of(mesh: DeviceMesh | None, get_mesh: Callable[..., Any] | None = Non
     return find
 
 
+def local(tensor: Any) -> torch.Tensor:
+    """This rank's part of any tensor. Under no_grad(), writing to it changes the tensor."""
+    return tensor.to_local() if hasattr(tensor, "device_mesh") else tensor  # type: ignore[no-any-return]
+
+
 def dimension_names(mesh: DeviceMesh) -> tuple[str, ...]:
     return tuple(mesh.mesh_dim_names or ())
 

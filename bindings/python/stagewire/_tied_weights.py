@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from stagewire import _groups, _step_end
+from stagewire._dtensors import local
 
 _in_use: weakref.WeakSet["TiedWeights"] = weakref.WeakSet()
 
@@ -18,10 +19,6 @@ _in_use: weakref.WeakSet["TiedWeights"] = weakref.WeakSet()
 def copies_in_use() -> dict[int, bool]:
     """For the id of each tied copy on this rank, whether it is the first of all its copies."""
     return {key: first for each in _in_use for key, first in each._is_first.items()}
-
-
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def _layout(weight: Tensor) -> str:
@@ -53,7 +50,7 @@ def _set_gradient(weight: Tensor, total: Tensor) -> None:
     if old is None or old.is_sparse or _layout(old.detach()) != _layout(weight.detach()):
         weight.grad = torch.empty_like(weight)
     assert weight.grad is not None
-    _local(weight.grad).copy_(total)  # in place, for DDP's buckets and for CUDA graphs
+    local(weight.grad).copy_(total)  # in place, for DDP's buckets and for CUDA graphs
 
 
 class TiedWeights:
@@ -97,10 +94,10 @@ class TiedWeights:
                 self._holders[name].append(rank)
         for name, weights in self._copies.items():
             source = self._holders[name][0]
-            ours: Any = _local(weights[0]) if own_rank == source else None
+            ours: Any = local(weights[0]) if own_rank == source else None
             value = _step_end.exchange(f"tying {name!r}", ours, self._holders[name], group)[0]
             for weight in weights:
-                _local(weight).copy_(value)
+                local(weight).copy_(value)
                 self._is_first[id(weight)] = own_rank == source and weight is weights[0]
         _in_use.add(self)
 
