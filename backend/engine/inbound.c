@@ -12,10 +12,8 @@ void sw_peer_expect_bulk(sw_peer_t *peer, const sw_control_t *frame, size_t size
 
 static size_t read_bulk(sw_peer_t *peer)
 {
-    const sw_transport_t *transport = peer->link.transport;
     char *place = peer->bulk.ops->place(peer, &peer->bulk.frame, peer->bulk.left);
-    size_t size =
-        transport->read_bulk(&peer->link, place, SW_MIN(peer->bulk.left, transport->piece_size));
+    size_t size = peer->link.transport->read_bulk(&peer->link, place, peer->bulk.left);
     peer->bulk.left -= size;
     if (place && size && !peer->bulk.ops->placed(peer, &peer->bulk.frame, size, peer->bulk.left))
         sw_link_end(&peer->link, SW_LINK_MALFORMED);

@@ -8,7 +8,8 @@ typedef struct sw_bulk_ops {
     /* Where the last `left` bytes go, or NULL to drop them. It is asked before each read, since
      * their message may have been received or refused meanwhile. */
     char *(*place)(sw_peer_t *peer, const sw_control_t *frame, size_t left);
-    /* `size` of them have been put there. False if they turn out to be malformed. */
+    /* `size` of them have been put there. They may be damaged until `left` is 0. False if they turn
+     * out to be malformed. */
     bool (*placed)(sw_peer_t *peer, const sw_control_t *frame, size_t size, size_t left);
 } sw_bulk_ops_t;
 

@@ -102,9 +102,11 @@ typedef struct sw_transport {
     void (*locate)(const sw_link_t *link, sw_text_t *text);
     bool (*peer_is_stopped)(const sw_link_t *link);
 
-    /* Take up to `size` of the bytes that follow a bulk frame, and return how many there were. With
-     * NULL they are discarded. A transport has either these two or the three `_fds` operations. */
-    size_t (*read_bulk)(sw_link_t *link, void *to, size_t size);
+    /* Take up to a piece of the `left` bytes that remain of a bulk frame's payload, and return how
+     * many there were. With NULL they are discarded. Nothing may use any of a payload until its
+     * last byte has been taken, which a damaged one's never is. A transport has either these two or
+     * the three `_fds` operations. */
+    size_t (*read_bulk)(sw_link_t *link, void *to, size_t left);
     bool (*has_bulk)(const sw_link_t *link);
 
     /* Pass copies of descriptors, ahead of a frame that says what they are. SW_PENDING: try later.

@@ -1,4 +1,5 @@
-// Who gets in at a rank's TCP listener, and whom a rank believes when it dials.
+// Who gets in at a rank's TCP listener, and whom a rank believes when it dials, and what becomes of
+// bytes that are damaged on their way.
 #include <poll.h>
 
 #include <array>
@@ -8,6 +9,7 @@
 #include <random>
 #include <thread>
 
+#include "collective.h"
 #include "job.h"
 #include "sockets.h"
 
@@ -296,8 +298,10 @@ TEST(Listener, DropsASilentCrowdToLetAMemberThrough)
 
 // ---- The wire ----
 
-// Passes one connection on to this process's listener, and returns all that went either way.
-std::array<std::string, 2> relay(const Socket &entrance)
+// Passes one connection on to this process's listener, and returns all that went either way. `edit`
+// may change what the dialer says.
+std::array<std::string, 2> relay(const Socket &entrance,
+                                 const std::function<void(std::string &)> &edit = nullptr)
 {
     const Socket dialer(accept(entrance.fd, nullptr, nullptr)), listener;
     listener.connectTo(ownPort(entrance.fd));
@@ -309,24 +313,32 @@ std::array<std::string, 2> relay(const Socket &entrance)
         std::string bytes = ends[from]->hear(64 * kKiB, 0);
         if (bytes.empty())
             break;
+        if (edit && from == 0)
+            edit(bytes);
         ends[1 - from]->say(bytes);
         heard[from] += bytes;
     }
     return heard;
 }
 
+// Joins with `entrance` as the place where others dial this rank.
+void joinBehind(const Socket &entrance, Store &store)
+{
+    ASSERT_TRUE(entrance.listenOn(0));
+    store.edit = [&entrance](std::string &value) {
+        auto inet = [](uint16_t port) { return bytesOf(sw_inet_t{AF_INET, port, {127, 0, 0, 1}}); };
+        if (size_t at = value.find(inet(ownPort(entrance.fd))); at != std::string::npos)
+            value.replace(at, sizeof(sw_inet_t), inet(portOf(entrance.fd)));
+    };
+    ASSERT_OK(store.join());
+}
+
 TEST(Wire, NeverCarriesAKey)
 {
     tcpJob().run([](Rank &me) {
         const Socket entrance;
-        ASSERT_TRUE(entrance.listenOn(0));
-        auto inet = [](uint16_t port) { return bytesOf(sw_inet_t{AF_INET, port, {127, 0, 0, 1}}); };
         Store store(me);
-        store.edit = [&](std::string &value) {
-            if (size_t at = value.find(inet(ownPort(entrance.fd))); at != std::string::npos)
-                value.replace(at, sizeof(sw_inet_t), inet(portOf(entrance.fd)));
-        };
-        ASSERT_OK(store.join());
+        ASSERT_NO_FATAL_FAILURE(joinBehind(entrance, store));
         std::array<std::string, 2> heard;
         std::thread relaying([&] { heard = relay(entrance); });
         talk(me, 1);
@@ -346,6 +358,115 @@ TEST(Wire, NeverCarriesAKey)
         }
     });
 }
+
+// ---- Damage ----
+
+// Of a transfer of `size` bytes from rank 1 to rank 0, the byte that is `at` this place on the
+// wire.
+struct Spot {
+    const char *name;
+    size_t size, at;
+};
+
+class Damage : public testing::TestWithParam<Spot> {
+protected:
+    static constexpr const char *kCause = "rank 1 sent bytes that arrived damaged";
+
+    static void runDamaged(const char *link, const std::function<void(Rank &, size_t)> &transfer)
+    {
+        Job{.link = linkNamed(link), .join = false}.run([&](Rank &me) {
+            const Socket entrance;
+            Store store(me);
+            ASSERT_NO_FATAL_FAILURE(joinBehind(entrance, store));
+            std::atomic<int64_t> ahead = -1;
+            std::thread relaying([&] {
+                relay(entrance, [&](std::string &bytes) {
+                    if (ahead < 0)
+                        return;
+                    if (ahead < std::ssize(bytes))
+                        bytes[static_cast<size_t>(ahead)] ^= 0x40;
+                    ahead -= std::ssize(bytes);
+                });
+            });
+            talk(me, 1);
+            if (me.rank == 0)
+                ahead = static_cast<int64_t>(GetParam().at);
+            me.meet();
+            transfer(me, GetParam().size);
+            me.meet();
+            me.group.reset();
+            relaying.join();
+        });
+    }
+
+    // The error of the post, or else the outcome.
+    static sw_status_t receive(Rank &me, size_t size)
+    {
+        sw_request_t *posted = nullptr;
+        sw_status_t status = sw_irecv(me.group.get(), &me.buffer(size).tensor, me.peer, 0, &posted);
+        return status == SW_OK ? me.wait({posted, sw_request_free}) : status;
+    }
+
+    static void failsAReceive(const char *link, bool late)
+    {
+        runDamaged(link, [late](Rank &me, size_t size) {
+            if (me.rank == 1) {
+                sw_status_t status = me.wait(me.isend(me.buffer(size, 2), 0));
+                EXPECT_TRUE(status == SW_OK || status == SW_ERR_PEER_DIED) << sw_last_error();
+                EXPECT_EQ(receive(me, size), SW_ERR_PEER_DIED);
+                return;
+            }
+            EXPECT_TRUE(!late ||
+                        eventually([&] { return sw_group_check(me.group.get()) != SW_OK; }));
+            for (int attempt = 0; attempt < 2; attempt++)
+                EXPECT_ERROR(receive(me, size), SW_ERR_PEER_DIED, kCause);
+        });
+    }
+};
+
+TEST_P(Damage, FailsAReceive)
+{
+    failsAReceive("Tcp", false);
+}
+
+TEST_P(Damage, FailsAReceiveThatIsPostedAfterwards)
+{
+    failsAReceive("Tcp", true);
+}
+
+TEST_P(Damage, FailsACudaReceive)
+{
+    failsAReceive("CudaTcp", false);
+}
+
+TEST_P(Damage, FailsACudaReceiveThatIsPostedAfterwards)
+{
+    failsAReceive("CudaTcp", true);
+}
+
+TEST_P(Damage, FailsACollectiveAndIsNotPassedOn)
+{
+    runDamaged("Tcp", [](Rank &me, size_t size) {
+        std::vector<int32_t> values(size / sizeof(int32_t), me.rank + 1);
+        sw_status_t status = run(me, sumOf(values));
+        if (me.rank == 0)
+            EXPECT_ERROR(status, SW_ERR_PEER_DIED, kCause);
+        else if (status == SW_OK)
+            EXPECT_EQ(std::ranges::count(values, 3), std::ssize(values));
+        else
+            EXPECT_EQ(status, SW_ERR_PEER_DIED) << sw_last_error();
+    });
+}
+
+// With the first, a frame seems 16 KiB longer than all that will come.
+INSTANTIATE_TEST_SUITE_P(Tcp, Damage,
+                         testing::Values(Spot{"Length", 4 * kKiB, 1}, Spot{"Head", 4 * kKiB, 22},
+                                         Spot{"SmallPayload", 4 * kKiB, 2 * kKiB},
+                                         Spot{"StartOfALargePayload", 3 * kMiB, 2 * kKiB},
+                                         Spot{"EndOfALargePayload", 3 * kMiB, 3 * kMiB - 1}),
+                         [](const auto &each) { return each.param.name; });
+
+// ---- Impostors ----
 
 enum class Impostor { kTalksNonsense, kIsAnotherRank, kGuessesTheWelcome, kEchoesTheProof };
 

@@ -5,6 +5,7 @@
 #include "frames.h"
 
 #include "../soak/gpu.h"
+#include "base/crc32c.h"
 #include "base/system.h"
 #include "engine/inbound.h"
 #include "engine/progress.h"
@@ -38,6 +39,7 @@ static struct run {
     sw_group_t *group;
     bool heard_before_joining;
     wire_t peer, bystander;
+    sw_tcp_sum_t sum; /* of what the peer has sent */
     posted_t posts[MOST_POSTS];
     int post_count;
     sw_request_t *last_request;
@@ -45,6 +47,7 @@ static struct run {
 } run;
 
 static void *stream, *device_memory;
+static const uint8_t filler[UINT8_MAX * FILLER_UNIT];
 
 /* The linker puts this before the dispatcher. In the link's large buffer, the sanitizer would not
  * see a read past the end of a frame. */
@@ -79,21 +82,43 @@ static void put(const void *bytes, size_t size)
         send(run.peer.to_library, bytes, size, MSG_NOSIGNAL);
 }
 
+static size_t bulk_left(void)
+{
+    sw_engine_lock();
+    size_t left = sw_peer_find(PEER_PROCESS)->bulk.left;
+    sw_engine_leave(SW_OK);
+    return left;
+}
+
 static void send_bytes(const void *bytes, size_t size)
 {
     /* Each piece fits in the socket, which the library then empties or closes. */
     input_t left = {bytes, size};
     do {
-        input_t piece = take(&left, 32 << 10);
+        size_t bulk = bulk_left();
+        input_t piece = take(&left, SW_MIN(bulk ? bulk : SIZE_MAX, 32 << 10));
         put(piece.data, piece.size);
+        run.sum = sw_crc32c(run.sum, piece.data, piece.size);
+        if (bulk && piece.size == bulk)
+            put(&run.sum, sizeof run.sum);
         let_library_run();
     } while (left.size > 0);
 }
 
-static void send_frame(input_t frame)
+/* With the right sums, which no fuzzer would find. */
+static void send_frame(input_t frame, uint32_t length)
 {
-    put(&(uint32_t){frame.size}, sizeof(uint32_t));
+    run.sum = sw_crc32c(run.sum, &length, sizeof length);
+    sw_tcp_header_t header = {length, run.sum, sw_crc32c(run.sum, frame.data, frame.size)};
+    put(&header, sizeof header);
     send_bytes(frame.data, frame.size);
+}
+
+static void send_blank(input_t bytes)
+{
+    uint32_t length;
+    take_into(&bytes, &length, sizeof length);
+    send_frame((input_t){filler, SW_MIN(length, sizeof filler)}, length);
 }
 
 static void read_all(void)
@@ -234,7 +259,6 @@ static void abort_group(void)
 /* Until the input ends or, while the group is being made, until it says to go on with that. */
 static void take_steps(void)
 {
-    static char filler[UINT8_MAX * FILLER_UNIT];
     while (run.input.size > 0) {
         step_t step;
         take_into(&run.input, &step, sizeof step);
@@ -244,11 +268,15 @@ static void take_steps(void)
             return;
         run.heard_before_joining |= !run.group;
         if (action == SEND_FRAME)
-            send_frame(bytes);
+            send_frame(bytes, bytes.size);
         else if (action == SEND_BYTES)
             send_bytes(bytes.data, bytes.size);
         else if (action == SEND_FILLER)
             send_bytes(filler, bytes.size ? (size_t)bytes.data[0] * FILLER_UNIT : 0);
+        else if (action == SEND_BLANK)
+            send_blank(bytes);
+        else if (action == SPOIL_SUM)
+            run.sum ^= 1;
         else if (action == READ_ALL)
             read_all();
         else if (action == HANG_UP)

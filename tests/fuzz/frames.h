@@ -12,9 +12,11 @@ enum { FILLER_UNIT = 1024, SIZE_UNIT = 16 };
 
 typedef enum action {
     /* By the peer: */
-    SEND_FRAME,  /* the bytes, after their length */
-    SEND_BYTES,  /* as they are */
+    SEND_FRAME,  /* the bytes, after their header */
+    SEND_BYTES,  /* as they are, but for the sum where they end a bulk payload */
     SEND_FILLER, /* as many units as the first byte says */
+    SEND_BLANK,  /* a frame of zeros, whose length the bytes give */
+    SPOIL_SUM,
     READ_ALL,
     HANG_UP,
     /* By the application. Those before it has joined are skipped. */

@@ -315,13 +315,28 @@ static void seed_job(void)
     }
 }
 
+static void seed_framing(void)
+{
+    for (uint32_t length = SW_LINK_MAX_FRAME; length <= SW_LINK_MAX_FRAME + 1; length++) {
+        begin_step(SEND_BLANK, sizeof length);
+        append(&length, sizeof length);
+        end_seed();
+    }
+    act(SPOIL_SUM);
+    send_inline(SW_CHANNEL_TAGGED, 0);
+    end_seed();
+    post(POST_RECEIVE, PEER, LARGE, false);
+    announce(LARGE, 0);
+    tell(SW_FRAME_DATA, THEIR_ID, LARGE);
+    act(SPOIL_SUM);
+    filler(LARGE);
+    end_seed();
+}
+
 void make_seeds(void)
 {
     act(JOIN);
-    begin_step(SEND_BYTES, sizeof(uint32_t));
-    append(&(uint32_t){SW_LINK_MAX_FRAME}, sizeof(uint32_t));
-    filler(SW_LINK_MAX_FRAME);
-    end_seed();
+    seed_framing();
     seed_receives();
     seed_overruns();
     seed_value();

@@ -34,8 +34,28 @@ sw_status_t sw_tcp_watch(const sw_link_t *link, int socket, uint32_t events, sw_
     return sw_poller_add(link->endpoint->poller.traffic, socket, events, watch);
 }
 
+/* The notice of damage is one byte, and all that a listener ever sends after its welcome. */
+void sw_tcp_end_damaged(sw_link_t *link)
+{
+    send(link->in_socket, "!", 1, MSG_NOSIGNAL);
+    sw_link_end(link, "sent bytes that arrived damaged, with a wrong checksum");
+}
+
+static void on_notice_of_damage(sw_link_t *link)
+{
+    sw_link_end(link, "was sent bytes that arrived damaged, with a wrong checksum");
+}
+
+/* The hang-up that follows a notice may be seen first, and on either socket. */
+static void look_for_notice_of_damage(sw_link_t *link)
+{
+    if (sw_tcp(link)->state == SW_TCP_OPEN && recv(sw_tcp(link)->out_socket, &(char){0}, 1, 0) == 1)
+        on_notice_of_damage(link);
+}
+
 void sw_tcp_end(sw_link_t *link, int error)
 {
+    look_for_notice_of_damage(link);
     bool hung_up = error == 0 || error == ECONNRESET || error == EPIPE || error == ECONNREFUSED;
     if (!link->end)
         sw_tcp(link)->error = error == ECONNREFUSED || !hung_up ? error : 0;
@@ -62,6 +82,7 @@ void sw_tcp_limit_unanswered_data(const sw_link_t *link)
 void sw_tcp_fail_outbound(sw_link_t *link, int error)
 {
     sw_tcp_t *tcp = sw_tcp(link);
+    look_for_notice_of_damage(link);
     sw_poller_remove(link->endpoint->poller.traffic, &tcp->out_socket);
     tcp->writable = false;
     if (tcp->state == SW_TCP_OPEN || error == ECONNREFUSED) {
@@ -184,8 +205,8 @@ void sw_tcp_dial_advance(sw_link_t *link)
         respond(link);
     if (tcp->state == SW_TCP_AWAITING_WELCOME && receive_handshake(link, sizeof(sw_proof_t)))
         check_welcome(link);
-    /* Nothing more is ever sent this way, so this looks for an error or the end. */
+    /* This also finds an error or the end. */
     if (tcp->state == SW_TCP_OPEN && receive_handshake(link, 1))
-        sw_link_end(link, SW_LINK_MALFORMED);
+        on_notice_of_damage(link);
     tcp->writable = tcp->state == SW_TCP_OPEN;
 }

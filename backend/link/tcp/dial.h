@@ -3,6 +3,7 @@
 
 #include "link/endpoint.h"
 #include "link/tcp/handshake.h"
+#include "link/tcp/wire.h"
 
 typedef enum sw_tcp_state {
     SW_TCP_IDLE,
@@ -24,15 +25,20 @@ typedef struct sw_tcp {
     size_t heard_size;
     sw_proof_t expected_welcome;
     bool writable;
-    /* What is unwritten of the last frame: bytes of ours, and then borrowed ones. */
+    sw_tcp_sum_t out_sum;
+    /* What is unwritten of the last frame: bytes of ours, borrowed ones, and the end of `out_sum`.
+     */
     char *spill;
     size_t spill_size, spill_done;
     const char *borrowed;
-    size_t borrowed_size;
+    size_t borrowed_size, sum_size;
+    size_t unsummed; /* the last of the borrowed bytes, which `out_sum` does not cover yet */
 
     bool readable;
     char *buffer;
     size_t begin, end; /* its unread bytes */
+    sw_tcp_sum_t in_sum;
+    bool awaits_sum; /* of a bulk payload, whose last byte alone is left */
 } sw_tcp_t;
 
 static inline sw_tcp_t *sw_tcp(const sw_link_t *link)
@@ -51,6 +57,8 @@ void sw_tcp_dial_advance(sw_link_t *link);
 void sw_tcp_fail_outbound(sw_link_t *link, int error);
 /* Ends the link, with the cause that `error` points to. */
 void sw_tcp_end(sw_link_t *link, int error);
+/* Ends the link because a sum is wrong, and tells the peer, which would else think that we died. */
+void sw_tcp_end_damaged(sw_link_t *link);
 /* The kernel sends no keep-alive probes while data is unanswered: our welcome on the inbound
  * socket, or frames on the outbound one before the peer has dialled us. */
 void sw_tcp_limit_unanswered_data(const sw_link_t *link);

@@ -1,5 +1,6 @@
 #include "link/tcp/tcp.h"
 
+#include "base/crc32c.h"
 #include "base/list.h"
 #include "link/tcp/acceptor.h"
 #include "link/tcp/interface.h"
@@ -12,8 +13,8 @@
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 
-/* On the wire each frame follows its length. */
-typedef uint32_t length_t;
+/* The most that one call sums and copies, so the second of those finds it in the cache. */
+enum { PIECE_SIZE = 512 << 10 };
 
 /* Bytes that are read ahead get copied twice, so reads into the buffer are short when a bulk
  * payload may be next. */
@@ -45,7 +46,7 @@ static void forget_unwritten(sw_link_t *link)
     sw_tcp_t *tcp = sw_tcp(link);
     free(tcp->spill);
     tcp->spill = NULL;
-    tcp->spill_size = tcp->spill_done = tcp->borrowed_size = 0;
+    tcp->spill_size = tcp->spill_done = tcp->borrowed_size = tcp->sum_size = tcp->unsummed = 0;
     link->unwritten = false;
 }
 
@@ -90,11 +91,13 @@ static void count_written(sw_link_t *link, size_t sent)
     sw_tcp_t *tcp = sw_tcp(link);
     size_t from_spill = SW_MIN(sent, tcp->spill_size - tcp->spill_done);
     tcp->spill_done += from_spill;
-    if (sent > from_spill) {
-        tcp->borrowed += sent - from_spill;
-        tcp->borrowed_size -= sent - from_spill;
+    size_t from_borrowed = SW_MIN(sent - from_spill, tcp->borrowed_size);
+    if (from_borrowed > 0) {
+        tcp->borrowed += from_borrowed;
+        tcp->borrowed_size -= from_borrowed;
     }
-    if (tcp->spill_done == tcp->spill_size && tcp->borrowed_size == 0)
+    tcp->sum_size -= sent - from_spill - from_borrowed;
+    if (tcp->spill_done == tcp->spill_size && tcp->borrowed_size == 0 && tcp->sum_size == 0)
         forget_unwritten(link);
 }
 
@@ -117,26 +120,55 @@ static bool may_have_room(const sw_link_t *link)
     return sw_tcp(link)->writable && !link->end;
 }
 
+static sw_tcp_header_t header_of(const sw_frame_t *frame, sw_tcp_sum_t so_far)
+{
+    size_t inline_size = frame->flags & SW_LINK_BULK ? 0 : frame->payload_size;
+    sw_tcp_header_t header = {.length = (uint32_t)(frame->head_size + inline_size)};
+    header.length_sum = sw_crc32c(so_far, &header.length, sizeof header.length);
+    header.frame_sum = sw_crc32c(header.length_sum, frame->head, frame->head_size);
+    header.frame_sum = sw_crc32c(header.frame_sum, frame->payload, inline_size);
+    return header;
+}
+
 static bool write_frame(sw_link_t *link, const sw_frame_t *frame)
 {
+    sw_tcp_t *tcp = sw_tcp(link);
     if (link->unwritten || !may_have_room(link))
         return false;
-    size_t bulk_size = frame->flags & SW_LINK_BULK ? frame->payload_size : 0;
-    length_t length = (length_t)(frame->head_size + frame->payload_size - bulk_size);
-    struct iovec parts[] = {{&length, sizeof length},
+    sw_tcp_header_t header = header_of(frame, tcp->out_sum);
+    bool bulk = frame->flags & SW_LINK_BULK;
+    size_t summed = SW_MIN(frame->payload_size, PIECE_SIZE);
+    sw_tcp_sum_t sum =
+        bulk ? sw_crc32c(header.frame_sum, frame->payload, summed) : header.frame_sum;
+    size_t sum_size = bulk ? sizeof sum : 0;
+    struct iovec parts[] = {{&header, sizeof header},
                             {(void *)frame->head, frame->head_size},
-                            {(void *)frame->payload, frame->payload_size}};
-    size_t sent = send_parts(link, parts, 3);
-    if (sent == 0 || sent == sizeof length + length + bulk_size)
-        return sent > 0;
+                            {(void *)frame->payload, summed},
+                            {&sum, sum_size}};
+    size_t sent = send_parts(link, parts, bulk && summed == frame->payload_size ? 4 : 3);
+    if (sent == 0)
+        return false;
+    tcp->out_sum = sum;
+    if (sent == sizeof header + frame->head_size + frame->payload_size + sum_size)
+        return true;
     link->unwritten = true;
-    spill(link, &length, sizeof length);
+    spill(link, &header, sizeof header);
     spill(link, frame->head, frame->head_size);
-    sw_tcp(link)->borrowed = frame->payload;
-    sw_tcp(link)->borrowed_size = frame->payload_size;
+    tcp->borrowed = frame->payload;
+    tcp->borrowed_size = frame->payload_size;
+    tcp->unsummed = frame->payload_size - summed;
+    tcp->sum_size = sum_size;
     if (!link->end)
         count_written(link, sent);
     return true;
+}
+
+static void sum_borrowed(sw_tcp_t *tcp, size_t size)
+{
+    if (size > 0)
+        tcp->out_sum =
+            sw_crc32c(tcp->out_sum, tcp->borrowed + tcp->borrowed_size - tcp->unsummed, size);
+    tcp->unsummed -= size;
 }
 
 static size_t flush(sw_link_t *link)
@@ -144,18 +176,24 @@ static size_t flush(sw_link_t *link)
     sw_tcp_t *tcp = sw_tcp(link);
     if (!may_have_room(link))
         return 0;
-    struct iovec parts[] = {{tcp->spill + tcp->spill_done, tcp->spill_size - tcp->spill_done},
-                            {(void *)tcp->borrowed, tcp->borrowed_size}};
-    size_t sent = send_parts(link, parts, 2);
+    if (tcp->unsummed == tcp->borrowed_size)
+        sum_borrowed(tcp, SW_MIN(tcp->unsummed, PIECE_SIZE));
+    struct iovec parts[] = {
+        {tcp->spill + tcp->spill_done, tcp->spill_size - tcp->spill_done},
+        {(void *)tcp->borrowed, tcp->borrowed_size - tcp->unsummed},
+        {(char *)&tcp->out_sum + sizeof tcp->out_sum - tcp->sum_size, tcp->sum_size}};
+    size_t sent = send_parts(link, parts, tcp->unsummed ? 2 : 3);
     count_written(link, sent);
     return sent;
 }
 
 static void give_back(sw_link_t *link)
 {
-    if (sw_tcp(link)->borrowed_size > 0)
-        spill(link, sw_tcp(link)->borrowed, sw_tcp(link)->borrowed_size);
-    sw_tcp(link)->borrowed_size = 0;
+    sw_tcp_t *tcp = sw_tcp(link);
+    sum_borrowed(tcp, tcp->unsummed);
+    if (tcp->borrowed_size > 0)
+        spill(link, tcp->borrowed, tcp->borrowed_size);
+    tcp->borrowed_size = 0;
 }
 
 /* Some kernels, such as gVisor's, will not say. */
@@ -194,21 +232,29 @@ static size_t receive(sw_link_t *link, void *to, size_t size, size_t ahead)
     return direct;
 }
 
-/* 0 until it has come. */
-static size_t next_length(const sw_tcp_t *tcp)
+static sw_tcp_header_t next_header(const sw_tcp_t *tcp)
 {
-    length_t length = 0;
-    if (tcp->end - tcp->begin >= sizeof length)
-        memcpy(&length, tcp->buffer + tcp->begin, sizeof length);
-    return length;
+    sw_tcp_header_t header;
+    memcpy(&header, tcp->buffer + tcp->begin, sizeof header);
+    return header;
 }
 
-/* A corrupt length counts as a whole frame, so that it is noticed at once. */
+static bool has_sound_length(const sw_tcp_t *tcp, sw_tcp_header_t header)
+{
+    return sw_crc32c(tcp->in_sum, &header.length, sizeof header.length) == header.length_sum;
+}
+
+/* A header with a bad length counts as a whole frame, so that it is noticed at once. */
 static size_t missing_bytes(const sw_tcp_t *tcp)
 {
-    size_t length = next_length(tcp), unread = tcp->end - tcp->begin;
-    size_t needed = sizeof(length_t) + (length <= SW_LINK_MAX_FRAME ? length : 0);
-    return needed - SW_MIN(needed, unread);
+    size_t unread = tcp->end - tcp->begin;
+    if (unread < sizeof(sw_tcp_header_t))
+        return sizeof(sw_tcp_header_t) - unread;
+    sw_tcp_header_t header = next_header(tcp);
+    size_t needed = sizeof header + header.length;
+    if (needed <= unread || header.length > SW_LINK_MAX_FRAME || !has_sound_length(tcp, header))
+        return 0;
+    return needed - unread;
 }
 
 static bool has_frame(const sw_link_t *link, bool urgent_only)
@@ -220,38 +266,88 @@ static bool has_frame(const sw_link_t *link, bool urgent_only)
 static const void *peek(sw_link_t *link, size_t *size_out)
 {
     sw_tcp_t *tcp = sw_tcp(link);
-    if (link->paused)
+    if (link->paused || link->end)
         return NULL;
     for (size_t missing; (missing = missing_bytes(tcp)) > 0;) {
         if (!tcp->readable || link->end)
             return NULL;
         receive(link, NULL, 0, missing + READ_AHEAD);
     }
-    *size_out = next_length(tcp) <= SW_LINK_MAX_FRAME ? next_length(tcp) : 0;
-    return tcp->buffer + tcp->begin + sizeof(length_t);
+    sw_tcp_header_t header = next_header(tcp);
+    const char *frame = tcp->buffer + tcp->begin + sizeof header;
+    bool sound = has_sound_length(tcp, header);
+    if (sound && header.length > SW_LINK_MAX_FRAME) {
+        *size_out = 0;
+        return frame;
+    }
+    if (!sound || sw_crc32c(header.length_sum, frame, header.length) != header.frame_sum) {
+        sw_tcp_end_damaged(link);
+        return NULL;
+    }
+    tcp->in_sum = header.frame_sum;
+    *size_out = header.length;
+    return frame;
 }
 
 static void release(sw_link_t *link, size_t size)
 {
-    sw_tcp(link)->begin += sizeof(length_t) + size;
+    sw_tcp(link)->begin += sizeof(sw_tcp_header_t) + size;
 }
 
 static bool has_bulk(const sw_link_t *link)
 {
-    return sw_tcp(link)->readable || sw_tcp(link)->begin < sw_tcp(link)->end;
+    const sw_tcp_t *tcp = sw_tcp(link);
+    return tcp->readable || (tcp->begin < tcp->end && !tcp->awaits_sum);
 }
 
-static size_t read_bulk(sw_link_t *link, void *to, size_t size)
+static size_t take_buffered(sw_tcp_t *tcp, char *to, size_t size)
 {
-    sw_tcp_t *tcp = sw_tcp(link);
-    if (tcp->begin == tcp->end && to)
-        return receive(link, to, size, READ_AHEAD_AFTER_BULK);
-    if (tcp->begin == tcp->end)
-        receive(link, NULL, 0, BUFFER_SIZE);
     size_t taken = SW_MIN(size, tcp->end - tcp->begin);
+    tcp->in_sum = sw_crc32c(tcp->in_sum, tcp->buffer + tcp->begin, taken);
     if (to)
         memcpy(to, tcp->buffer + tcp->begin, taken);
     tcp->begin += taken;
+    return taken;
+}
+
+static size_t take_bytes(sw_link_t *link, char *to, size_t size)
+{
+    sw_tcp_t *tcp = sw_tcp(link);
+    if (tcp->begin == tcp->end && to) {
+        size_t taken = receive(link, to, size, READ_AHEAD_AFTER_BULK);
+        tcp->in_sum = sw_crc32c(tcp->in_sum, to, taken);
+        return taken;
+    }
+    if (tcp->begin == tcp->end)
+        receive(link, NULL, 0, BUFFER_SIZE);
+    return take_buffered(tcp, to, size);
+}
+
+/* A payload's last byte waits in the buffer for the sum, so nobody sees a damaged payload end. */
+static bool take_last_byte(sw_link_t *link, char *to)
+{
+    sw_tcp_t *tcp = sw_tcp(link);
+    sw_tcp_sum_t sum;
+    if (tcp->end - tcp->begin <= sizeof sum)
+        receive(link, NULL, 0, READ_AHEAD_AFTER_BULK);
+    tcp->awaits_sum = tcp->end - tcp->begin <= sizeof sum;
+    if (tcp->awaits_sum)
+        return false;
+    take_buffered(tcp, to, 1);
+    memcpy(&sum, tcp->buffer + tcp->begin, sizeof sum);
+    tcp->begin += sizeof sum;
+    if (sum != tcp->in_sum)
+        sw_tcp_end_damaged(link);
+    return sum == tcp->in_sum;
+}
+
+static size_t read_bulk(sw_link_t *link, void *to, size_t left)
+{
+    if (link->end)
+        return 0;
+    size_t taken = left > 1 ? take_bytes(link, to, SW_MIN(left - 1, PIECE_SIZE)) : 0;
+    if (taken == left - 1 && take_last_byte(link, to ? (char *)to + taken : NULL))
+        return left;
     return taken;
 }
 
@@ -300,7 +396,7 @@ const sw_transport_t sw_tcp_transport = {
     .name = "tcp",
     .link_size = sizeof(sw_tcp_t),
     .descriptors = 2,
-    .piece_size = 512 << 10,
+    .piece_size = PIECE_SIZE,
     .inline_path = SW_PATH_TCP,
     .piece_path = SW_PATH_TCP,
     .open = sw_tcp_open,
