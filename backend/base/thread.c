@@ -15,7 +15,6 @@
 static pthread_mutex_t starting = PTHREAD_MUTEX_INITIALIZER;
 static pthread_mutex_t ending = PTHREAD_MUTEX_INITIALIZER; /* taken before `starting` */
 static pid_t last_to_end; /* under `ending`; detached threads end one at a time */
-static _Thread_local bool is_ours;
 
 typedef struct launch {
     const char *name;
@@ -46,16 +45,10 @@ void sw_thread_gate_open(void)
     pthread_mutex_unlock(&ending);
 }
 
-bool sw_thread_is_ours(void)
-{
-    return is_ours;
-}
-
 static void *run_thread(void *argument)
 {
     launch_t launch = *(launch_t *)argument;
     free(argument);
-    is_ours = true;
     pthread_setname_np(pthread_self(), launch.name);
     launch.run(launch.argument);
     if (launch.detached) {

@@ -16,9 +16,6 @@
 sw_status_t sw_thread_start(const char *name, void *(*run)(void *), void *argument,
                             pthread_t *thread_out);
 
-/* Whether this thread was started through the library, and not by the application. */
-bool sw_thread_is_ours(void);
-
 /* For the fork handlers. Take it after every lock under which threads are started.
  * Release with sw_thread_gate_open(), in parent and child. */
 void sw_thread_gate_close(void);

@@ -7,13 +7,6 @@
 /* How soon a device must be polled again. */
 typedef enum sw_poll_need { SW_POLL_NOT, SW_POLL_SLOWLY, SW_POLL_FAST } sw_poll_need_t;
 
-typedef enum sw_posting {
-    SW_POSTING_FIRST,
-    /* A first post whose caller will not wait soon, so listeners may block to start it now. */
-    SW_POSTING_MAY_BLOCK,
-    SW_POSTING_MORE, /* the receives of a value's tensors, on any thread */
-} sw_posting_t;
-
 /* Any of these may be NULL. */
 typedef struct sw_module {
 
@@ -43,8 +36,6 @@ typedef struct sw_module {
     /* Its receives have been failed. Append what was never delivered to `report`. */
     void (*group_closing)(sw_group_t *group, sw_text_t *report);
     void (*group_closed)(sw_group_t *group);
-    /* Parts of a compound have started, in a group that spans hosts. */
-    void (*parts_posted)(sw_request_t *compound, sw_posting_t posting);
     /* Only for a request that is `observed`. */
     void (*request_completed)(sw_request_t *request);
 

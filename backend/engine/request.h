@@ -125,7 +125,6 @@ struct sw_request {
             bool sends;
             sw_route_t sent;  /* of the first send */
             int holds;        /* value receives whose tensors are yet to be posted */
-            int lent;         /* those of the holds that are for lent parts instead */
             int64_t abort_at; /* when to stop waiting for the other parts; 0 for never */
         } compound;
         struct {
@@ -145,7 +144,6 @@ struct sw_request {
     /* transfer/compound.c and collective/round.c */
     sw_request_t *whole; /* the compound or collective that this is a part of */
     sw_list_t in_whole;
-    bool lent; /* another library may be using its tensor */
 
     sw_claim_t claim; /* transfer/overlap.c */
     bool abandoned;   /* transfer/withdraw.c */

@@ -105,7 +105,6 @@ sw_status_t sw_stage_draft_microbatch(sw_draft_t *draft, sw_group_t *group, int 
                        microbatch->link);
     sw_draft_init(draft, group);
     draft->check = sw_agreement_check;
-    draft->may_block = true;
     draft->microbatch = microbatch->index < UINT16_MAX ? (uint16_t)(microbatch->index + 1) : 0;
     *route_out = (sw_route_t){rank, microbatch->backward ? SW_CHANNEL_BACKWARD : SW_CHANNEL_FORWARD,
                               sw_stage_tag(microbatch->pipeline, microbatch->link)};
@@ -120,10 +119,10 @@ sw_status_t sw_stage_finish(const sw_stage_t *stage, sw_request_t *request)
     sw_text_t error = sw_error_save();
     sw_withdraw_for_good(request, true);
     SW_EACH_PART (part, &request->compound.parts) {
-        if (!sw_request_has(part, SW_GPU_ENQUEUED) || (part->lent && status == SW_ERR_TIMEOUT))
+        if (!sw_request_has(part, SW_GPU_ENQUEUED))
             sw_group_halt(stage->group, SW_FAIL(status, "%s", error.chars));
     }
-    /* Only a placer on another thread, or the end of an NCCL ride, can keep this waiting. */
+    /* Only a placer on another thread can keep this waiting. */
     do
         sw_request_await_stream(request, SW_OWN_STREAMS, SW_FOREVER);
     while (request->compound.holds > 0);

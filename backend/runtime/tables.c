@@ -16,7 +16,6 @@
 #include "path/host/host.h"
 #include "path/nccl/lane.h"
 #include "path/nccl/nccl.h"
-#include "path/nccl/ride.h"
 #include "path/staged/outbox.h"
 #include "path/staged/pieces.h"
 #include "path/staged/staged.h"
@@ -67,7 +66,6 @@ static const sw_frame_handler_t frame_handlers[SW_FRAME_COUNT] = {
     [SW_FRAME_ROLL_CALL] = {sw_roll_call_on_call, SW_TO_ANY_GROUP},
     [SW_FRAME_PRESENT] = {sw_roll_call_on_answer, SW_TO_GROUP},
     [SW_FRAME_LANE] = {sw_nccl_on_frame, SW_TO_GROUP},
-    [SW_FRAME_RIDE] = {sw_ride_on_frame, SW_TO_GROUP},
     [SW_FRAME_REPLAYED] = {sw_lanes_on_flushed, SW_TO_GROUP},
     [SW_FRAME_COLLECTIVE_QUERY] = {sw_monitor_on_query, SW_TO_GROUP},
     [SW_FRAME_COLLECTIVE_FAILED] = {sw_failure_on_frame, SW_TO_GROUP},
@@ -86,7 +84,7 @@ static const sw_frame_handler_t frame_handlers[SW_FRAME_COUNT] = {
     X(outside_wait) X(queue)                                                                       \
     X(capture) X(replay) X(captured) X(marks)                                                      \
     X(gpu_wait) X(outbox) X(staged_send) X(gpu) X(pieces) X(inbox) X(staging)                      \
-    X(ride) X(nccl_lane) X(nccl_launch) X(parking) X(stream_trace) X(offload)                      \
+    X(nccl_lane) X(nccl_launch) X(stream_trace) X(offload)                                         \
     X(starvation) X(agreement) X(runtime)
 /* clang-format on */
 

@@ -14,7 +14,6 @@ void sw_draft_init(sw_draft_t *draft, sw_group_t *group)
 {
     draft->group = group;
     draft->microbatch = 0;
-    draft->may_block = false;
     draft->check = NULL;
     sw_list_init(&draft->parts);
 }
@@ -67,28 +66,12 @@ void sw_compound_resume(sw_request_t *compound)
 
 bool sw_compound_is_being_placed(const sw_request_t *compound)
 {
-    int holds = compound->compound.holds - compound->compound.lent;
+    int holds = compound->compound.holds;
     if (holds == 0)
         return false;
     SW_EACH_PART (part, &compound->compound.parts)
         holds -= part->callback != NULL;
     return holds > 0;
-}
-
-void sw_compound_lend(sw_request_t *part)
-{
-    sw_request_hold(part);
-    part->lent = true;
-    part->whole->compound.lent++;
-    sw_compound_hold(part->whole);
-}
-
-void sw_compound_take_back(sw_request_t *part)
-{
-    part->lent = false;
-    part->whole->compound.lent--;
-    sw_compound_resume(part->whole);
-    sw_request_release(part);
 }
 
 static void on_part_completed(sw_request_t *part)
@@ -181,18 +164,11 @@ static sw_status_t start_part(sw_request_t *compound, sw_request_t *part)
 }
 
 /* The caller has a hold on the compound, so it cannot complete halfway. */
-static void start_all(sw_request_t *compound, sw_draft_t *draft, sw_posting_t posting)
+static void start_all(sw_request_t *compound, sw_draft_t *draft)
 {
     sw_status_t status = SW_OK;
     for (sw_list_t *node; status == SW_OK && (node = sw_list_pop(&draft->parts));)
         status = start_part(compound, sw_request_part(node));
-    if (status == SW_OK && draft->group->remote_paths) {
-        /* Leave out the poster's own hold, or a blocked post would look like a running placer. */
-        int own_holds = posting != SW_POSTING_MORE;
-        compound->compound.lent += own_holds;
-        SW_NOTIFY(parts_posted, (compound, posting));
-        compound->compound.lent -= own_holds;
-    }
     if (status == SW_OK)
         return;
     /* Earlier parts have left, and the peer would wait for the rest, so the group fails. */
@@ -204,7 +180,7 @@ sw_status_t sw_compound_extend(sw_request_t *compound, sw_draft_t *draft)
 {
     sw_status_t status = sw_transfer_prepare_all(draft->group, &draft->parts);
     if (status == SW_OK)
-        start_all(compound, draft, SW_POSTING_MORE);
+        start_all(compound, draft);
     sw_draft_clear(draft);
     return status;
 }
@@ -217,7 +193,7 @@ static sw_status_t post_locked(sw_request_t *compound, sw_draft_t *draft)
     if (status == SW_OK) {
         compound->compound.holds = 1;
         sw_request_begin(compound);
-        start_all(compound, draft, draft->may_block ? SW_POSTING_MAY_BLOCK : SW_POSTING_FIRST);
+        start_all(compound, draft);
         sw_transfer_launch(draft->group->timeout_ms);
         sw_compound_resume(compound);
     }

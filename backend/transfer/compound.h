@@ -8,7 +8,6 @@ typedef struct sw_draft {
     sw_group_t *group;
     sw_list_t parts;
     uint16_t microbatch; /* for the parts that are added; see sw_request_t */
-    bool may_block;      /* see SW_POSTING_MAY_BLOCK */
     /* NULL, or a last check that sw_draft_post() makes under the lock. */
     sw_status_t (*check)(sw_group_t *group, sw_list_t *parts);
 } sw_draft_t;
@@ -34,9 +33,3 @@ void sw_compound_hold(sw_request_t *compound);
 void sw_compound_resume(sw_request_t *compound);
 /* Whether a value's structure has come, and its tensors' receives have yet to be posted. */
 bool sw_compound_is_being_placed(const sw_request_t *compound);
-
-/* Keep a part's tensor for another library, whatever becomes of the part. Meanwhile no wait for its
- * compound ends, and a receive cannot be withdrawn. Release with the second, which may free both.
- */
-void sw_compound_lend(sw_request_t *part);
-void sw_compound_take_back(sw_request_t *part);

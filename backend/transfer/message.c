@@ -199,8 +199,6 @@ void sw_message_free(sw_message_t *message, sw_frame_type_t answer)
         sw_message_unmatch(message);
     sw_match_remove_message(message);
     sw_list_remove(&message->in_group);
-    if (message->parked)
-        message->parked->drop(message->parked);
     drop_payload(message);
     if (!message->refunded)
         sw_budget_refund_for(&message->header);

@@ -5,13 +5,6 @@
 
 typedef enum sw_flow { SW_FLOW_NONE, SW_FLOW_PULLING, SW_FLOW_STREAMING } sw_flow_t;
 
-/* Part of whatever holds all of a message's bytes, if they have come another way than its path's.
- */
-typedef struct sw_parked {
-    void (*matched)(struct sw_parked *parked, sw_request_t *request); /* in place of the path's */
-    void (*drop)(struct sw_parked *parked);
-} sw_parked_t;
-
 struct sw_message {
     sw_message_header_t header;
     sw_list_t in_group;
@@ -36,8 +29,6 @@ struct sw_message {
     /* Bytes that came before the receive. Later ones go straight to the receive's tensor. */
     char *held;
     size_t held_end, held_delivered;
-
-    sw_parked_t *parked;
 
     /* Its path's. */
     sw_list_t pieces;

@@ -90,10 +90,7 @@ static void pair(sw_request_t *request, sw_message_t *message)
     message->request = request;
     if (message->given_back && message->held)
         redeliver_soon(request);
-    if (message->parked)
-        message->parked->matched(message->parked, request);
-    else
-        path->matched(request, message);
+    path->matched(request, message);
 }
 
 void sw_receive_start(sw_request_t *request)

@@ -141,8 +141,6 @@ static sw_status_t rewind_one(sw_request_t *receive, int64_t since)
     if (sw_request_is_out_of_band(receive) || sw_overlap_has_followers(receive) ||
         receive->failure != SW_OK)
         return SW_ERR_UNSUPPORTED;
-    if (receive->lent)
-        return sw_now() - since > SW_WITHDRAWAL_TIMEOUT ? SW_ERR_TIMEOUT : SW_PENDING;
     return receive->path->rewind ? receive->path->rewind(receive, since) : SW_OK;
 }
 

@@ -5,7 +5,6 @@
 #include "hang/starvation.h"
 #include "hang/timeout.h"
 #include "transfer/send.h"
-#include "wait/errand.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -95,9 +94,8 @@ static sw_status_t await_any(sw_queue_t *queue, int64_t deadline, int64_t timeou
     sw_request_t *oldest = oldest_in(queue);
     sw_request_hold(oldest); /* another thread may take it */
     int64_t began_at = sw_tracing() ? sw_now() : 0;
-    sw_caller_t caller = {.request = oldest, .deadline = deadline};
     sw_wait_begin(oldest);
-    sw_status_t status = sw_errand_wait(&caller, is_starved, queue, need_not_wait, queue);
+    sw_status_t status = sw_progress_unless(is_starved, queue, need_not_wait, queue, deadline);
     if (status == SW_ERR_TIMEOUT)
         status = sw_wait_explain_timeout(oldest, timeout_ms);
     if (status == SW_ERR_TIMEOUT) {

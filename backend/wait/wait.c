@@ -6,7 +6,6 @@
 #include "hang/watchdog.h"
 #include "transfer/fast.h"
 #include "transfer/send.h"
-#include "wait/errand.h"
 
 static bool is_complete(void *argument)
 {
@@ -35,9 +34,8 @@ sw_status_t sw_request_poll(sw_request_t *request)
 static sw_status_t block(sw_request_t *request, sw_condition_fn done, void *argument,
                          int64_t deadline, int64_t timeout_ms)
 {
-    sw_caller_t caller = {.request = request, .deadline = deadline};
     sw_wait_begin(request);
-    sw_status_t status = sw_errand_wait(&caller, sw_starvation_holds_up, request, done, argument);
+    sw_status_t status = sw_progress_unless(sw_starvation_holds_up, request, done, argument, deadline);
     if (status == SW_ERR_TIMEOUT)
         status = sw_wait_explain_timeout(request, timeout_ms);
     sw_wait_end(request);

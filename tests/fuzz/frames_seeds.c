@@ -7,7 +7,6 @@
 #include "graph/captured.h"
 #include "hang/wait_report.h"
 #include "member/member_info.h"
-#include "path/nccl/pair.h"
 #include "pipeline/value.h"
 
 enum { STAGED = SW_FLAG_CUDA | 1 << SW_PATH_SHIFT, NCCL = SW_FLAG_CUDA | 2 << SW_PATH_SHIFT };
@@ -200,19 +199,6 @@ static void seed_gpu(void)
     end_seed();
 }
 
-static void seed_ride(void)
-{
-    envelope(
-        (sw_envelope_t){.type = SW_FRAME_ANNOUNCE, .flags = STAGED, .channel = SW_CHANNEL_PART},
-        SMALL, &(sw_offer_t){.id = THEIR_ID}, sizeof(sw_offer_t));
-    for (sw_ride_step_t step = 0; step <= SW_RIDE_FAILED; step++) {
-        control((sw_control_t){SW_FRAME_RIDE, step, PEER, GROUP_ID, .count = THEIR_ID, .detail = 1},
-                &(uint64_t){THEIR_ID}, sizeof(uint64_t));
-        act(POLL);
-    }
-    end_seed();
-}
-
 static void seed_graph(void)
 {
     enum { SIZE = 2 * FILLER_UNIT };
@@ -342,7 +328,6 @@ void make_seeds(void)
     seed_value();
     seed_sends();
     seed_gpu();
-    seed_ride();
     seed_graph();
     seed_group();
     seed_collectives();

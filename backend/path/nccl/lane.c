@@ -44,7 +44,7 @@ static bool is_among(const sw_path_ops_t *self, uint8_t loaded_paths)
     return loaded_paths >> sw_path_number(self) & 1;
 }
 
-bool sw_nccl_is_loaded_at(const sw_path_ops_t *self, const sw_peer_t *peer)
+static bool is_loaded_at(const sw_path_ops_t *self, const sw_peer_t *peer)
 {
     return is_among(self, sw_engine.loaded_paths & peer->loaded_paths);
 }
@@ -76,7 +76,8 @@ sw_route_t sw_nccl_eager_route(const sw_group_t *group, sw_route_t route, bool s
     return route;
 }
 
-sw_nccl_lane_t *sw_nccl_get_lane(sw_group_t *group, sw_route_t route, bool sending)
+/* Find the lane, or make it. NULL without memory. It lasts until its group is closed. */
+static sw_nccl_lane_t *get_lane(sw_group_t *group, sw_route_t route, bool sending)
 {
     sw_nccl_lane_t *lane = sw_nccl_find_lane(group, route, sending);
     if (lane || !(lane = malloc(sizeof *lane)))
@@ -211,11 +212,10 @@ bool sw_nccl_on_frame(const sw_inbound_t *inbound)
     sw_route_t route = {frame->index, (sw_channel_t)(uint8_t)(frame->detail >> 1),
                         (int64_t)frame->count};
     bool sending = frame->detail & 1, with_id = frame->flags == ASKED && !sending;
-    bool for_rides = route.channel == SW_CHANNEL_PART && route.tag == 0;
-    if (!(for_rides || has_a_lane(route.channel & ~(unsigned)SW_LANE_SECOND, route.tag)) ||
+    if (!has_a_lane(route.channel & ~(unsigned)SW_LANE_SECOND, route.tag) ||
         frame->flags > ABORTED || (with_id && size != sizeof(sw_nccl_id_t)))
         return false;
-    sw_nccl_lane_t *lane = sw_nccl_get_lane(group, route, sending);
+    sw_nccl_lane_t *lane = get_lane(group, route, sending);
     if (!lane)
         return false;
     if (with_id)
@@ -231,8 +231,6 @@ bool sw_nccl_on_frame(const sw_inbound_t *inbound)
         if (frame->flags == DECLINED)
             keep_cause(lane);
     }
-    if (for_rides)
-        sw_gpu_poll_soon();
     sw_wake_waiters();
     return true;
 }
@@ -263,16 +261,17 @@ static sw_status_t open_communicator(sw_nccl_lane_t *lane)
     return sw_comm_test(&lane->comm);
 }
 
-void sw_nccl_log_fallback(const sw_nccl_lane_t *lane)
+/* Only one of the two ends does. */
+static void log_fallback(const sw_nccl_lane_t *lane)
 {
     if (lane->sending && lane->group)
-        sw_engine_log("%s %s rank %d through host memory, since NCCL failed: %s",
+        sw_engine_log("%s sends CUDA tensors to rank %d through host memory, since NCCL failed: %s",
                       sw_group_self_text(lane->group).chars,
-                      lane->paired ? "exchanges values with" : "sends CUDA tensors to",
                       lane->group->members[lane->route.rank].job_rank, lane->cause);
 }
 
-void sw_nccl_advance_opening(sw_nccl_lane_t *lane)
+/* Take the next step in opening a lane that is bound to a GPU. The last step sets `here`. */
+static void advance_opening(sw_nccl_lane_t *lane)
 {
     if (lane->here != SW_VERDICT_NONE)
         return;
@@ -285,8 +284,8 @@ void sw_nccl_advance_opening(sw_nccl_lane_t *lane)
         sw_gpu_poll_soon(); /* which aborts a half-made communicator */
     }
     post_step(lane, status == SW_OK ? READY : DECLINED, lane->cause, strlen(lane->cause));
-    if (status != SW_OK && (lane->paired || sw_engine.settings.nccl != SW_CHOICE_ON))
-        sw_nccl_log_fallback(lane);
+    if (status != SW_OK && sw_engine.settings.nccl != SW_CHOICE_ON)
+        log_fallback(lane);
 }
 
 static sw_status_t allow_fallback(const char *cause)
@@ -332,17 +331,17 @@ static sw_status_t choose_path(const sw_path_ops_t *self, sw_request_t *part)
                        "source. Use another tag, or set STAGEWIRE_NCCL=0");
     if (part->rank == SW_ANY_SOURCE || sw_link_shares_memory(&sw_request_peer(part)->link))
         return SW_OK;
-    if (!sw_nccl_is_loaded_at(self, sw_request_peer(part)))
+    if (!is_loaded_at(self, sw_request_peer(part)))
         return allow_fallback(sw_nccl_why_not(self, group, part->rank));
     bool sending = part->kind == SW_SEND;
-    sw_nccl_lane_t *lane = sw_nccl_get_lane(
+    sw_nccl_lane_t *lane = get_lane(
         group, sw_nccl_eager_route(group, sw_request_route(part), sending), sending);
     if (!lane)
         return SW_FAIL_MEMORY();
     /* A rank that has declined may have sent through host memory, and left. */
     if (!sw_nccl_is_declined(lane))
         SW_TRY(sw_nccl_check_lane(lane, part));
-    sw_nccl_advance_opening(lane);
+    advance_opening(lane);
     if (sw_nccl_is_declined(lane))
         return allow_fallback(lane->cause);
     part->path = self;

@@ -36,8 +36,6 @@ typedef struct sw_nccl_lane {
     bool inflight_failed; /* the transfers in flight will not finish either */
     bool abort_forbidden; /* an abort would let a stream read data that never came */
     bool abort_reported;  /* the other end has been told of the failure */
-    bool paired;          /* a pair uses it for rides, and it must not be freed; see pair.h */
-    bool open_and_idle;   /* that pair is open and idle, so the lane must not be aborted */
     char cause[400];      /* why it has failed, or was declined */
 
     /* graph/lanes.c. NCCL cannot end a communicator while a graph holds its kernels. */
@@ -57,16 +55,8 @@ bool sw_nccl_on_frame(const sw_inbound_t *inbound);
 sw_route_t sw_nccl_eager_route(const sw_group_t *group, sw_route_t route, bool sending);
 /* NULL if there is none. */
 sw_nccl_lane_t *sw_nccl_find_lane(const sw_group_t *group, sw_route_t route, bool sending);
-/* Find the lane, or make it. NULL without memory. It lasts until its group is closed. */
-sw_nccl_lane_t *sw_nccl_get_lane(sw_group_t *group, sw_route_t route, bool sending);
-/* Whether both we and that peer have NCCL. */
-bool sw_nccl_is_loaded_at(const sw_path_ops_t *self, const sw_peer_t *peer);
 /* An error unless the part may be posted on that lane, which is then bound to its GPU. */
 sw_status_t sw_nccl_check_lane(sw_nccl_lane_t *lane, const sw_request_t *part);
-/* Take the next step in opening a lane that is bound to a GPU. The last step sets `here`. */
-void sw_nccl_advance_opening(sw_nccl_lane_t *lane);
-/* Say why host memory is used instead. Only one of the two ends does. */
-void sw_nccl_log_fallback(const sw_nccl_lane_t *lane);
 
 static inline bool sw_nccl_is_declined(const sw_nccl_lane_t *lane)
 {

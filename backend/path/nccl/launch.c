@@ -315,8 +315,6 @@ static bool may_abort(sw_nccl_lane_t *lane)
 /* Abort and free the lane once it is unwanted. True if it must be polled again. */
 static bool poll_lane(sw_nccl_lane_t *lane, sw_comm_t **to_abort)
 {
-    if (lane->open_and_idle)
-        return false;
     bool opening = lane->comm.handle && lane->here == SW_VERDICT_NONE;
     if (lane->launching || (opening && !lane->inflight_failed)) {
         sw_wake_waiters(); /* its caller looks for itself */
@@ -331,12 +329,12 @@ static bool poll_lane(sw_nccl_lane_t *lane, sw_comm_t **to_abort)
         sw_nccl_report_abort(lane);
         /* NCCL aborts on threads that would break the program's graph capture. So with no kernel
          * to end, the abort waits until the program closes the group. */
-        if (empty && lane->comm.connected && lane->group && !lane->paired)
+        if (empty && lane->comm.connected && lane->group)
             return false;
         sw_comm_add_to_abort(&lane->comm, to_abort);
     }
     bool idle = sw_comm_is_idle(&lane->comm);
-    if (idle && empty && !lane->group && !lane->paired) {
+    if (idle && empty && !lane->group) {
         sw_nccl_free_lane(lane);
         return false;
     }
@@ -418,7 +416,7 @@ static bool describe(sw_group_t *group, int rank, sw_text_t *text)
         sw_text_append(text, "pinned host memory and TCP, and not NCCL, because %s", why_not);
     else
         sw_text_append(
-            text, "NCCL for tag 0 and values, and otherwise pinned host memory and TCP, because %s",
+            text, "NCCL for tag 0, and otherwise pinned host memory and TCP, because %s",
             link->why_chosen.chars);
     return true;
 }
