@@ -16,6 +16,7 @@ LAYERS = [
     "device",
     "link",
     "link/*",
+    "proxy",
     "engine",
     "member",
     "transfer",

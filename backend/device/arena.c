@@ -240,7 +240,8 @@ static sw_status_t open_view(sw_arena_t *arena, view_t *view, bool writing)
     SW_TRY(SW_CU(cuDeviceGetAttribute, &can_pin, SW_CU_HAS_HOST_REGISTER, view->gpu->device));
     if (!can_pin)
         return SW_FAIL(SW_ERR_UNSUPPORTED,
-                       "the driver cannot pin host memory, as under confidential computing");
+                       "the driver cannot pin host memory, as under confidential computing. "
+                       "Between hosts, STAGEWIRE_NCCL=1 needs none for tag 0");
     SW_TRY(sw_shared_map(arena->fd, shared_size(arena), &view->host));
     SW_TRY(pin(view->host, sizeof(sw_arena_words_t), &view->words));
     if (arena->in_host_memory)
@@ -407,6 +408,15 @@ void sw_arena_mark_filled(sw_arena_t *arena, const sw_slot_t *slot)
 bool sw_arena_is_filled(const sw_arena_t *arena, const sw_slot_t *slot)
 {
     return (int32_t)(atomic_load(&arena->words->filled[slot->cell]) - slot->sequence) >= 0;
+}
+
+bool sw_arena_are_filled(const sw_awaited_t *awaited)
+{
+    for (int i = 0; i < awaited->count; i++) {
+        if (!sw_arena_is_filled(awaited->arena, &awaited->slots[i]))
+            return false;
+    }
+    return true;
 }
 
 bool sw_arena_is_free(const sw_arena_t *arena, const sw_slot_t *slot)

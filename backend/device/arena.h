@@ -37,6 +37,14 @@ typedef struct sw_slot {
     uint64_t size;
 } sw_slot_t;
 
+/* The slots that one stream waits for. They may be filled in any order. */
+enum { SW_MOST_AWAITED_SLOTS = 16 };
+typedef struct sw_awaited {
+    const struct sw_arena *arena; /* NULL if there are none */
+    const sw_slot_t *slots;
+    int count;
+} sw_awaited_t;
+
 /* Enough to reach SW_MAX_STAGING in steps of a half. */
 enum { SW_ARENA_MOST_CHUNKS = 32 };
 
@@ -115,6 +123,7 @@ char *sw_arena_bytes(const sw_arena_t *arena, const sw_slot_t *slot);
 void sw_arena_mark_filled(sw_arena_t *arena, const sw_slot_t *slot);
 /* Stays true once the slot has been drained, and its cells used again. */
 bool sw_arena_is_filled(const sw_arena_t *arena, const sw_slot_t *slot);
+bool sw_arena_are_filled(const sw_awaited_t *awaited);
 /* Both copies have finished, so the cells may be used again. */
 bool sw_arena_is_free(const sw_arena_t *arena, const sw_slot_t *slot);
 uint32_t sw_arena_next_sequence(const sw_arena_t *arena, uint32_t cell);

@@ -10,6 +10,11 @@ sw_driver_t sw_driver;
 #define SYMBOL_ROW(symbol, parameters) {#symbol, &sw_driver.symbol},
 static const sw_symbol_t symbols[] = {SW_DRIVER_FUNCTIONS(SYMBOL_ROW){NULL, NULL}};
 
+bool sw_driver_exists(void)
+{
+    return dlopen("libcuda.so.1", RTLD_LAZY);
+}
+
 sw_status_t sw_driver_load(void)
 {
     static _Atomic bool loaded;

@@ -4,6 +4,8 @@
 
 #include "stagewire.h"
 
+#include <stdbool.h>
+
 typedef unsigned long long sw_device_pointer_t;
 typedef unsigned long long sw_device_memory_t;
 
@@ -81,7 +83,6 @@ typedef struct sw_cu_access {
     X(cuStreamWaitEvent, (void *, void *, unsigned))                                               \
     X(cuStreamWaitValue32_v2, (void *, sw_device_pointer_t, uint32_t, unsigned))                   \
     X(cuStreamWriteValue32_v2, (void *, sw_device_pointer_t, uint32_t, unsigned))                  \
-    X(cuLaunchHostFunc, (void *, void (*)(void *), void *))                                        \
     X(cuUserObjectCreate, (void **, void *, void (*)(void *), unsigned, unsigned))                 \
     X(cuUserObjectRelease, (void *, unsigned))                                                     \
     X(cuGraphRetainUserObject, (void *, void *, unsigned, unsigned))                               \
@@ -118,6 +119,8 @@ typedef struct sw_driver {
 
 extern sw_driver_t sw_driver;
 
+/* Starts nothing. Thread-safe. */
+bool sw_driver_exists(void);
 /* Fill the table and initialise the driver, which then stays loaded. Callers serialise this. */
 sw_status_t sw_driver_load(void);
 

@@ -16,7 +16,7 @@ static const sw_symbol_t symbols[] = {SW_NCCL_FUNCTIONS(SYMBOL_ROW){NULL, NULL}}
 
 static const char *load(void)
 {
-    if (!dlopen("libcuda.so.1", RTLD_LAZY))
+    if (!sw_driver_exists())
         return "there is no CUDA driver";
     /* By this name the loader finds torch's copy, wherever that came from. */
     void *library = dlopen("libnccl.so.2", RTLD_LAZY);

@@ -56,7 +56,7 @@ static void report(const sw_guarded_wait_t *watch)
 
 static void examine(sw_guarded_wait_t *watch, int64_t now)
 {
-    if (watch->arena && sw_arena_is_filled(watch->arena, &watch->slot))
+    if (watch->awaited.arena && sw_arena_are_filled(&watch->awaited))
         return;
     struct pollfd signs[] = {{.fd = watch->socket, .events = POLLRDHUP},
                              {.fd = watch->pidfd, .events = POLLIN}};

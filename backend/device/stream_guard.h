@@ -17,9 +17,8 @@ typedef struct sw_guarded_wait {
     sw_list_t node;
     int job_rank, peer_job_rank;
     int64_t deadline;
-    const sw_arena_t *arena; /* if set, the wait is over once `slot` has been filled */
-    sw_slot_t slot;
-    int socket, pidfd; /* show the sender's exit; either may be -1 */
+    sw_awaited_t awaited; /* if there are any, the wait is over once they have been filled */
+    int socket, pidfd;    /* show the sender's exit; either may be -1 */
     bool sender_gone;
     int ticks_overdue;
 } sw_guarded_wait_t;

@@ -19,17 +19,20 @@ typedef enum sw_frame_type {
     /* The rest are sw_control_t. From a sender, about the message `subject`: */
     SW_FRAME_BUFFER, /* buffer it if the budget allows; see SW_FLAG_IF_IDLE */
     SW_FRAME_DATA,   /* its next `count` bytes follow */
-    SW_FRAME_PIECE,  /* its next bytes are in `slot` of arena `index`; for a mirror they follow */
+    SW_FRAME_PIECE,  /* its next bytes are for `slot` of arena `index`; see SW_FLAG_BYTES_FOLLOW */
     /* From a receiver, about the message `subject`: */
-    SW_FRAME_CLEAR,   /* send its bytes from offset `count` on */
+    SW_FRAME_CLEAR,   /* send its bytes from offset `count` on, to the window `detail` unless 0 */
     SW_FRAME_TAKEN,   /* nothing more is needed */
     SW_FRAME_REFUSED, /* it will never be received */
     /* About the link: */
     SW_FRAME_CREDIT, /* `count` bytes of the budget are free again */
     SW_FRAME_ARENA,  /* arena `index` of `count` bytes has memory up to `detail`, just passed */
+    SW_FRAME_MAPPED, /* my mirror of arena `index` is the proxy's window `detail` */
     SW_FRAME_FREED,  /* my mirror of `slot` in arena `index` may be filled again */
     SW_FRAME_PROVEN, /* I can read your arena `index`; or if a text follows, that is why not */
     SW_FRAME_ECHO,   /* if `flags` is 0, send this back with 1 there */
+    SW_FRAME_FENCE,  /* read on only once my proxy's jobs have passed the sw_fence_t that follows */
+    SW_FRAME_FAULT,  /* my proxy's connection to yours has the sw_fault_t `flags` */
     SW_FRAME_GRAPH,  /* see graph/captured.h */
     /* About the job: */
     SW_FRAME_FIRST_LOSS,  /* an sw_loss_t follows */
@@ -61,12 +64,13 @@ typedef enum sw_frame_type {
 } sw_frame_type_t;
 
 enum {
-    SW_FLAG_CUDA = 1,        /* envelope */
-    SW_FLAG_BUFFER = 2,      /* envelope: as if BUFFER followed */
-    SW_FLAG_HOST_MEMORY = 4, /* ARENA */
-    SW_FLAG_ABORTED = 8,     /* LEAVE */
-    SW_FLAG_IF_IDLE = 1,     /* BUFFER: I am waiting for it, so do that if you are waiting too */
-    SW_PATH_SHIFT = 4,       /* envelope: the bits from here on are the number of its path */
+    SW_FLAG_CUDA = 1,         /* envelope */
+    SW_FLAG_BUFFER = 2,       /* envelope: as if BUFFER followed */
+    SW_FLAG_HOST_MEMORY = 4,  /* ARENA */
+    SW_FLAG_ABORTED = 8,      /* LEAVE */
+    SW_FLAG_IF_IDLE = 1,      /* BUFFER: I am waiting for it, so do that if you are waiting too */
+    SW_FLAG_BYTES_FOLLOW = 1, /* PIECE: to a mirror, on the link and not by the proxy */
+    SW_PATH_SHIFT = 4,        /* envelope: the bits from here on are the number of its path */
 };
 
 /* Messages match only within a channel. */

@@ -148,6 +148,8 @@ void sw_peer_drop_backlog(sw_peer_t *peer)
 bool sw_peer_has_received(sw_peer_t *peer, uint64_t frames)
 {
     const sw_link_t *link = &peer->link;
+    if (peer->connection && !sw_proxy_is_acknowledged(peer->connection))
+        return false;
     int unacknowledged =
         link->transport->unacknowledged ? link->transport->unacknowledged(link) : 0;
     if (unacknowledged >= 0)

@@ -49,8 +49,8 @@ void sw_peer_drop_backlog(sw_peer_t *peer);
 
 /* Whether the first `frames` frames posted are all in the ring or the kernel. */
 bool sw_peer_has_written(const sw_peer_t *peer, uint64_t frames);
-/* Whether the peer's host has acknowledged the first `frames`, which must have been written. Where
- * the kernel cannot say, this asks the peer with an ECHO. */
+/* Whether the peer's host has acknowledged the first `frames`, which must have been written, and
+ * the proxy's jobs that have left. Where the kernel cannot say, this asks the peer with an ECHO. */
 bool sw_peer_has_received(sw_peer_t *peer, uint64_t frames);
 bool sw_peer_on_echo(const sw_inbound_t *inbound);
 

@@ -211,12 +211,31 @@ void sw_peer_accept_last(const sw_peer_t *peer)
         accept_on(peer->transport_number);
 }
 
+/* A job that has left its sender outlives it. The deadline is for a link that only looked dead. */
+static bool awaits_last_jobs(sw_peer_t *peer)
+{
+    if (!peer->connection || !peer->connection->can_receive || sw_link_has_failed(&peer->link))
+        return false;
+    int64_t now = sw_now();
+    peer->ended_at = peer->ended_at ? peer->ended_at : now;
+    int64_t deadline = peer->ended_at + sw_engine.settings.host_timeout;
+    sw_timer_set(&retry_timer, deadline);
+    sw_link_pause(&peer->link, true); /* or its hang-up would keep the progress thread awake */
+    return now < deadline;
+}
+
+void sw_peer_resume_ending(sw_peer_t *peer)
+{
+    start_polling(peer);
+}
+
 bool sw_peer_mark_gone(sw_peer_t *peer)
 {
     bool unread = sw_link_is_admitted(&peer->link)
                       ? peer->link.paused
                       : sw_shortage.accept_since[peer->transport_number] != 0;
-    peer->gone = !unread || !peer->link.transport->frames_after_end || sw_engine.stopping;
+    unread = unread && peer->link.transport->frames_after_end;
+    peer->gone = sw_engine.stopping || !(unread || awaits_last_jobs(peer));
     retiring_delayed |= !peer->gone;
     if (!peer->gone)
         sw_list_remove(&peer->in_linked); /* until the next retry, or every step would spin on it */

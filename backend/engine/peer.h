@@ -3,6 +3,7 @@
 #pragma once
 
 #include "engine/frames.h"
+#include "proxy/proxy.h"
 
 /* What a process tells its peers of itself, beside how to reach it. */
 typedef struct sw_peer_terms {
@@ -20,6 +21,7 @@ struct sw_peer {
     bool gone;    /* the link has ended, and its last frames have been read */
     bool greeted; /* the modules have been told of its first dial */
     int64_t probed_at;
+    int64_t ended_at;                      /* when its link was found to have ended, or 0 */
     int64_t undialled_since, paused_since; /* or 0; see "Shortages" below */
     uint64_t send_budget;
     uint8_t loaded_paths;
@@ -52,8 +54,9 @@ struct sw_peer {
         sw_list_t waiting; /* messages to buffer once there is room */
     } budget;
 
-    bool stalled;               /* loss.c */
-    struct sw_staging *staging; /* path/staged/staging.c */
+    sw_connection_t *connection; /* connection.c */
+    bool stalled;                /* loss.c */
+    struct sw_staging *staging;  /* path/staged/staging.c */
 
     sw_link_t link; /* last, since the rest of its transport's struct follows */
 };
@@ -84,8 +87,10 @@ void sw_peer_pause(sw_peer_t *peer, bool paused);
 
 /* For a peer whose link has ended: accept its connection, if that is still in the listen queue. */
 void sw_peer_accept_last(const sw_peer_t *peer);
-/* False, and nothing is marked, while a shortage keeps us from reading its last frames. */
+/* False, and nothing is marked, while a shortage keeps us from reading its last frames, or the
+ * proxy is still reading its last jobs. The second function has a step ask again. */
 bool sw_peer_mark_gone(sw_peer_t *peer);
+void sw_peer_resume_ending(sw_peer_t *peer);
 
 /* ---- Shortages ----
  *

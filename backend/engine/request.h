@@ -277,6 +277,12 @@ static inline sw_route_t sw_request_route(const sw_request_t *request)
     return (sw_route_t){request->rank, request->channel, request->tag};
 }
 
+/* The same for the sends of one route, whose jobs the proxy then keeps in order. */
+static inline uint64_t sw_request_flow(const sw_request_t *request)
+{
+    return request->group_key + ((uint64_t)request->tag << 4 | request->channel);
+}
+
 /* Over a compound's parts, or a draft's. */
 #define SW_EACH_PART(part, list) SW_FOR_EACH (sw_request_t, part, in_whole, list)
 

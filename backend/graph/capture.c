@@ -1,9 +1,10 @@
 #include "graph/capture.h"
 
+#include "engine/connection.h"
 #include "engine/describe.h"
 #include "graph/lanes.h"
 #include "graph/marks.h"
-#include "graph/relay.h"
+#include "graph/mirror.h"
 #include "graph/replay.h"
 #include "graph/slots.h"
 #include "path/gpu/transfer.h"
@@ -113,7 +114,7 @@ static sw_status_t capture_copy(sw_captured_t *captured, void *tensor, void *str
 {
     SW_TRY(sw_graph_follow_latest(captured->graph, stream));
     SW_TRY(sw_slot_capture_copy(captured, tensor, stream));
-    SW_TRY(sw_relay_capture(captured, stream));
+    SW_TRY(sw_mirror_capture(captured, stream));
     return sw_graph_set_latest(captured->graph, stream);
 }
 
@@ -150,9 +151,9 @@ static sw_status_t post_send(sw_request_t *request)
 {
     SW_TRY(add_to_graph(request));
     sw_captured_t *captured = posted_of(request)->own;
-    int32_t arena = -1;
+    sw_control_t offer = {.index = -1};
     if (!captured->lane) {
-        SW_TRY(sw_slot_take(captured, request, &arena));
+        SW_TRY(sw_slot_take(captured, request, &offer));
         SW_USE_CONTEXT(captured->graph->gpu);
         SW_TRY(capture_copy(captured, request->data, request->stream));
         sw_overlap_release(request); /* a later receive's copy follows this one in the graph */
@@ -162,8 +163,8 @@ static sw_status_t post_send(sw_request_t *request)
     captured->request = request;
     sw_captured_register(captured, sw_send_id(request));
     sw_send_retract(request);
-    sw_captured_post(captured, SW_GRAPH_OFFERED,
-                     (sw_control_t){.index = arena, .slot = captured->slot});
+    offer.slot = captured->slot;
+    sw_captured_post(captured, SW_GRAPH_OFFERED, offer);
     return SW_OK;
 }
 
@@ -183,9 +184,14 @@ static sw_status_t follow_post(const sw_request_t *request, void *stream)
     return status;
 }
 
+static bool is_answered(const sw_captured_t *send)
+{
+    return send->answered && sw_mirror_is_ready(send);
+}
+
 static sw_status_t end_send(const sw_captured_t *captured, void *stream)
 {
-    if (!captured->answered)
+    if (!is_answered(captured))
         return SW_PENDING;
     return captured->lane ? sw_lane_capture_wait(captured, stream)
                           : sw_graph_follow_latest(captured->graph, stream);
@@ -195,6 +201,8 @@ static sw_status_t receive_from_slot(sw_request_t *request, sw_captured_t *captu
 {
     sw_graph_t *graph;
     SW_TRY(sw_slot_reach(captured, posted_of(request)->gpu));
+    if (!sw_mirror_is_ready(captured))
+        return SW_PENDING;
     SW_TRY(sw_replay_watch(request, stream, &graph));
     SW_TRY(sw_graph_add(graph, captured));
     captured->header.microbatch = request->microbatch;
@@ -234,7 +242,7 @@ static bool is_in_its_capture(const sw_request_t *request, void *stream)
 static sw_status_t end_outside(const sw_request_t *request)
 {
     if (request->kind == SW_SEND && !is_in_its_capture(request, request->stream))
-        return captured_of(request)->answered ? SW_OK : SW_PENDING;
+        return is_answered(captured_of(request)) ? SW_OK : SW_PENDING;
     return SW_FAIL(SW_ERR_UNSUPPORTED, "it was posted during a CUDA graph capture, so only a wait "
                                        "on a stream of that capture can end it");
 }
@@ -338,6 +346,12 @@ static bool on_offered(sw_peer_t *peer, const sw_control_t *frame)
     captured->slot = frame->slot;
     if (frame->index >= 0 && !sw_slot_find(captured, frame->index))
         return false;
+    if (captured->inbox && sw_staging_is_mirrored(peer)) {
+        captured->window = frame->count;
+        sw_connection_dial(peer);
+        sw_captured_post(captured, SW_GRAPH_MAPPED,
+                         (sw_control_t){.count = captured->inbox->window.key});
+    }
     sw_message_add_arrived(message, frame->slot.size);
     sw_list_append(&unanswered, &captured->in_unanswered);
     if (pending)
@@ -351,7 +365,7 @@ static bool on_offered(sw_peer_t *peer, const sw_control_t *frame)
 static bool is_from_failed_capture(const sw_captured_t *captured)
 {
     return sw_list_linked(&captured->in_unanswered) && captured->message && captured->arena &&
-           !captured->receiving_bytes && *sw_captured_state(captured) != captured->slot.sequence;
+           *sw_captured_state(captured) != captured->slot.sequence;
 }
 
 static void on_ended(sw_captured_t *captured, const sw_inbound_t *inbound)
@@ -375,14 +389,14 @@ bool sw_graph_on_frame(const sw_inbound_t *inbound)
         return true;
     }
     sw_captured_t *captured =
-        sw_captured_find(inbound->peer, frame->subject, frame->flags >= SW_GRAPH_CAPTURING);
+        sw_captured_find(inbound->peer, frame->subject, frame->flags >= SW_GRAPH_MAPPED);
     if (!captured)
         return frame->flags <= SW_GRAPH_RECEIVE_ENDED;
     switch (frame->flags) {
-    case SW_GRAPH_FILLED:
-        return sw_relay_on_filled(captured, (int64_t)frame->count);
-    case SW_GRAPH_FREED:
-        return sw_relay_on_freed(captured);
+    case SW_GRAPH_MAPPED:
+        captured->window = frame->count;
+        sw_mirror_start(captured);
+        return true;
     case SW_GRAPH_CAPTURED:
         captured->received = true;
         sw_slot_release(captured);

@@ -1,5 +1,6 @@
 #include "graph/captured.h"
 
+#include "engine/connection.h"
 #include "path/staged/inbox.h"
 
 #include <stdlib.h>
@@ -85,6 +86,7 @@ void sw_captured_post_end(sw_peer_t *peer, uint64_t id, bool sending, sw_status_
                           .subject = id,
                           .detail = status == SW_ERR_MISMATCH};
     sw_text_t cause = sw_error_save();
+    sw_connection_fence(peer); /* the last replay still counts */
     sw_peer_post_with_body(peer, frame, cause.chars, strcspn(cause.chars, "\n"));
 }
 

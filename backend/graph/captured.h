@@ -7,14 +7,14 @@
 /* The flags of a GRAPH frame, whose `subject` is the id of the captured message. */
 typedef enum sw_graph_step {
     /* From its sender: */
-    SW_GRAPH_OFFERED,    /* it goes through `slot` of arena `index`, or NCCL if that is negative */
-    SW_GRAPH_FILLED,     /* a replay's bytes follow, as a message with the tag `count` */
+    SW_GRAPH_OFFERED,    /* it goes through `slot` of arena `index`, or NCCL if that is negative.
+                            Between hosts, the arena's words are the window `count`. */
     SW_GRAPH_SEND_ENDED, /* there will be no further replay; the body is the reason */
     SW_GRAPH_RETIRED,    /* arena `index` will be offered no more */
     /* From its receiver: */
+    SW_GRAPH_MAPPED,    /* the mirror of its arena is the window `count` */
     SW_GRAPH_CAPTURING, /* the receiver is capturing too; an eager one answers RECEIVE_ENDED */
     SW_GRAPH_CAPTURED,  /* the matching receive is in the receiver's graph */
-    SW_GRAPH_FREED,     /* a replay has emptied the receiver's mirror of the slot */
     SW_GRAPH_RECEIVE_ENDED,
 } sw_graph_step_t;
 
@@ -35,6 +35,7 @@ typedef struct sw_captured {
     sw_list_t in_unanswered;
     bool answered, received; /* the receiver is capturing; it has captured this */
     sw_slot_t slot;          /* its sequence is this transfer's own, and never 0 */
+    uint64_t window;         /* the other host's, once it has said; or 0 */
 
     /* slots.c. All are NULL if NCCL carries it. */
     sw_arena_t *arena;
@@ -52,13 +53,13 @@ typedef struct sw_captured {
     sw_list_t in_graph;
     uint32_t mark;
 
-    /* relay.c */
-    struct sw_captured *_Atomic next_signalled;
-    bool receiving_bytes;
+    /* mirror.c */
+    sw_job_t job;
 
     /* replay.c */
     sw_request_t *wait_request; /* represents a replay's wait, once that has lasted a while */
     sw_gpu_wait_t wait;
+    sw_slot_t awaited_mark;
 
     int64_t shape[];
 } sw_captured_t;

@@ -18,7 +18,7 @@ typedef struct sw_graph {
     sw_event_t *latest;
     void *latest_stream; /* NULL until `latest` has been recorded */
     sw_list_t transfers; /* each holds a reference */
-    int holds;           /* while nonzero, a relay or a call without the lock uses its memory */
+    int holds;           /* while nonzero, a call without the lock uses its memory */
     _Atomic bool destroyed;
     sw_list_t blocks, reserved, released; /* slots.c: arenas, and leases that no transfer has */
 } sw_graph_t;

@@ -4,7 +4,6 @@
 #include "engine/describe.h"
 #include "graph/lanes.h"
 #include "graph/marks.h"
-#include "graph/relay.h"
 #include "graph/slots.h"
 #include "member/departure.h"
 #include "path/gpu/offload.h"
@@ -51,8 +50,7 @@ static void release(sw_request_t *request)
 static sw_status_t check(const sw_request_t *request)
 {
     const sw_captured_t *captured = captured_of(request);
-    if (captured->receiving_bytes ||
-        (captured->arena && *sw_captured_state(captured) == sw_captured_awaited_state(captured)))
+    if (captured->arena && *sw_captured_state(captured) == sw_captured_awaited_state(captured))
         return SW_OK;
     sw_status_t status = request->group->state == SW_GROUP_CLOSED
                              ? SW_FAIL(SW_ERR_CLOSED, "the group was closed")
@@ -84,10 +82,10 @@ static sw_status_t begin_wait_request(sw_captured_t *captured, sw_group_t *group
     request->connecting = true;
     sw_trace_omit(request);
     captured->wait_request = request;
+    captured->awaited_mark = sw_mark_as_slot(captured->mark);
     captured->wait = (sw_gpu_wait_t){.ops = &wait_ops,
                                      .followed = true,
-                                     .arena = sw_marks_arena(),
-                                     .slot = sw_mark_as_slot(captured->mark)};
+                                     .awaited = {sw_marks_arena(), &captured->awaited_mark, 1}};
     sw_request_begin(request);
     sw_status_t status = sw_gpu_wait_begin(&captured->wait, request, 0);
     if (status != SW_OK)
@@ -128,12 +126,22 @@ static void end_transfer(sw_captured_t *captured)
                          SW_FAIL(SW_ERR_UNDELIVERED, "rank %d has destroyed its graph", job_rank));
 }
 
+/* Whether the proxy has sent what the graph's replays gave it, for one group or for all. */
+static bool has_settled(const sw_graph_t *graph, const sw_group_t *group)
+{
+    SW_FOR_EACH (sw_captured_t, captured, in_graph, &graph->transfers) {
+        if ((!group || captured->group_key == group->by_id.key[0]) &&
+            !sw_proxy_has_settled(&captured->job))
+            return false;
+    }
+    return true;
+}
+
 /* Whether there is more to do at the next tick. */
 static bool poll_graph(sw_graph_t *graph)
 {
     bool destroyed = graph->destroyed, busy = false;
-    sw_relay_serve(); /* after reading `destroyed`, so no transfer of a freed graph stays queued */
-    if (!destroyed || graph->holds > 0) {
+    if (!destroyed || graph->holds > 0 || !has_settled(graph, NULL)) {
         SW_FOR_EACH (sw_captured_t, captured, in_graph, &graph->transfers)
             busy |= follow_waits(captured);
         return busy || destroyed;
@@ -175,15 +183,12 @@ static void *watch_graphs(void *unused)
             tick_at = sw_now() + TICK;
         bool polls = ticks && (sw_marks_scan() || busy);
         busy |= wake_ups != before;
-        if (!polls && !sw_relay_is_wanted())
+        if (!polls)
             continue;
         lock_under_guard();
-        sw_relay_serve();
-        if (polls) {
-            busy = false;
-            SW_FOR_EACH (sw_graph_t, graph, in_all, &sw_graphs)
-                busy |= poll_graph(graph);
-        }
+        busy = false;
+        SW_FOR_EACH (sw_graph_t, graph, in_all, &sw_graphs)
+            busy |= poll_graph(graph);
         if (!(watching = more = !sw_list_empty(&sw_graphs)))
             sw_engine_release_for_graph();
         sw_engine_leave(SW_OK);
@@ -260,13 +265,23 @@ static sw_status_t flush_gpu(const sw_gpu_t *gpu, int64_t deadline)
     return status;
 }
 
+static bool have_all_settled(void *group)
+{
+    SW_FOR_EACH (const sw_graph_t, graph, in_all, &sw_graphs) {
+        if (!has_settled(graph, group))
+            return false;
+    }
+    return true;
+}
+
 static void finish_replays(sw_group_t *group, int64_t deadline, bool *interrupted)
 {
     sw_status_t status = sw_engine.holds_a_stream ? SW_ERR_TIMEOUT : SW_OK;
     for (const sw_gpu_t *gpu = next_gpu(group, -1); gpu && status == SW_OK;
          gpu = next_gpu(group, gpu->ordinal))
         status = flush_gpu(gpu, deadline);
-    sw_relay_serve();
+    if (status == SW_OK)
+        status = sw_progress_until(have_all_settled, group, deadline);
     if (status == SW_OK)
         status = sw_lanes_flush(group, deadline);
     *interrupted |= status == SW_ERR_INTERRUPTED;

@@ -1,8 +1,8 @@
 /* Watches over replays, which the program launches without a call of ours.
  *
  * While any graph holds a transfer, a thread looks at the marks. A wait that lasts gets a request
- * of its own, and so a deadline and a place in hang reports. The same thread serves the
- * relays, and frees what a destroyed graph held. */
+ * of its own, and so a deadline and a place in hang reports. The same thread frees
+ * what a destroyed graph held. */
 #pragma once
 
 #include "graph/graph.h"

@@ -17,6 +17,7 @@ typedef struct block {
     sw_peer_t *peer;
     sw_arena_t arena;
     int32_t index;
+    sw_window_t words;     /* for a receiver on another host to free its slots */
     uint32_t first_unused; /* cell */
 } block_t;
 
@@ -113,6 +114,11 @@ static sw_status_t add_block(sw_graph_t *graph, const sw_request_t *send)
         return status;
     }
     sw_arena_close_fds(&block->arena);
+    if (sw_staging_is_mirrored(peer)) {
+        block->words =
+            (sw_window_t){.words = block->arena.words->filled, .word_count = SW_ARENA_CELLS};
+        sw_proxy_open_window(&block->words, peer->connection);
+    }
     sw_list_append(&graph->blocks, &block->in_graph);
     return SW_PENDING;
 }
@@ -120,6 +126,7 @@ static sw_status_t add_block(sw_graph_t *graph, const sw_request_t *send)
 void sw_slots_free(sw_graph_t *graph)
 {
     SW_FOR_EACH (sw_captured_t, captured, in_graph, &graph->transfers) {
+        sw_proxy_withdraw(&captured->job);
         sw_slot_release(captured);
         if (captured->sending)
             captured->arena = NULL;
@@ -131,6 +138,7 @@ void sw_slots_free(sw_graph_t *graph)
         sw_peer_post_control(block->peer, (sw_control_t){.type = SW_FRAME_GRAPH,
                                                          .flags = SW_GRAPH_RETIRED,
                                                          .index = block->index});
+        sw_proxy_close_window(&block->words);
         sw_offload_close_arena(&block->arena);
         free(block);
     }
@@ -199,7 +207,7 @@ sw_status_t sw_slot_reserve(sw_graph_t *graph, const sw_request_t *send)
     return SW_OK;
 }
 
-sw_status_t sw_slot_take(sw_captured_t *captured, const sw_request_t *send, int32_t *arena_out)
+sw_status_t sw_slot_take(sw_captured_t *captured, const sw_request_t *send, sw_control_t *offer)
 {
     lease_t *lease = find_reserved(captured->graph, send);
     if (!lease)
@@ -208,7 +216,8 @@ sw_status_t sw_slot_take(sw_captured_t *captured, const sw_request_t *send, int3
     captured->lease = lease;
     captured->arena = &lease->block->arena;
     captured->slot.cell = lease->cell;
-    *arena_out = lease->block->index;
+    offer->index = lease->block->index;
+    offer->count = lease->block->words.key;
     return SW_OK;
 }
 

@@ -14,8 +14,8 @@
 
 /* Set a slot aside for a drafted send. SW_PENDING if that has dropped the lock. */
 sw_status_t sw_slot_reserve(sw_graph_t *graph, const sw_request_t *send);
-/* Give that slot to the send's transfer, and return the number of its arena. */
-sw_status_t sw_slot_take(sw_captured_t *captured, const sw_request_t *send, int32_t *arena_out);
+/* Give that slot to the send's transfer, and say in its OFFERED frame which arena that is in. */
+sw_status_t sw_slot_take(sw_captured_t *captured, const sw_request_t *send, sw_control_t *offer);
 /* The receiver has captured that transfer, so a later send may have its slot. */
 void sw_slot_release(sw_captured_t *captured);
 /* For a graph that has been destroyed. */

@@ -22,6 +22,11 @@ struct sw_endpoint {
      */
     sw_link_t *(*link_to)(const sw_transport_t *transport, const sw_address_t *sender);
     void (*accepted)(sw_link_t *link);
+    /* These two offer a socket for the proxy whose other end has proved itself, and take it over
+     * unless they give NULL or false. The second gets -1 if the dial has failed. */
+    const sw_link_t *(*accepted_for_proxy)(uint64_t sender_id, int socket);
+    bool (*dialled_for_proxy)(sw_link_t *link, int socket);
+    sw_status_t (*dial_for_proxy)(sw_link_t *link);
     /* Answers SW_STATUS_QUERY. Borrows `socket`, whose other end runs as our user. */
     void (*inspect)(int socket);
 

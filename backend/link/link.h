@@ -9,6 +9,8 @@
 #include "link/address.h"
 #include "link/socket.h"
 
+#include <string.h>
+
 enum {
     SW_LINK_MAX_FRAME = 132 << 10,
     SW_LINK_URGENT = 1, /* wakes the peer even when it expects nothing */
@@ -153,6 +155,14 @@ struct sw_link {
 
 #define SW_LINK_DIED "died, or exited without closing the group"
 #define SW_LINK_MALFORMED "sent a malformed frame"
+#define SW_LINK_DAMAGED "sent bytes that arrived damaged, with a wrong checksum"
+#define SW_LINK_GOT_DAMAGE "was sent bytes that arrived damaged, with a wrong checksum"
+
+/* Whether it has ended for another cause than the peer's exit. */
+static inline bool sw_link_has_failed(const sw_link_t *link)
+{
+    return link->end && strcmp(link->end, SW_LINK_DIED) != 0;
+}
 
 /* Whether we have accepted the peer's connection. */
 static inline bool sw_link_is_admitted(const sw_link_t *link)

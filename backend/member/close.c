@@ -1,5 +1,7 @@
 #include "member/close.h"
 
+#include "engine/connection.h"
+
 #include <inttypes.h>
 
 /* A close gives its last frames at least this long to be sent, whatever its deadline. */
@@ -34,13 +36,15 @@ static void stop_sending(sw_group_t *group, sw_status_t status, const char *caus
     for (int rank = 0; rank < group->size; rank++) {
         sw_member_t *member = &group->members[rank];
         if (member->peer && member->owed_leave && rank != group->rank &&
-            member->presence == SW_MEMBER_PRESENT)
+            member->presence == SW_MEMBER_PRESENT) {
+            sw_connection_fence(member->peer);
             sw_group_post_control(group, rank,
                                   (sw_control_t){.type = SW_FRAME_LEAVE,
                                                  .flags = flags,
                                                  .count = group->barrier.passed,
                                                  .detail = member->abandoned_by_us,
                                                  .collectives = group->collective.entered});
+        }
         member->frames_at_close = member->peer ? member->peer->out.frames_posted : 0;
     }
     sw_group_advance(group, SW_GROUP_CLOSED);

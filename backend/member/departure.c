@@ -14,7 +14,7 @@ static sw_status_t blame(const char *ranks, const sw_member_t *member, sw_presen
     sw_text_t text = sw_text_of("%s ", ranks);
     if (how == SW_MEMBER_LEFT || how == SW_MEMBER_ABORTED)
         sw_text_append(&text, "%s the group", how == SW_MEMBER_LEFT ? "closed" : "aborted");
-    else if (link && link->end && strcmp(link->end, SW_LINK_DIED) != 0)
+    else if (link && sw_link_has_failed(link))
         sw_text_append(&text, "%s", link->end);
     else
         sw_text_append(&text, how == SW_MEMBER_DIED ? SW_LINK_DIED

@@ -4,6 +4,7 @@
 #include "base/thread.h"
 #include "device/stream_guard.h"
 #include "engine/buffer.h"
+#include "engine/connection.h"
 #include "engine/inbound.h"
 #include "hang/status.h"
 #include "member/close.h"
@@ -27,6 +28,8 @@ static sw_status_t start(void)
     sw_engine.endpoint.settings = &sw_engine.settings;
     sw_engine.endpoint.link_to = sw_peer_link_to;
     sw_engine.endpoint.accepted = sw_peer_on_accepted;
+    sw_engine.endpoint.accepted_for_proxy = sw_connection_on_accepted;
+    sw_engine.endpoint.dialled_for_proxy = sw_connection_on_dialled;
     sw_engine.endpoint.inspect = sw_status_answer;
     SW_TRY(sw_endpoint_open(&sw_engine.endpoint));
     sw_status_t status = sw_progress_start();

@@ -2,6 +2,7 @@
 
 #include "collective/failure.h"
 #include "collective/monitor.h"
+#include "engine/connection.h"
 #include "engine/loss.h"
 #include "graph/capture.h"
 #include "graph/lanes.h"
@@ -45,9 +46,12 @@ static const sw_frame_handler_t frame_handlers[SW_FRAME_COUNT] = {
     [SW_FRAME_REFUSED] = {sw_send_on_answer, SW_TO_PROCESS},
     [SW_FRAME_CREDIT] = {sw_budget_on_credit, SW_TO_PROCESS},
     [SW_FRAME_ARENA] = {sw_inbox_on_arena, SW_TO_PROCESS},
+    [SW_FRAME_MAPPED] = {sw_outbox_on_mapped, SW_TO_PROCESS},
     [SW_FRAME_FREED] = {sw_outbox_on_freed, SW_TO_PROCESS},
     [SW_FRAME_PROVEN] = {sw_outbox_on_verdict, SW_TO_PROCESS},
     [SW_FRAME_ECHO] = {sw_peer_on_echo, SW_TO_PROCESS},
+    [SW_FRAME_FENCE] = {sw_connection_on_fence, SW_TO_PROCESS},
+    [SW_FRAME_FAULT] = {sw_connection_on_fault, SW_TO_PROCESS},
     [SW_FRAME_GRAPH] = {sw_graph_on_frame, SW_TO_PROCESS},
     [SW_FRAME_FIRST_LOSS] = {sw_loss_on_first_loss, SW_TO_PROCESS},
     [SW_FRAME_STALLED] = {sw_loss_on_stalled, SW_TO_PROCESS},
@@ -76,7 +80,7 @@ static const sw_frame_handler_t frame_handlers[SW_FRAME_COUNT] = {
  * retries have left. */
 /* clang-format off */
 #define MODULES(X)                                                                                 \
-    X(loss)                                                                                        \
+    X(connection) X(loss)                                                                          \
     X(departure) X(liveness) X(close)                                                              \
     X(failure) X(scheduler)                                                                        \
     X(message) X(match) X(send) X(retry)                                                           \

@@ -26,7 +26,8 @@ class CudaOverlap : public testing::TestWithParam<Link> {};
 
 INSTANTIATE_TEST_SUITE_P(Paths, CudaOverlap,
                          testing::Values(provenLink("Ipc"), provenLink("OneGpu", {}, 1),
-                                         provenLink("Host", {{"STAGEWIRE_CUDA_IPC", "0"}})),
+                                         provenLink("Host", {{"STAGEWIRE_CUDA_IPC", "0"}}),
+                                         provenLink("Tcp", {{"STAGEWIRE_LINK", "tcp"}})),
                          linkName);
 
 TEST_P(CudaOverlap, ATransferEndsWhileBothComputeStreamsAreBusyHoweverFarTheHostsHaveRun)

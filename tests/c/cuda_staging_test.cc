@@ -24,8 +24,7 @@ class CudaStaging : public testing::TestWithParam<Link> {};
 
 INSTANTIATE_TEST_SUITE_P(Paths, CudaStaging,
                          testing::Values(kIpc, provenLink("Host", {{"STAGEWIRE_CUDA_IPC", "0"}}),
-                                         provenLink("Tcp", {{"STAGEWIRE_LINK", "tcp"},
-                                                            {"STAGEWIRE_NCCL", "0"}})),
+                                         provenLink("Tcp", {{"STAGEWIRE_LINK", "tcp"}})),
                          linkName);
 
 TEST_P(CudaStaging, ALinkOfSmallMessagesStaysAtItsFirstSize)

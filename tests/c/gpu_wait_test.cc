@@ -14,7 +14,7 @@ Link path(const std::string &name, Environment environment)
     return provenLink(name, std::move(environment), 3);
 }
 
-const Link kLane = path("Lane", {{"STAGEWIRE_LINK", "tcp"}});
+const Link kLane = path("Lane", onLanes());
 
 class GpuWait : public testing::TestWithParam<Link> {
 protected:
@@ -31,9 +31,9 @@ protected:
 
 INSTANTIATE_TEST_SUITE_P(
     Paths, GpuWait,
-    testing::Values(path("Ipc", {}), path("Host", {{"STAGEWIRE_CUDA_IPC", "0"}}), kLane,
-                    path("LaneOneQueue",
-                         {{"STAGEWIRE_LINK", "tcp"}, {"CUDA_DEVICE_MAX_CONNECTIONS", "1"}})),
+    testing::Values(path("Ipc", {}), path("Host", {{"STAGEWIRE_CUDA_IPC", "0"}}),
+                    path("Tcp", {{"STAGEWIRE_LINK", "tcp"}}), kLane,
+                    path("LaneOneQueue", onLanes({{"CUDA_DEVICE_MAX_CONNECTIONS", "1"}}))),
     linkName);
 
 // Passes a tensor from each rank to the next. Only the hosts need to have got there.

@@ -20,11 +20,13 @@ const std::vector<Link> kThroughSlots = {
     setUp("Ipc", {}),
     setUp("SharedGpuUnproven", {}, 1, false),
     setUp("OneQueue", {{"CUDA_DEVICE_MAX_CONNECTIONS", "1"}}),
-    setUp("Tcp", {{"STAGEWIRE_LINK", "tcp"}, {"STAGEWIRE_NCCL", "0"}}),
+    setUp("Tcp", {{"STAGEWIRE_LINK", "tcp"}}),
+    setUp("TcpUnprovenOneQueue", {{"STAGEWIRE_LINK", "tcp"}, {"CUDA_DEVICE_MAX_CONNECTIONS", "1"}},
+          3, false),
 };
 const std::vector<Link> kOnLanes = {
-    setUp("Lane", {{"STAGEWIRE_LINK", "tcp"}}),
-    setUp("LaneOneQueue", {{"STAGEWIRE_LINK", "tcp"}, {"CUDA_DEVICE_MAX_CONNECTIONS", "1"}}),
+    setUp("Lane", onLanes()),
+    setUp("LaneOneQueue", onLanes({{"CUDA_DEVICE_MAX_CONNECTIONS", "1"}})),
 };
 
 class Graph : public testing::TestWithParam<Link> {
@@ -535,7 +537,7 @@ TEST(GraphMemory, FreeingOneGraphsDoesNotKeepTheHostsFromRelayingAnothersReplay)
 
 TEST(GraphLanes, OneThatIsNotOpenYetIsLeftOutOfTheGraph)
 {
-    Job{.link = setUp("Cold", {{"STAGEWIRE_LINK", "tcp"}})}.run([](Rank &me) {
+    Job{.link = setUp("Cold", onLanes())}.run([](Rank &me) {
         Buffer &buffer = me.buffer(kSize);
         replayAndCheck(me, capturePassingOn(me, buffer), buffer, 1);
         EXPECT_EQ(simOpenCommunicators(), 0);

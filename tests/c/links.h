@@ -15,6 +15,13 @@ inline Environment scaledTimes(int percent)
     return {{"STAGEWIRE_TEST_TIME_PERCENT", std::to_string(percent)}};
 }
 
+// As between hosts where NCCL has a faster way than ours. Any library passes for its plugin.
+inline Environment onLanes(Environment environment = {})
+{
+    environment.insert({{"STAGEWIRE_LINK", "tcp"}, {"NCCL_NET_PLUGIN", "libnccl.so.2"}});
+    return environment;
+}
+
 struct Link {
     std::string name;
     Environment environment;

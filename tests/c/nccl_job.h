@@ -13,9 +13,8 @@ class Nccl : public testing::TestWithParam<int> {
 protected:
     static Job job(int size = 2, Environment environment = {}, std::set<int> killed = {})
     {
-        environment["STAGEWIRE_LINK"] = "tcp";
         environment["CUDA_DEVICE_MAX_CONNECTIONS"] = std::to_string(GetParam());
-        return {size, linkNamed("Cuda"), std::move(environment), std::move(killed)};
+        return {size, linkNamed("Cuda"), onLanes(std::move(environment)), std::move(killed)};
     }
 };
 

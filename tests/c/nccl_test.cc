@@ -124,7 +124,7 @@ TEST(NcclSettings, TheyAreReadFromNcclsFileUnlessTheEnvironmentHasThem)
         const char *path;
     };
     for (const Case &each :
-         {Case{"NCCL_COMM_BLOCKING=1", {{"STAGEWIRE_LINK", "tcp"}}, "NCCL_COMM_BLOCKING is 1"},
+         {Case{"NCCL_COMM_BLOCKING=1", onLanes(), "NCCL_COMM_BLOCKING is 1"},
           Case{"#NCCL_P2P_DISABLE=0\nNCCL_P2P_DISABLE_X=0\nNCCL_P2P_DISABLE=1\n",
                {},
                "NCCL_P2P_DISABLE is 1"},
@@ -152,7 +152,7 @@ TEST(NcclSettings, TheyAreReadFromNcclsFileUnlessTheEnvironmentHasThem)
 
 TEST(NcclSettings, ALaneNeedsNoPinnedMemoryAndTheOtherPathsSayThatTheyDo)
 {
-    Environment confidential = {{"STAGEWIRE_LINK", "tcp"}, {"SIM_HOST_REGISTER", "unsupported"}};
+    Environment confidential = onLanes({{"SIM_HOST_REGISTER", "unsupported"}});
     Job{2, linkNamed("Cuda"), confidential}.run([](Rank &me) {
         openLane(me);
         EXPECT_ERROR(tryPost(me, true, me.peer, 1), SW_ERR_UNSUPPORTED, "confidential computing");

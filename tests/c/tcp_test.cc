@@ -141,7 +141,7 @@ private:
 
 sw_greeting_t greetingFrom(uint64_t id, uint32_t protocol = SW_PROTOCOL)
 {
-    return {"stagewire", protocol, id, {1, 2}};
+    return {"stagewire", SW_FOR_LINK, protocol, id, {1, 2}};
 }
 
 constexpr uint64_t kNewcomer = 42, kDialer = 0, kListener = 2;

@@ -140,12 +140,12 @@ sw_item_t tensorItem(const Buffer &buffer)
 class Values : public testing::TestWithParam<Link> {};
 
 INSTANTIATE_TEST_SUITE_P(, Values, testing::ValuesIn(allLinks()), linkName);
-// Only values keep every promise where NCCL serves.
+// Values keep every promise where NCCL serves tag 0.
 INSTANTIATE_TEST_SUITE_P(Between, Values,
-                         testing::Values(Link{.name = "HostsOnNccl",
-                                              .environment = {{"STAGEWIRE_LINK", "tcp"},
-                                                              {"CUDA_DEVICE_MAX_CONNECTIONS", "1"}},
-                                              .cuda = true}),
+                         testing::Values(Link{
+                             .name = "HostsOnNccl",
+                             .environment = onLanes({{"CUDA_DEVICE_MAX_CONNECTIONS", "1"}}),
+                             .cuda = true}),
                          linkName);
 
 TEST_P(Values, RandomOnesArriveAsTheyWereSent)

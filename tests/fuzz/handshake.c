@@ -186,8 +186,7 @@ static void test_listener(const plan_t *plan, input_t rest)
 
 static bool is_shaking_hands(const sw_link_t *link)
 {
-    return sw_tcp(link)->state == SW_TCP_AWAITING_CHALLENGE ||
-           sw_tcp(link)->state == SW_TCP_AWAITING_WELCOME;
+    return sw_tcp(link)->state == SW_TCP_SHAKING_HANDS;
 }
 
 /* True if that was the welcome that the library should take. */

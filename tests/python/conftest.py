@@ -30,7 +30,7 @@ CUDA_LINKS = {
     ),
     "cuda-empty-cache": Link("cuda", empties_cache=True, proven=True),
     "cuda-host": Link("cuda", {"STAGEWIRE_CUDA_IPC": "0"}),
-    "cuda-tcp": Link("cuda", {"STAGEWIRE_LINK": "tcp", "STAGEWIRE_NCCL": "0"}),
+    "cuda-tcp": Link("cuda", {"STAGEWIRE_LINK": "tcp"}),
 }
 LINKS = CPU_LINKS | CUDA_LINKS
 # The C tests run the contract on every link, and the shim cannot tell the others from these.

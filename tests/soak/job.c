@@ -71,6 +71,7 @@ static void start_rank(job_t *job, int rank)
     setenv("STAGEWIRE_SEND_BUDGET", job->budget, 1);
     setenv("STAGEWIRE_CUDA_STAGING", "2MiB", 1);
     setenv("STAGEWIRE_NCCL", job->link->nccl == NO_NCCL ? "0" : "auto", 1);
+    setenv("NCCL_NET_PLUGIN", "libnccl.so.2", 1); /* any library passes for a faster way */
     /* NCCL refuses two ranks on one GPU of one host. */
     setenv("NCCL_HOSTID", (char[]){(char)('a' + rank), '\0'}, 1);
     unsetenv("CUDA_VISIBLE_DEVICES");

@@ -2,6 +2,7 @@
 
 #include "base/system.h"
 #include "link/tcp/interface.h"
+#include "link/tcp/proxy_dial.h"
 #include "link/tcp/tcp.h"
 
 #include <errno.h>
@@ -33,11 +34,13 @@ static struct acceptor {
 sw_status_t sw_tcp_open(sw_endpoint_t *endpoint)
 {
     acceptor = (struct acceptor){.endpoint = endpoint, .listeners = {-1, -1, -1}};
+    endpoint->dial_for_proxy = sw_tcp_dial_for_proxy;
     return SW_OK;
 }
 
 void sw_tcp_close(void)
 {
+    sw_tcp_close_proxy_dials();
     while (acceptor.pending_count > 0)
         sw_fd_close(&acceptor.pending[--acceptor.pending_count].socket);
     sw_fd_close(&acceptor.listeners[SW_REACH_LOOPBACK]);
@@ -94,6 +97,17 @@ static bool send_handshake(int socket, const void *message, size_t size)
     return send(socket, message, size, MSG_NOSIGNAL) == (ssize_t)size;
 }
 
+/* Takes over `socket`, unless it returns false. */
+static bool admit(const sw_greeting_t *greeting, int socket)
+{
+    if (greeting->purpose == SW_FOR_LINK)
+        return sw_tcp_admit(acceptor.endpoint, greeting->id, socket);
+    const sw_link_t *link = acceptor.endpoint->accepted_for_proxy(greeting->id, socket);
+    if (link)
+        sw_tcp_keep_alive(link, socket);
+    return link;
+}
+
 /* False once the connection is admitted or dropped. */
 static bool advance_handshake(pending_t *connection, bool overdue)
 {
@@ -114,7 +128,7 @@ static bool advance_handshake(pending_t *connection, bool overdue)
     if (whole &&
         sw_handshake_verify(&acceptor.endpoint->contact.address, &connection->challenge,
                             &connection->response, &welcome) &&
-        sw_tcp_admit(acceptor.endpoint, connection->response.greeting.id, connection->socket))
+        admit(&connection->response.greeting, connection->socket))
         send_handshake(connection->socket, &welcome, sizeof welcome);
     else
         sw_fd_close(&connection->socket);
@@ -165,6 +179,7 @@ sw_status_t sw_tcp_accept(void)
 {
     int64_t now = sw_now();
     advance_handshakes(now);
+    sw_tcp_advance_proxy_dials();
     sw_status_t worst = SW_OK;
     for (sw_reach_t reach = SW_REACH_LOOPBACK; reach <= SW_REACH_NETWORK; reach++) {
         int listener = acceptor.listeners[reach];

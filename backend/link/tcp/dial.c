@@ -18,9 +18,9 @@ static int64_t silence_limit(const sw_link_t *link)
 }
 
 /* The kernel answers keep-alive probes for a process that computes or is stopped. */
-static void keep_alive(int socket, int64_t timeout)
+void sw_tcp_keep_alive(const sw_link_t *link, int socket)
 {
-    int total = (int)(timeout / SW_SECOND), idle = SW_MAX(1, total / 3);
+    int total = (int)(silence_limit(link) / SW_SECOND), idle = SW_MAX(1, total / 3);
     int interval = (total - idle + MAX_PROBES - 1) / MAX_PROBES, count = (total - idle) / interval;
     setsockopt(socket, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));
     setsockopt(socket, IPPROTO_TCP, TCP_KEEPIDLE, &idle, sizeof idle);
@@ -30,7 +30,7 @@ static void keep_alive(int socket, int64_t timeout)
 
 sw_status_t sw_tcp_watch(const sw_link_t *link, int socket, uint32_t events, sw_watch_t *watch)
 {
-    keep_alive(socket, silence_limit(link));
+    sw_tcp_keep_alive(link, socket);
     return sw_poller_add(link->endpoint->poller.traffic, socket, events, watch);
 }
 
@@ -38,12 +38,12 @@ sw_status_t sw_tcp_watch(const sw_link_t *link, int socket, uint32_t events, sw_
 void sw_tcp_end_damaged(sw_link_t *link)
 {
     send(link->in_socket, "!", 1, MSG_NOSIGNAL);
-    sw_link_end(link, "sent bytes that arrived damaged, with a wrong checksum");
+    sw_link_end(link, SW_LINK_DAMAGED);
 }
 
 static void on_notice_of_damage(sw_link_t *link)
 {
-    sw_link_end(link, "was sent bytes that arrived damaged, with a wrong checksum");
+    sw_link_end(link, SW_LINK_GOT_DAMAGE);
 }
 
 /* The hang-up that follows a notice may be seen first, and on either socket. */
@@ -106,11 +106,26 @@ void sw_tcp_fail_outbound(sw_link_t *link, int error)
     link->dialled = false;
 }
 
+int sw_tcp_socket(const sw_link_t *link)
+{
+    return sw_fd_own(
+        socket(sw_inet_of(&link->listener).family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+}
+
+int sw_tcp_connect(const sw_link_t *link, int socket)
+{
+    setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    sw_inet_t inet = sw_inet_of(&link->listener);
+    struct sockaddr_storage address;
+    socklen_t size = sw_inet_to_socket(&inet, &address);
+    return connect(socket, (struct sockaddr *)&address, size) == 0 || errno == EINPROGRESS ? 0
+                                                                                           : errno;
+}
+
 static sw_status_t start_connecting(sw_link_t *link)
 {
     sw_tcp_t *tcp = sw_tcp(link);
-    sw_inet_t inet = sw_inet_of(&link->listener);
-    int fd = sw_fd_own(socket(inet.family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    int fd = sw_tcp_socket(link);
     if (fd < 0 && errno == EAFNOSUPPORT)
         sw_tcp_end(link, errno);
     if (fd < 0) {
@@ -119,15 +134,13 @@ static sw_status_t start_connecting(sw_link_t *link)
         return SW_FAIL_ERRNO("cannot connect");
     }
     tcp->out_socket = fd;
-    tcp->state = SW_TCP_AWAITING_CHALLENGE;
+    tcp->state = SW_TCP_SHAKING_HANDS;
     link->dialled_at = sw_now();
-    tcp->heard_size = 0;
-    setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    tcp->dialer = (sw_dialer_t){0};
     sw_tcp_limit_unanswered_data(link);
-    struct sockaddr_storage address;
-    socklen_t size = sw_inet_to_socket(&inet, &address);
-    if (connect(fd, (struct sockaddr *)&address, size) != 0 && errno != EINPROGRESS) {
-        sw_tcp_fail_outbound(link, errno);
+    int error = sw_tcp_connect(link, fd);
+    if (error) {
+        sw_tcp_fail_outbound(link, error);
         return SW_OK;
     }
     sw_status_t status = sw_tcp_watch(link, fd, EPOLLIN | EPOLLOUT | EPOLLET, &tcp->out_watch);
@@ -154,59 +167,60 @@ sw_status_t sw_tcp_dial(sw_link_t *link)
     return link->dialled || link->end ? SW_OK : SW_PENDING;
 }
 
-/* True once `size` bytes are in tcp->heard. */
-static bool receive_handshake(sw_link_t *link, size_t size)
+/* Gives 0 once `size` bytes are in `heard`, and else an errno. */
+static int hear(int socket, sw_dialer_t *dialer, size_t size)
 {
-    sw_tcp_t *tcp = sw_tcp(link);
-    while (tcp->heard_size < size) {
+    while (dialer->heard_size < size) {
         ssize_t got =
-            recv(tcp->out_socket, (char *)&tcp->heard + tcp->heard_size, size - tcp->heard_size, 0);
-        if (got == 0 || (got < 0 && errno != EAGAIN))
-            sw_tcp_fail_outbound(link, got == 0 ? 0 : errno);
+            recv(socket, (char *)&dialer->heard + dialer->heard_size, size - dialer->heard_size, 0);
         if (got <= 0)
-            return false;
-        tcp->heard_size += (size_t)got;
+            return got == 0 ? ECONNRESET : errno;
+        dialer->heard_size += (size_t)got;
     }
-    tcp->heard_size = 0;
-    return true;
+    dialer->heard_size = 0;
+    return 0;
 }
 
-static void respond(sw_link_t *link)
+static int respond(const sw_link_t *link, int socket, sw_purpose_t purpose, sw_dialer_t *dialer)
 {
-    sw_tcp_t *tcp = sw_tcp(link);
     sw_response_t response;
-    tcp->state = SW_TCP_AWAITING_WELCOME;
+    dialer->has_responded = true;
     if (sw_handshake_greet(link->endpoint->contact.address.id, &response.greeting) != SW_OK)
-        sw_link_cut_off(link);
-    else if (!sw_handshake_respond(&link->address, &tcp->heard, &response, &tcp->expected_welcome))
-        sw_tcp_fail_outbound(link, ECONNREFUSED); /* another process has the port now */
-    else if (send(tcp->out_socket, &response, sizeof response, MSG_NOSIGNAL) != sizeof response)
-        sw_tcp_fail_outbound(link, EPIPE);
+        return ENOMEM;
+    response.greeting.purpose = (uint16_t)purpose;
+    if (!sw_handshake_respond(&link->address, &dialer->heard, &response, &dialer->expected_welcome))
+        return ECONNREFUSED; /* another process has the port now */
+    return send(socket, &response, sizeof response, MSG_NOSIGNAL) == sizeof response ? 0 : EPIPE;
 }
 
-static void check_welcome(sw_link_t *link)
+int sw_tcp_shake_hands(const sw_link_t *link, int socket, sw_purpose_t purpose, sw_dialer_t *dialer)
 {
-    sw_tcp_t *tcp = sw_tcp(link);
+    int error = 0;
+    if (!dialer->has_responded && !(error = hear(socket, dialer, sizeof(sw_greeting_t))))
+        error = respond(link, socket, purpose, dialer);
+    if (error || (error = hear(socket, dialer, sizeof(sw_proof_t))))
+        return error;
     sw_proof_t welcome;
-    memcpy(&welcome, &tcp->heard, sizeof welcome);
-    if (!sw_proof_equals(&welcome, &tcp->expected_welcome)) {
-        sw_tcp_fail_outbound(link, ECONNREFUSED);
-        return;
-    }
-    tcp->state = SW_TCP_OPEN;
-    tcp->error = 0;
-    link->dialled = true;
+    memcpy(&welcome, &dialer->heard, sizeof welcome);
+    return sw_proof_equals(&welcome, &dialer->expected_welcome) ? 0 : ECONNREFUSED;
 }
 
 void sw_tcp_dial_advance(sw_link_t *link)
 {
     sw_tcp_t *tcp = sw_tcp(link);
-    if (tcp->state == SW_TCP_AWAITING_CHALLENGE && receive_handshake(link, sizeof(sw_greeting_t)))
-        respond(link);
-    if (tcp->state == SW_TCP_AWAITING_WELCOME && receive_handshake(link, sizeof(sw_proof_t)))
-        check_welcome(link);
+    int error = EAGAIN;
+    if (tcp->state == SW_TCP_SHAKING_HANDS &&
+        !(error = sw_tcp_shake_hands(link, tcp->out_socket, SW_FOR_LINK, &tcp->dialer))) {
+        tcp->state = SW_TCP_OPEN;
+        tcp->error = 0;
+        link->dialled = true;
+    }
     /* This also finds an error or the end. */
-    if (tcp->state == SW_TCP_OPEN && receive_handshake(link, 1))
+    if (tcp->state == SW_TCP_OPEN && !(error = hear(tcp->out_socket, &tcp->dialer, 1)))
         on_notice_of_damage(link);
+    else if (error == ENOMEM)
+        sw_link_cut_off(link);
+    else if (error != EAGAIN)
+        sw_tcp_fail_outbound(link, error);
     tcp->writable = tcp->state == SW_TCP_OPEN;
 }

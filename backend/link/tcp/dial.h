@@ -7,11 +7,18 @@
 
 typedef enum sw_tcp_state {
     SW_TCP_IDLE,
-    SW_TCP_AWAITING_CHALLENGE,
-    SW_TCP_AWAITING_WELCOME,
+    SW_TCP_SHAKING_HANDS,
     SW_TCP_OPEN,
     SW_TCP_SHUT, /* the peer reads no more, but may have frames on their way to us */
 } sw_tcp_state_t;
+
+/* The dialer's side of a handshake. It starts zeroed. */
+typedef struct sw_dialer {
+    bool has_responded;
+    sw_greeting_t heard; /* so far, of the challenge or the welcome */
+    size_t heard_size;
+    sw_proof_t expected_welcome;
+} sw_dialer_t;
 
 typedef struct sw_tcp {
     sw_link_t link;
@@ -21,9 +28,7 @@ typedef struct sw_tcp {
     int out_socket;
     sw_tcp_state_t state;
     int64_t failing_since, redial_at;
-    sw_greeting_t heard; /* so far, of the challenge or the welcome */
-    size_t heard_size;
-    sw_proof_t expected_welcome;
+    sw_dialer_t dialer;
     bool writable;
     sw_tcp_sum_t out_sum;
     /* What is unwritten of the last frame: bytes of ours, borrowed ones, and the end of `out_sum`.
@@ -49,6 +54,16 @@ static inline sw_tcp_t *sw_tcp(const sw_link_t *link)
 /* Poll one of the link's sockets, and start the keep-alive probes by which the kernel notices a
  * vanished host. Release with sw_poller_remove(). */
 sw_status_t sw_tcp_watch(const sw_link_t *link, int socket, uint32_t events, sw_watch_t *watch);
+
+/* Start the keep-alive probes on a socket that is not the link's own. */
+void sw_tcp_keep_alive(const sw_link_t *link, int socket);
+
+/* A socket for the link's peer, or -1 with errno set. Release with sw_fd_close(). */
+int sw_tcp_socket(const sw_link_t *link);
+/* These two give 0 or an errno. The second gives EAGAIN until the listener has proved itself. */
+int sw_tcp_connect(const sw_link_t *link, int socket);
+int sw_tcp_shake_hands(const sw_link_t *link, int socket, sw_purpose_t purpose,
+                       sw_dialer_t *dialer);
 
 sw_status_t sw_tcp_dial(sw_link_t *link);
 /* Something has happened on the socket. */

@@ -24,7 +24,8 @@ static sw_proof_t prove(const uint64_t key[2], role_t role, const sw_greeting_t 
 
 static bool speaks_our_protocol(const sw_greeting_t *greeting)
 {
-    return memcmp(greeting->magic, MAGIC, sizeof MAGIC) == 0 && greeting->protocol == SW_PROTOCOL;
+    return memcmp(greeting->magic, MAGIC, sizeof MAGIC) == 0 && greeting->protocol == SW_PROTOCOL &&
+           greeting->purpose <= SW_FOR_PROXY;
 }
 
 sw_status_t sw_handshake_greet(uint64_t own_id, sw_greeting_t *greeting_out)

@@ -12,8 +12,12 @@
 
 #include <stdbool.h>
 
+/* What the dialer will send. */
+typedef enum sw_purpose { SW_FOR_LINK, SW_FOR_PROXY } sw_purpose_t;
+
 typedef struct sw_greeting {
-    char magic[12];
+    char magic[10];
+    uint16_t purpose;
     uint32_t protocol;
     uint64_t id; /* its sender's */
     uint64_t nonce[2];

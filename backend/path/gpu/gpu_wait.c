@@ -31,7 +31,7 @@ static bool is_over(const sw_gpu_wait_t *wait)
 {
     if (!is_relied_on(wait))
         return wait->request->failure != SW_OK; /* its kernel is about to be aborted */
-    return wait->arena && sw_arena_is_filled(wait->arena, &wait->slot);
+    return wait->awaited.arena && sw_arena_are_filled(&wait->awaited);
 }
 
 /* ---- Beginning and ending ---- */
@@ -51,8 +51,7 @@ static sw_status_t start_clock(sw_gpu_wait_t *wait, int64_t timeout_ms)
                             .peer_job_rank = rank == SW_ANY_SOURCE ? SW_GUARDED_COLLECTIVE
                                                                    : group->members[rank].job_rank,
                             .deadline = sw_deadline(wait->timeout_ms),
-                            .arena = wait->arena,
-                            .slot = wait->slot,
+                            .awaited = wait->awaited,
                             .socket = sender ? sender->link.in_socket : -1,
                             .pidfd = sender ? sender->link.pidfd : -1,
                             .sender_gone = sender && sender->gone};
@@ -156,7 +155,7 @@ static sw_status_t check_wait(sw_gpu_wait_t *wait, int64_t now)
     sw_status_t status = wait->ops->check(request);
     if (status == SW_OK && now < wait->watch.deadline)
         return SW_OK;
-    if (!wait->inquiry && status != SW_OK && wait->arena && sender_of(wait)->gone)
+    if (!wait->inquiry && status != SW_OK && wait->awaited.arena && sender_of(wait)->gone)
         return status;
     if (!wait->failed_at) {
         wait->failed_at = now;

@@ -22,9 +22,8 @@ typedef struct sw_gpu_wait_ops {
 typedef struct sw_gpu_wait {
     /* Set by the owner before it begins. */
     const sw_gpu_wait_ops_t *ops;
-    bool followed;           /* a caller's stream waits for it */
-    const sw_arena_t *arena; /* if set, it is over once `slot` has been filled */
-    sw_slot_t slot;
+    bool followed;        /* a caller's stream waits for it */
+    sw_awaited_t awaited; /* if there are any, it is over once they have been filled */
 
     sw_request_t *request;
     sw_list_t in_all;
@@ -52,9 +51,9 @@ static inline unsigned sw_gpu_wait_flags(const sw_gpu_wait_t *wait)
     if (!wait->request)
         return 0;
     /* A send's kernel can be aborted, but nothing takes a wait on a word back. */
-    return wait->request->kind == SW_SEND && !wait->arena ? SW_HOLDS_UP_GPU
-           : wait->followed                               ? SW_HOLDS_UP_GPU | SW_RELIED_ON
-                                                          : 0;
+    return wait->request->kind == SW_SEND && !wait->awaited.arena ? SW_HOLDS_UP_GPU
+           : wait->followed                                       ? SW_HOLDS_UP_GPU | SW_RELIED_ON
+                                                                  : 0;
 }
 
 /* As sw_collective_watch(); in collective.c. */

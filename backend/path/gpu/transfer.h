@@ -30,7 +30,7 @@ typedef struct sw_gpu_transfer {
     bool ready;          /* the work before the post has finished */
     bool copying;        /* a queued copy may still touch the tensor */
     bool queued;         /* the last copy is queued */
-    sw_list_t shipments; /* pieces that the host has yet to send on, once they are copied */
+    sw_list_t shipments; /* pieces for another host that have yet to be given a way there */
     sw_gpu_wait_t wait;
     char *uploading; /* host memory that a thread is copying to the tensor, or NULL */
     sw_offload_t upload;

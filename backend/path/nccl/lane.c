@@ -1,5 +1,6 @@
 #include "path/nccl/lane.h"
 
+#include "device/network.h"
 #include "engine/describe.h"
 #include "engine/loss.h"
 #include "member/departure.h"
@@ -8,6 +9,7 @@
 #include "transfer/post.h"
 #include "wait/wait.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -28,15 +30,31 @@ enum { FAILURE_SHIFT = 16 };
 
 SW_STATE sw_list_t sw_nccl_lanes = SW_LIST_INIT(sw_nccl_lanes);
 static SW_STATE sw_table_t by_key;
-static const char *_Atomic why_not_loaded;
+static SW_STATE const char *why_not_loaded = "no link of this process leads to a network";
+static SW_STATE char faster_way[256];
+static SW_STATE bool choice_logged;
 
+/* Lanes give up much of the contract, so they are used only on demand, or for speed. */
 bool sw_nccl_load_for_lanes(void)
 {
-    const char *why_not =
-        sw_engine.settings.nccl == SW_CHOICE_OFF ? "STAGEWIRE_NCCL is 0" : sw_nccl_load();
-    if (why_not)
-        why_not_loaded = why_not;
+    sw_choice_t setting = sw_engine.settings.nccl;
+    const char *why_not = setting == SW_CHOICE_OFF ? "STAGEWIRE_NCCL is 0" : NULL;
+    sw_text_t way = {""};
+    if (setting == SW_CHOICE_AUTO && sw_driver_exists())
+        way = sw_network_of_nccl("");
+    if (setting == SW_CHOICE_AUTO && !way.chars[0])
+        why_not = "NCCL has no faster way from this host";
+    why_not = why_not ? why_not : sw_nccl_load();
+    sw_engine_lock();
+    why_not_loaded = why_not;
+    snprintf(faster_way, sizeof faster_way, "%.255s", way.chars);
+    sw_engine_leave(SW_OK);
     return !why_not;
+}
+
+const char *sw_nccl_faster_way(void)
+{
+    return faster_way;
 }
 
 static bool is_among(const sw_path_ops_t *self, uint8_t loaded_paths)
@@ -99,9 +117,11 @@ static bool has_a_lane(sw_channel_t channel, int64_t tag)
 const char *sw_nccl_why_not(const sw_path_ops_t *self, const sw_group_t *group, int rank)
 {
     if (!is_among(self, sw_engine.loaded_paths))
-        return why_not_loaded ? why_not_loaded : "no link of this process leads to a network";
+        return why_not_loaded ? why_not_loaded
+                              : "it was not chosen as this process began to listen";
     if (!is_among(self, group->members[rank].peer->loaded_paths))
-        return "the other rank cannot load NCCL, or has STAGEWIRE_NCCL=0";
+        return "the other rank does not use NCCL, for want of it, of a faster way, or of "
+               "STAGEWIRE_NCCL=1";
     for (int sending = 0; sending < 2; sending++) {
         const sw_nccl_lane_t *lane = sw_nccl_find_lane(group, (sw_route_t){.rank = rank}, sending);
         if (lane && sw_nccl_is_declined(lane))
@@ -317,6 +337,24 @@ sw_status_t sw_nccl_check_lane(sw_nccl_lane_t *lane, const sw_request_t *part)
     return sw_request_reach_peer(part);
 }
 
+/* Once, and only where NCCL has a faster way. Elsewhere there is nothing to choose. */
+static void log_choice(const sw_path_ops_t *self, const sw_request_t *part)
+{
+    if (choice_logged || !faster_way[0])
+        return;
+    choice_logged = true;
+    sw_text_t rank = sw_group_self_text(part->group);
+    if (is_loaded_at(self, sw_request_peer(part)))
+        sw_engine_log(
+            "%s uses NCCL between hosts for plain CUDA tensors with tag 0, since NCCL has %s. "
+            "Values and other tags go over TCP, and with STAGEWIRE_NCCL=0 all do",
+            rank.chars, faster_way);
+    else
+        sw_engine_log("%s uses TCP for CUDA tensors with rank %d, although NCCL has %s, because %s",
+                      rank.chars, part->group->members[part->rank].job_rank, faster_way,
+                      sw_nccl_why_not(self, part->group, part->rank));
+}
+
 /* SW_PENDING until it is known whether the part goes on a lane, and that lane can take a launch. */
 static sw_status_t choose_path(const sw_path_ops_t *self, sw_request_t *part)
 {
@@ -331,11 +369,12 @@ static sw_status_t choose_path(const sw_path_ops_t *self, sw_request_t *part)
                        "source. Use another tag, or set STAGEWIRE_NCCL=0");
     if (part->rank == SW_ANY_SOURCE || sw_link_shares_memory(&sw_request_peer(part)->link))
         return SW_OK;
+    log_choice(self, part);
     if (!is_loaded_at(self, sw_request_peer(part)))
         return allow_fallback(sw_nccl_why_not(self, group, part->rank));
     bool sending = part->kind == SW_SEND;
-    sw_nccl_lane_t *lane = get_lane(
-        group, sw_nccl_eager_route(group, sw_request_route(part), sending), sending);
+    sw_nccl_lane_t *lane =
+        get_lane(group, sw_nccl_eager_route(group, sw_request_route(part), sending), sending);
     if (!lane)
         return SW_FAIL_MEMORY();
     /* A rank that has declined may have sent through host memory, and left. */

@@ -51,6 +51,8 @@ extern sw_list_t sw_nccl_lanes;
 bool sw_nccl_load_for_lanes(void);
 sw_status_t sw_nccl_select(const sw_path_ops_t *self, sw_group_t *group, sw_list_t *parts);
 bool sw_nccl_on_frame(const sw_inbound_t *inbound);
+/* Words for why NCCL is worth using with no setting, or "". Valid while the lock is held. */
+const char *sw_nccl_faster_way(void);
 /* `route` itself, or that of the second lane if graphs have taken over the first. */
 sw_route_t sw_nccl_eager_route(const sw_group_t *group, sw_route_t route, bool sending);
 /* NULL if there is none. */

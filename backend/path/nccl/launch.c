@@ -416,8 +416,8 @@ static bool describe(sw_group_t *group, int rank, sw_text_t *text)
         sw_text_append(text, "pinned host memory and TCP, and not NCCL, because %s", why_not);
     else
         sw_text_append(
-            text, "NCCL for tag 0, and otherwise pinned host memory and TCP, because %s",
-            link->why_chosen.chars);
+            text, "NCCL for tag 0, and otherwise pinned host memory and TCP, because %s%s",
+            *sw_nccl_faster_way() ? "NCCL has " : "STAGEWIRE_NCCL is 1", sw_nccl_faster_way());
     return true;
 }
 

@@ -35,6 +35,7 @@ static void release_if_idle(sw_inbox_t *inbox)
         return;
     inbox->peer->staging->inbox_count--;
     sw_list_remove(&inbox->in_peer);
+    sw_proxy_close_window(&inbox->window);
     sw_offload_close_arena(&inbox->arena);
     free(inbox);
 }
@@ -148,6 +149,19 @@ sw_status_t sw_inbox_attach(sw_inbox_t *inbox, sw_gpu_t *gpu, const sw_slot_t *s
 
 /* ---- Opening ---- */
 
+/* All of a mirror has addresses from the start, so one window serves however it grows. */
+static void open_window(sw_inbox_t *inbox)
+{
+    inbox->window = (sw_window_t){.bytes = sw_arena_bytes(&inbox->arena, &(sw_slot_t){0}),
+                                  .size = inbox->arena.size,
+                                  .words = inbox->arena.words->filled,
+                                  .word_count = SW_ARENA_CELLS};
+    sw_proxy_open_window(&inbox->window, inbox->peer->connection);
+    sw_peer_post_control(inbox->peer, (sw_control_t){.type = SW_FRAME_MAPPED,
+                                                     .index = inbox->index,
+                                                     .detail = inbox->window.key});
+}
+
 /* The next two give SW_PENDING, and set this thread's error, while no descriptor is free. */
 
 /* Sets `*fd` to -1 once the arena has taken it over. */
@@ -169,6 +183,8 @@ static sw_status_t open_inbox(sw_peer_t *peer, const sw_control_t *frame, int *f
         free(inbox);
         return status;
     }
+    if (mirrored)
+        open_window(inbox);
     inbox->trusted = inbox->arena.in_host_memory;
     sw_list_append(&peer->staging->inboxes, &inbox->in_peer);
     peer->staging->inbox_count++;
@@ -230,7 +246,7 @@ bool sw_inbox_on_arena(const sw_inbound_t *inbound)
 static void on_retried(void)
 {
     SW_FOR_EACH (sw_peer_t, peer, in_linked, &sw_engine.linked_peers) {
-        if (peer->link.paused)
+        if (peer->paused_since)
             open_or_pause(peer);
     }
 }

@@ -10,6 +10,7 @@ typedef struct sw_inbox {
     int32_t index;
     int users;
     sw_arena_t arena;
+    sw_window_t window;  /* on a mirror */
     bool trusted;        /* the sender may put tensors in it */
     bool refused;        /* this process cannot read it */
     bool retired;        /* the sender has stopped using it */

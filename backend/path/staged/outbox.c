@@ -341,6 +341,17 @@ sw_status_t sw_outbox_make_room(sw_peer_t *peer, sw_gpu_t *gpu, size_t size)
     }
 }
 
+/* A graph's arenas have no outbox, and learn of their mirrors with each transfer. */
+bool sw_outbox_on_mapped(const sw_inbound_t *inbound)
+{
+    sw_outbox_t *outbox = find_shared(inbound->peer, inbound->frame->index);
+    if (outbox) {
+        outbox->mirror = inbound->frame->detail;
+        sw_gpu_poll_soon();
+    }
+    return sw_staging_is_mirrored(inbound->peer);
+}
+
 bool sw_outbox_on_freed(const sw_inbound_t *inbound)
 {
     sw_peer_t *peer = inbound->peer;

@@ -20,6 +20,7 @@ typedef struct sw_outbox {
     int32_t index;
     enum { SW_OUTBOX_UNPROVEN, SW_OUTBOX_SERVING, SW_OUTBOX_REFUSED } state;
     int chunks_shared; /* the peer has been told of them, and sent their descriptors */
+    uint64_t mirror;   /* the key of the peer's window on its mirror, once it has said; or 0 */
     int users;
     sw_arena_t arena;
     /* The reserve is for transfers whose ends are both ready, so that unreceived messages cannot
@@ -58,6 +59,7 @@ size_t sw_outbox_piece_size(const sw_outbox_t *outbox);
  * again. */
 bool sw_outbox_share(sw_outbox_t *outbox);
 bool sw_outbox_on_verdict(const sw_inbound_t *inbound);
+bool sw_outbox_on_mapped(const sw_inbound_t *inbound);
 bool sw_outbox_on_freed(const sw_inbound_t *inbound);
 
 /* NULL if our sends to this local peer are staged on the GPU, or may be. Valid while the lock is

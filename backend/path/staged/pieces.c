@@ -6,7 +6,7 @@
 
 #include <stdlib.h>
 
-/* Pieces in mirrors, whose senders get FREED once they are drained. */
+/* Pieces in mirrors, whose senders get FREED once they have been both filled and drained. */
 static SW_STATE sw_list_t draining = SW_LIST_INIT(draining);
 
 static void free_piece(sw_piece_t *piece)
@@ -33,24 +33,27 @@ static void return_drained(sw_poll_need_t *need)
     sw_poll_need(need, !sw_list_empty(&draining), SW_POLL_FAST);
 }
 
+/* A sender that shares the arena sees for itself when the slot is free. */
+static void end_piece(sw_piece_t *piece)
+{
+    if (!sw_staging_is_mirrored(piece->inbox->peer) || piece->inbox->peer->gone) {
+        free_piece(piece);
+        return;
+    }
+    sw_list_append(&draining, &piece->in_message);
+    sw_gpu_poll_soon();
+}
+
 static bool take_piece(sw_peer_t *peer, const sw_control_t *frame)
 {
     sw_inbox_t *inbox = sw_inbox_of_piece(peer, frame);
     if (!inbox)
         return false;
     bool mirrored = sw_staging_is_mirrored(peer);
-    if (mirrored)
-        sw_arena_mark_filled(&inbox->arena, &frame->slot);
     sw_message_t *message = sw_message_find(peer, frame->subject);
-    if (!message) {
-        sw_arena_discard(&inbox->arena, &frame->slot);
-        if (mirrored)
-            return_slot(inbox, &frame->slot);
-        return true;
-    }
-    const sw_message_header_t *header = &message->header;
-    if (header->path->memory != SW_MEMORY_CUDA || header->path->capture_wait ||
-        frame->slot.size > header->layout.size - message->arrived)
+    const sw_message_header_t *header = message ? &message->header : NULL;
+    if (message && (header->path->memory != SW_MEMORY_CUDA || header->path->capture_wait ||
+                    frame->slot.size > header->layout.size - message->arrived))
         return false;
     sw_piece_t *piece = malloc(sizeof *piece);
     if (!piece) {
@@ -58,6 +61,12 @@ static bool take_piece(sw_peer_t *peer, const sw_control_t *frame)
         return false;
     }
     *piece = (sw_piece_t){.inbox = sw_inbox_hold(inbox), .slot = frame->slot};
+    sw_list_init(&piece->in_message);
+    if (!message) {
+        sw_arena_discard(&inbox->arena, &frame->slot);
+        end_piece(piece);
+        return true;
+    }
     sw_list_append(&message->pieces, &piece->in_message);
     sw_group_count_bytes(header->group, header->source,
                          mirrored                      ? SW_PATH_CUDA_TCP
@@ -79,7 +88,10 @@ static char *place_piece(sw_peer_t *peer, const sw_control_t *frame, size_t left
 static bool on_piece_placed(sw_peer_t *peer, const sw_control_t *frame, size_t size, size_t left)
 {
     (void)size;
-    return left > 0 || take_piece(peer, frame);
+    if (left > 0)
+        return true;
+    sw_arena_mark_filled(&sw_inbox_of_piece(peer, frame)->arena, &frame->slot);
+    return take_piece(peer, frame);
 }
 
 bool sw_pieces_on_piece(const sw_inbound_t *inbound)
@@ -87,9 +99,9 @@ bool sw_pieces_on_piece(const sw_inbound_t *inbound)
     static const sw_bulk_ops_t bulk_ops = {place_piece, on_piece_placed};
     sw_peer_t *peer = inbound->peer;
     const sw_control_t *frame = inbound->frame;
-    if (!sw_staging_is_mirrored(peer))
+    if (!(frame->flags & SW_FLAG_BYTES_FOLLOW))
         return take_piece(peer, frame);
-    if (inbound->size != 0 || frame->slot.size == 0 || !sw_inbox_of_piece(peer, frame))
+    if (!sw_staging_is_mirrored(peer) || inbound->size != 0 || !sw_inbox_of_piece(peer, frame))
         return false;
     sw_peer_expect_bulk(peer, frame, frame->slot.size, &bulk_ops);
     return true;
@@ -100,16 +112,9 @@ sw_piece_t *sw_pieces_first(const sw_message_t *message)
     return SW_LIST_FIRST(&message->pieces, sw_piece_t, in_message);
 }
 
-/* A sender that shares the arena sees for itself when the slot is free. */
 void sw_pieces_free_first(sw_message_t *message)
 {
-    sw_piece_t *piece = SW_CONTAINER(sw_list_pop(&message->pieces), sw_piece_t, in_message);
-    if (!sw_staging_is_mirrored(piece->inbox->peer) || piece->inbox->peer->gone) {
-        free_piece(piece);
-        return;
-    }
-    sw_list_append(&draining, &piece->in_message);
-    sw_gpu_poll_soon();
+    end_piece(SW_CONTAINER(sw_list_pop(&message->pieces), sw_piece_t, in_message));
 }
 
 void sw_pieces_discard(sw_message_t *message)

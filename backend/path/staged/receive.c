@@ -1,6 +1,7 @@
 #include "path/staged/staged.h"
 
 #include "engine/loss.h"
+#include "member/departure.h"
 #include "path/staged/pieces.h"
 #include "transfer/message.h"
 
@@ -11,10 +12,13 @@ static sw_status_t check_sender(const sw_request_t *request)
     /* One that has only closed the group leaves its queued copies to run. */
     if (!member->peer->gone && member->presence != SW_MEMBER_ABORTED)
         return SW_OK;
-    sw_error_set("rank %d %s before its GPU had produced the message", member->job_rank,
+    if (member->peer->gone && sw_link_has_failed(&member->peer->link))
+        return sw_departure_check_member(request->group, request->rank);
+    sw_error_set("rank %d %s before its GPU had produced the message%s", member->job_rank,
                  member->presence == SW_MEMBER_LEFT      ? "exited"
                  : member->presence == SW_MEMBER_ABORTED ? "aborted the group"
-                                                         : "died");
+                                                         : "died",
+                 sw_staging_is_mirrored(member->peer) ? ", or before that had left" : "");
     sw_loss_add_context(member);
     return SW_ERR_PEER_DIED;
 }
@@ -84,39 +88,39 @@ void sw_staged_receive_pieces(sw_request_t *request)
         sw_message_stream(message);
 }
 
-/* A mirror's pieces are filled before we learn of them, so any stream may copy them without waiting
- * for the sender. */
-static void drain_mirrored_pieces(sw_request_t *request, void *stream)
+/* Note the slots of a message that has been queued whole, and that the GPU can reach. Returns how
+ * many there are, or else 0, and the request may then have been freed. */
+static int note_pieces(sw_request_t *request)
 {
-    const sw_piece_t *piece;
-    SW_USE_CONTEXT(sw_gpu_transfer(request)->gpu);
-    do /* clearing `ready` keeps the side stream from queueing behind the caller's work */
-        sw_gpu_transfer(request)->ready = false;
-    while (drain_first_piece(request, stream) &&
-           (piece = sw_pieces_first(request->receive.message)) && can_drain(request, piece));
+    sw_message_t *message = request->receive.message;
+    if (!message || message->arrived < request->layout.size)
+        return 0;
+    int count = 0;
+    SW_FOR_EACH (const sw_piece_t, piece, in_message, &message->pieces) {
+        if (count == SW_MOST_AWAITED_SLOTS || !can_drain(request, piece) ||
+            piece->inbox != sw_staged(request)->inbox)
+            return 0;
+        sw_staged(request)->awaited[count++] = piece->slot;
+    }
+    return count;
 }
 
+/* What this cannot queue, the poll copies once it is filled. */
 void sw_staged_receive_on(sw_request_t *request, void *stream, int64_t timeout_ms)
 {
     sw_gpu_transfer_t *transfer = sw_gpu_transfer(request);
-    const sw_message_t *message = request->receive.message;
-    const sw_piece_t *piece = message ? sw_pieces_first(message) : NULL;
-    if (!piece || !can_drain(request, piece))
+    int count = note_pieces(request);
+    if (count == 0)
         return;
-    if (sw_staging_is_mirrored(piece->inbox->peer)) {
-        drain_mirrored_pieces(request, sw_gpu_stream_beside(request, stream));
-        return;
-    }
-    if (piece->slot.size != request->layout.size)
-        return;
-    if (!sw_arena_is_filled(&piece->inbox->arena, &piece->slot)) {
+    sw_awaited_t awaited = {&sw_staged(request)->inbox->arena, sw_staged(request)->awaited, count};
+    if (!sw_arena_are_filled(&awaited)) {
         static const sw_gpu_wait_ops_t wait_ops = {.check = check_sender, .hold = keep_copy_stream};
-        transfer->wait = (sw_gpu_wait_t){
-            .ops = &wait_ops, .followed = true, .arena = &piece->inbox->arena, .slot = piece->slot};
+        transfer->wait = (sw_gpu_wait_t){.ops = &wait_ops, .followed = true, .awaited = awaited};
         if (sw_gpu_wait_begin(&transfer->wait, request, timeout_ms) != SW_OK)
-            return; /* the poll copies the piece once it is filled */
+            return;
     }
     SW_USE_CONTEXT(transfer->gpu);
-    drain_first_piece(request, sw_gpu_stream_beside(request, stream));
+    for (void *beside = sw_gpu_stream_beside(request, stream); drain_first_piece(request, beside);)
+        continue;
     sw_gpu_join(request, stream);
 }

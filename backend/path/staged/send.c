@@ -1,19 +1,8 @@
 #include "path/staged/staged.h"
 
 #include "path/staged/outbox.h"
+#include "path/staged/shipment.h"
 #include "transfer/send.h"
-
-#include <stdlib.h>
-
-/* Between hosts: the size of a piece, and the most bytes that pieces may add to the backlog. */
-enum { SHIPMENT_SIZE = 1 << 20, MOST_BACKLOG = 4 << 20 };
-
-typedef struct shipment {
-    sw_list_t node;
-    sw_slot_t slot;
-} shipment_t;
-
-/* ---- Staging ---- */
 
 static bool find_room(sw_outbox_t *outbox, sw_pool_t *pool, size_t size, bool thorough)
 {
@@ -42,36 +31,11 @@ static sw_status_t fill_room(sw_request_t *request, sw_pool_t *pool, size_t size
         SW_TRY(sw_gpu_follow(request, stream));
     if (!sw_staging_is_mirrored(sw_staged(request)->outbox->peer))
         return fill_slot(request, pool, size, stream, slot_out);
-    size_t cell_size = pool->arena->cell_size,
-           most = SW_MAX(1, SHIPMENT_SIZE / cell_size) * cell_size;
-    for (size_t done = 0; done < size; done += most) {
-        shipment_t *shipment = malloc(sizeof *shipment);
-        if (!shipment)
-            return SW_FAIL_MEMORY();
-        sw_status_t status =
-            fill_slot(request, pool, SW_MIN(most, size - done), stream, &shipment->slot);
-        if (status != SW_OK) {
-            free(shipment);
-            return status;
-        }
-        sw_list_append(&sw_gpu_transfer(request)->shipments, &shipment->node);
+    for (size_t done = 0, most = sw_shipment_size(pool->arena, size); done < size; done += most) {
+        SW_TRY(fill_slot(request, pool, SW_MIN(most, size - done), stream, slot_out));
+        SW_TRY(sw_shipment_add(request, slot_out));
     }
     return SW_OK;
-}
-
-static void post_piece(sw_request_t *request, const sw_slot_t *slot)
-{
-    sw_outbox_t *outbox = sw_staged(request)->outbox;
-    sw_control_t head = {.type = SW_FRAME_PIECE,
-                         .index = outbox->index,
-                         .subject = sw_send_id(request),
-                         .slot = *slot};
-    sw_frame_t frame = {.head = &head, .head_size = sizeof head};
-    if (sw_staging_is_mirrored(outbox->peer))
-        frame = (sw_frame_t){&head, sizeof head, sw_arena_bytes(&outbox->arena, slot), slot->size,
-                             SW_LINK_BULK};
-    sw_peer_post(outbox->peer, &frame, NULL);
-    sw_staged(request)->frames_needed = outbox->peer->out.frames_posted;
 }
 
 void sw_staged_end_promise(sw_request_t *request)
@@ -84,9 +48,9 @@ void sw_staged_end_promise(sw_request_t *request)
 static void on_staged(sw_request_t *request, const sw_slot_t *slot)
 {
     if (sw_staging_is_mirrored(sw_staged(request)->outbox->peer))
-        sw_gpu_poll_soon();
+        sw_shipments_advance(request);
     else
-        post_piece(request, slot);
+        sw_staged_post_piece(request, slot, false);
     if (sw_gpu_transfer(request)->done == request->layout.size) {
         sw_staged_end_promise(request);
         sw_send_retract(request);
@@ -210,31 +174,3 @@ static void poll_outboxes(sw_poll_need_t *need)
 }
 
 const sw_module_t sw_staged_send_module = {.poll = poll_outboxes};
-
-/* ---- Shipping to another host ---- */
-
-void sw_staged_ship(sw_request_t *request)
-{
-    sw_gpu_transfer_t *transfer = sw_gpu_transfer(request);
-    size_t shipped = 0;
-    while (!sw_list_empty(&transfer->shipments) && shipped < MOST_BACKLOG &&
-           sw_staged(request)->outbox->peer->out.backlog_bytes < MOST_BACKLOG &&
-           !sw_staged(request)->outbox->peer->gone) {
-        const sw_slot_t *slot = &SW_CONTAINER(transfer->shipments.next, shipment_t, node)->slot;
-        if (!sw_arena_is_filled(&sw_staged(request)->outbox->arena, slot))
-            return;
-        post_piece(request, slot);
-        shipped += slot->size;
-        sw_gpu_note_progress();
-        free(SW_CONTAINER(sw_list_pop(&transfer->shipments), shipment_t, node));
-    }
-}
-
-void sw_staged_drop_shipments(sw_request_t *request)
-{
-    sw_gpu_transfer_t *transfer = sw_gpu_transfer(request);
-    for (shipment_t *shipment; (shipment = SW_LIST_POP(&transfer->shipments, shipment_t, node));) {
-        sw_arena_discard(&sw_staged(request)->outbox->arena, &shipment->slot);
-        free(shipment);
-    }
-}

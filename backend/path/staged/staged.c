@@ -1,8 +1,8 @@
 #include "path/staged/staged.h"
 
-#include "member/departure.h"
 #include "path/staged/outbox.h"
 #include "path/staged/pieces.h"
+#include "path/staged/shipment.h"
 #include "transfer/message.h"
 #include "transfer/send.h"
 
@@ -38,19 +38,13 @@ static sw_status_t select_parts(const sw_path_ops_t *self, sw_group_t *group, sw
     return status;
 }
 
-/* Fails the request if its frames will never be read. */
-static bool frames_have_left(sw_request_t *request)
+/* Fails the request if it never will. */
+static bool has_left(sw_request_t *request)
 {
-    sw_group_t *group = request->group;
-    if (sw_list_empty(&sw_gpu_transfer(request)->shipments) &&
-        sw_peer_has_written(group->members[request->rank].peer, sw_staged(request)->frames_needed))
-        return true;
-    sw_status_t status = group->state == SW_GROUP_CLOSED
-                             ? SW_FAIL(SW_ERR_CLOSED, "the group was closed before it had left")
-                             : sw_departure_check_member(group, request->rank);
-    if (status != SW_OK)
+    sw_status_t status = request->kind == SW_SEND ? sw_shipments_check(request) : SW_OK;
+    if (status > SW_PENDING)
         sw_request_withdraw(request, status);
-    return status != SW_OK;
+    return status != SW_PENDING;
 }
 
 static void advance(sw_request_t *request)
@@ -58,7 +52,7 @@ static void advance(sw_request_t *request)
     sw_gpu_transfer_t *transfer = sw_gpu_transfer(request);
     if (transfer->uploading)
         return;
-    sw_staged_ship(request);
+    sw_shipments_advance(request);
     if (!transfer->queued) {
         (request->kind == SW_SEND ? sw_staged_send_pieces : sw_staged_receive_pieces)(request);
         return;
@@ -66,7 +60,7 @@ static void advance(sw_request_t *request)
     if (!sw_gpu_has_copied(request))
         return;
     transfer->copying = false;
-    if (request->failure != SW_OK || frames_have_left(request)) {
+    if (request->failure != SW_OK || has_left(request)) {
         sw_gpu_note_progress();
         sw_request_complete(request);
     }
@@ -90,10 +84,12 @@ static sw_status_t prepare(sw_request_t *request)
 {
     static const sw_gpu_ops_t ops = {advance, queue_on};
     const sw_peer_t *peer = destination(request);
-    SW_TRY(sw_gpu_attach(request, sizeof(sw_staged_t), &ops));
-    if (!peer)
-        return SW_OK;
+    sw_status_t status = sw_gpu_attach(request, sizeof(sw_staged_t), &ops);
     sw_staged_t *staged = sw_staged(request);
+    if (staged && request->kind == SW_SEND)
+        sw_list_init(&staged->shipping);
+    if (status != SW_OK || !peer)
+        return status;
     staged->outbox = sw_outbox_hold(sw_outbox_find(peer, staged->base.gpu));
     staged->promised = sw_outbox_room_for(staged->outbox, request->layout.size);
     staged->outbox->promised += staged->promised;
@@ -108,7 +104,7 @@ static void release(sw_request_t *request)
     sw_inbox_t *inbox = sw_staged(request)->inbox;
     if (outbox)
         sw_staged_end_promise(request);
-    sw_staged_drop_shipments(request);
+    sw_shipments_drop(request);
     sw_gpu_detach(request); /* first, since the stream guard may be reading the inbox */
     if (outbox)
         sw_outbox_put(outbox);
@@ -122,7 +118,7 @@ static unsigned flags(const sw_request_t *request)
     if (!transfer)
         return 0;
     unsigned shared = sw_gpu_flags(request);
-    if (transfer->wait.arena && !sw_arena_is_filled(transfer->wait.arena, &transfer->wait.slot))
+    if (!sw_arena_are_filled(&transfer->wait.awaited))
         return shared | SW_AWAITS_PEER_GPU;
     if (transfer->queued && transfer->copying)
         return shared | SW_AWAITS_OWN_GPU;
@@ -165,7 +161,7 @@ const sw_path_ops_t sw_staged_path = {
     .answered = sw_staged_answered,
     .test = sw_gpu_test,
     .unblock = sw_staged_unblock,
-    .withdraw = sw_staged_drop_shipments,
+    .withdraw = sw_shipments_drop,
     .complete_later = sw_gpu_mark_queued,
     .drop_payload = sw_pieces_discard,
     .rewind = sw_staged_rewind,

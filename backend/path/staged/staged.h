@@ -15,9 +15,6 @@ void sw_staged_end_promise(sw_request_t *request);
 /* Stage as much as there is room for, on the side stream; or all of it, beside a caller's. */
 void sw_staged_send_pieces(sw_request_t *request);
 void sw_staged_send_on(sw_request_t *request, void *stream);
-/* Post the filled pieces to the peer's mirror, as far as the link has room. */
-void sw_staged_ship(sw_request_t *request);
-void sw_staged_drop_shipments(sw_request_t *request);
 
 /* ---- receive.c ---- */
 

@@ -1,11 +1,14 @@
 #include "path/staged/staging.h"
 
 #include "base/system.h"
+#include "engine/connection.h"
 
 #include <stdlib.h>
 
 sw_status_t sw_staging_open(sw_peer_t *peer)
 {
+    if (sw_staging_is_mirrored(peer))
+        SW_TRY(sw_connection_open(peer));
     if (!peer->staging && (peer->staging = calloc(1, sizeof *peer->staging)))
         sw_list_init(&peer->staging->inboxes);
     return peer->staging ? SW_OK : SW_FAIL_MEMORY();
@@ -46,6 +49,8 @@ bool sw_staging_share(sw_peer_t *peer, sw_arena_t *arena, int chunk, int32_t *in
     if (chunk == 0) {
         *index = peer->staging->arenas_shared++;
         arena->words->p2p_level = sw_engine.settings.p2p_level;
+        if (sw_staging_is_mirrored(peer))
+            sw_connection_dial(peer);
     }
     sw_peer_post_control(peer,
                          (sw_control_t){.type = SW_FRAME_ARENA,

@@ -10,8 +10,8 @@
  * caller, a copy goes on the side stream, once polling shows that both of its ends are ready.
  *
  * For a peer that shares no memory with us the arena is pinned host memory, of which the peer keeps
- * a mirror. Each piece is shipped to the same slot there as soon as it is filled, so the two copies
- * and the network overlap. */
+ * a mirror. The proxy ships each piece to the same slot there as soon as it is filled, so the two
+ * copies and the network overlap. "Queued" then also means that the proxy holds the job. */
 #pragma once
 
 #include "engine/peer.h"
@@ -24,6 +24,14 @@ typedef struct sw_staged {
     size_t promised;        /* this send's share of the outbox's `promised` */
     uint64_t frames_needed; /* a send's frames must have left before it completes */
     struct sw_inbox *inbox;
+    union {
+        struct {                /* shipment.c */
+            sw_list_t shipping; /* pieces that the proxy holds */
+            bool lost;          /* the peer went before one of them had left */
+            int64_t closed_at;  /* since when its closed group has been waiting for the next */
+        };
+        sw_slot_t awaited[SW_MOST_AWAITED_SLOTS]; /* by a receive's stream */
+    };
 } sw_staged_t;
 
 static inline sw_staged_t *sw_staged(const sw_request_t *request)
@@ -45,7 +53,7 @@ typedef struct sw_staging {
     char *why_no_ipc; /* NULL unless our sends have had to stay in host memory */
 } sw_staging_t;
 
-/* Make `peer->staging`, unless it exists. */
+/* Make `peer->staging`, and for a mirror `peer->connection`, unless they exist. */
 sw_status_t sw_staging_open(sw_peer_t *peer);
 /* Drop the lock, and add memory up to `end` to an arena of ours. If that waits for the GPU, it
  * waits only for work that is queued already, as when an allocator grows. */
