@@ -67,7 +67,7 @@ static uint32_t add_byte(uint32_t crc, uint8_t byte)
 #endif
 
 #ifdef WITH_CRC
-static const size_t STREAM = 512;
+static const size_t STREAM = 512, PREFETCH_DISTANCE = 4096;
 
 /* What STREAM zero bytes make of each byte of a remainder. */
 static uint32_t skip_table[4][256];
@@ -101,6 +101,8 @@ WITH_CRC static uint32_t sum_by_instruction(uint32_t crc, const uint8_t *bytes, 
     for (; size >= 3 * STREAM; bytes += 3 * STREAM, size -= 3 * STREAM) {
         uint64_t second = 0, third = 0;
         for (size_t i = 0; i < STREAM; i += 8) {
+            /* Processors do not foresee this order. A prefetch past the end cannot fault. */
+            __builtin_prefetch((const void *)((uintptr_t)bytes + PREFETCH_DISTANCE + 3 * i));
             first = add_word(first, word_at(bytes + i));
             second = add_word(second, word_at(bytes + STREAM + i));
             third = add_word(third, word_at(bytes + 2 * STREAM + i));
