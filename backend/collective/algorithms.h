@@ -1,6 +1,6 @@
-/* The algorithms. Each choice depends only on the signature and the group's size, so members that
- * agree on the signature make the same one, and every run folds the same operands in the same
- * order. */
+/* The algorithms. Each choice depends only on the signature, the group's size and whether it spans
+ * hosts, so members that agree on the signature make the same one, and every run folds the same
+ * operands in the same order. */
 #pragma once
 
 #include "collective/round.h"

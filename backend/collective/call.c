@@ -93,6 +93,15 @@ static sw_status_t check_own_block(const sw_call_t *call)
                    sent / element, received / element);
 }
 
+/* An inline message waits for no handshake, and stays in a core's cache. But between hosts it has
+ * only one flow, and a round must be large to keep all of the proxy's sockets busy. If one member
+ * has a peer on another host, so has each. */
+size_t sw_call_piece(const sw_group_t *group, size_t largest)
+{
+    enum { WIDE = 2 << 20 };
+    return group->leaves_host && largest >= WIDE ? WIDE : SW_INLINE_MAX;
+}
+
 sw_status_t sw_call_init(sw_call_t *call, const sw_group_t *group, const sw_collective_t *given)
 {
     *call = (sw_call_t){.kind = given->kind, .rank = group->rank, .size = group->size};
@@ -122,6 +131,7 @@ sw_status_t sw_call_init(sw_call_t *call, const sw_group_t *group, const sw_coll
                      &call->input));
     SW_TRY(take_side(call, "output", output_form(call), given->output, given->output_blocks,
                      &call->output));
+    call->piece = sw_call_piece(group, call->largest);
     if (call->kind == SW_ALL_TO_ALL || call->allocated) {
         /* No member knows all the counts, so they are checked message by message. */
         call->signature.uneven = true;

@@ -27,6 +27,7 @@ typedef struct sw_call {
     double factor;
     size_t bytes;   /* of the one buffer, or of this member's block */
     size_t largest; /* bytes of the largest block */
+    size_t piece;   /* from sw_call_piece() */
     sw_side_t input, output;
     sw_block_t *allocated; /* the caller's `allocated_blocks`, in place of the output */
 } sw_call_t;
@@ -34,6 +35,9 @@ typedef struct sw_call {
 /* Release with sw_call_clear(), also after a failure. The signature is left without its number. */
 sw_status_t sw_call_init(sw_call_t *call, const sw_group_t *group, const sw_collective_t *given);
 void sw_call_clear(sw_call_t *call);
+
+/* The bytes of each message, where blocks of up to `largest` are cut up. */
+size_t sw_call_piece(const sw_group_t *group, size_t largest);
 
 /* For a side that has a block for each member. */
 static inline sw_span_t sw_call_block(const sw_call_t *call, const sw_side_t *side, int rank)

@@ -10,7 +10,7 @@
 #include <string.h>
 
 enum { MOST_PACKED = 512 << 10 }; /* bytes of all members' blocks */
-enum { SEGMENT = SW_INLINE_MAX, SEGMENTS_A_ROUND = 4 };
+enum { LEAST_CHAIN_ROUND = 4 * SW_INLINE_MAX };
 
 /* ---- Binomial trees ---- */
 
@@ -104,14 +104,19 @@ static bool play_up_tree(sw_run_t *run, size_t round)
 
 /* ---- A pipelined chain, for a large broadcast ---- */
 
+/* The bytes that one round passes on. */
+static size_t chain_round(size_t piece)
+{
+    return SW_MAX(piece, (size_t)LEAST_CHAIN_ROUND);
+}
+
 static void each_segment(sw_run_t *run, size_t round, int rank, transfer_fn transfer)
 {
     const sw_call_t *call = run->call;
-    size_t start = round * SEGMENTS_A_ROUND * SEGMENT;
-    for (int i = 0; i < SEGMENTS_A_ROUND && start < call->bytes; i++, start += SEGMENT)
-        transfer(
-            run, rank,
-            (sw_span_t){call->output.data + start, SW_MIN((size_t)SEGMENT, call->bytes - start)});
+    size_t end = SW_MIN((round + 1) * chain_round(call->piece), call->bytes);
+    for (size_t start = round * chain_round(call->piece); start < end; start += call->piece)
+        transfer(run, rank,
+                 (sw_span_t){call->output.data + start, SW_MIN(call->piece, end - start)});
 }
 
 static bool play_chain(sw_run_t *run, size_t round)
@@ -121,7 +126,7 @@ static bool play_chain(sw_run_t *run, size_t round)
         each_segment(run, round - 1, sw_call_neighbour(call, 1), sw_round_send);
     if (own_place(call) > 0)
         each_segment(run, round, sw_call_neighbour(call, -1), sw_round_receive);
-    return round * SEGMENTS_A_ROUND * SEGMENT < call->bytes;
+    return round * chain_round(call->piece) < call->bytes;
 }
 
 /* ---- Straight from each input to each output ---- */
@@ -163,24 +168,24 @@ static bool play_direct(sw_run_t *run, size_t round)
     return end < call->size;
 }
 
-static sw_span_t segment_of(sw_span_t block, size_t segment)
+static sw_span_t segment_of(const sw_call_t *call, sw_span_t block, size_t segment)
 {
-    size_t start = SW_MIN(segment * SEGMENT, block.size);
-    return (sw_span_t){block.data + start, SW_MIN((size_t)SEGMENT, block.size - start)};
+    size_t start = SW_MIN(segment * call->piece, block.size);
+    return (sw_span_t){block.data + start, SW_MIN(call->piece, block.size - start)};
 }
 
 /* The input goes to every member, so each segment is read from memory once, and then from cache. */
 static bool play_direct_all_gather(sw_run_t *run, size_t round)
 {
     const sw_call_t *call = run->call;
-    sw_span_t ours = segment_of(block_for(call, call->rank), round);
+    sw_span_t ours = segment_of(call, block_for(call, call->rank), round);
     for (int distance = 1; distance < call->size; distance++) {
         int from = sw_call_neighbour(call, -distance);
         sw_round_send(run, sw_call_neighbour(call, distance), ours);
-        sw_round_receive(run, from, segment_of(block_from(call, from), round));
+        sw_round_receive(run, from, segment_of(call, block_from(call, from), round));
     }
-    sw_round_copy(run, segment_of(block_from(call, call->rank), round).data, ours);
-    return (round + 1) * SEGMENT < call->largest;
+    sw_round_copy(run, segment_of(call, block_from(call, call->rank), round).data, ours);
+    return (round + 1) * call->piece < call->largest;
 }
 
 /* ---- All-gather and all-to-all in a large group ---- */
@@ -315,16 +320,18 @@ static bool play_large_all_to_all(sw_run_t *run, size_t round)
 /* ---- Choosing ---- */
 
 /* A chain sends each byte once from each member, but takes a round for each member to fill. */
-static bool suits_chain(int members, size_t bytes)
+static bool suits_chain(int members, size_t bytes, size_t piece)
 {
-    return members > 2 && bytes / ((size_t)SEGMENTS_A_ROUND * SEGMENT) >= (size_t)members;
+    return members > 2 && bytes / chain_round(piece) >= (size_t)members;
 }
 
 int sw_broadcast_source(const sw_group_t *group, const sw_signature_t *signature)
 {
     int place = (group->rank - signature->root + group->size) % group->size;
     size_t element = sw_dtype_name(signature->dtype) ? sw_dtype_size(signature->dtype) : 0;
-    place = suits_chain(group->size, signature->count * element) ? place - 1 : place & (place - 1);
+    size_t bytes = signature->count * element;
+    place = suits_chain(group->size, bytes, sw_call_piece(group, bytes)) ? place - 1
+                                                                         : place & (place - 1);
     return (place + signature->root) % group->size;
 }
 
@@ -332,8 +339,8 @@ sw_algorithm_t sw_algorithm_to_move(const sw_call_t *call)
 {
     size_t all = (size_t)call->size * call->bytes;
     if (call->kind == SW_BROADCAST)
-        return (sw_algorithm_t){suits_chain(call->size, call->bytes) ? play_chain : play_down_tree,
-                                0};
+        return (sw_algorithm_t){
+            suits_chain(call->size, call->bytes, call->piece) ? play_chain : play_down_tree, 0};
     if (call->allocated)
         return (sw_algorithm_t){play_allocating_all_gather, 0};
     if (call->size <= SW_DIRECT_MEMBERS)

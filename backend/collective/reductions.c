@@ -1,7 +1,7 @@
 /* Reduce, all-reduce and reduce-scatter.
  *
  * Small ones go by recursive doubling, in a logarithmic number of rounds. Large ones are cut into
- * segments that fit a core's cache. Each member reduces one share of each segment and, except in a
+ * segments. Each member reduces one share of each segment and, except in a
  * reduce-scatter, then hands it out. That moves the fewest bytes. */
 #include "collective/algorithms.h"
 
@@ -9,7 +9,9 @@
 
 #include <string.h>
 
-enum { SHARE = SW_INLINE_MAX }; /* so that no message waits for a handshake */
+/* One round folds at most this much of a share. A larger share takes several, and only the last
+ * posts. */
+enum { SLICE = SW_INLINE_MAX };
 enum { LEAST_DOUBLED = 32 << 10, DOUBLED_PER_MEMBER = 4 << 10, MOST_DOUBLED = 256 << 10 };
 enum { ALIGNMENT = 64 };
 _Static_assert((int)SW_DIRECT_MEMBERS <= SW_MAX_OPERANDS, "one fold takes every member's share");
@@ -168,7 +170,7 @@ static size_t ring_widening(const sw_call_t *call)
 
 static size_t share_size(const sw_call_t *call)
 {
-    return SHARE / ring_widening(call);
+    return call->piece / ring_widening(call);
 }
 
 /* The bytes that one segment covers: of each block in a reduce-scatter, and else of the buffer. */
@@ -208,36 +210,72 @@ static char *slot(const sw_run_t *run, int index)
     return run->scratch + (size_t)index * slot_size(run->call);
 }
 
+/* A round, as a step of the algorithm and a slice of that step's arithmetic. */
+typedef struct turn {
+    size_t step, slice;
+    bool is_last; /* of its step */
+} turn_t;
+
+static turn_t turn_of(const sw_call_t *call, size_t round)
+{
+    size_t slices = call->piece / SLICE;
+    return (turn_t){round / slices, round % slices, round % slices == slices - 1};
+}
+
+/* The turn's slice of a share's input. `at_out` is how far into the share it starts. */
+static sw_span_t slice_of(const sw_call_t *call, sw_span_t input, turn_t turn, size_t *at_out)
+{
+    size_t most = SLICE / ring_widening(call), at = *at_out = SW_MIN(turn.slice * most, input.size);
+    return (sw_span_t){input.data + at, SW_MIN(most, input.size - at)};
+}
+
+/* As contribution(), but it makes only the turn's slice. */
+static char *contribute_slice(sw_run_t *run, sw_span_t input, turn_t turn, size_t widening,
+                              char *spare)
+{
+    size_t at;
+    sw_span_t slice = slice_of(run->call, input, turn, &at);
+    if (contribution(run->call, slice, widening, spare + at * SW_MAX(widening, (size_t)1)) ==
+        slice.data)
+        return input.data;
+    run->work += slice.size;
+    return spare;
+}
+
 /* ---- Every member to every other ---- */
 
 /* Slot r takes member r's part of our share, and slot `size` + r our scaled part of r's. */
-static void scatter_directly(sw_run_t *run, size_t segment)
+static void scatter_directly(sw_run_t *run, turn_t turn)
 {
     const sw_call_t *call = run->call;
-    size_t size = share_of(call, segment, call->rank).input.size;
+    size_t size = share_of(call, turn.step, call->rank).input.size;
     for (int distance = 1; distance < call->size; distance++) {
         int to = sw_call_neighbour(call, distance), from = sw_call_neighbour(call, -distance);
-        sw_span_t part = share_of(call, segment, to).input;
-        part.data = contribution(call, part, 0, slot(run, call->size + to));
-        sw_round_send(run, to, part);
-        sw_round_receive(run, from, (sw_span_t){slot(run, from), size});
+        sw_span_t part = share_of(call, turn.step, to).input;
+        part.data = contribute_slice(run, part, turn, 0, slot(run, call->size + to));
+        if (turn.is_last) {
+            sw_round_send(run, to, part);
+            sw_round_receive(run, from, (sw_span_t){slot(run, from), size});
+        }
     }
 }
 
-static sw_span_t fold_own_share(sw_run_t *run, size_t segment)
+/* Of the segment that came in the step before. Gives the whole share. */
+static sw_span_t fold_own_share(sw_run_t *run, turn_t turn)
 {
     const sw_call_t *call = run->call;
-    share_t share = share_of(call, segment, call->rank);
-    char *spare = slot(run, call->rank);
-    sw_fold_t fold = new_fold(call, share.output ? share.output : spare, share.input.size, 1);
+    share_t share = share_of(call, turn.step - 1, call->rank);
+    char *spare = slot(run, call->rank), *output = share.output ? share.output : spare;
+    size_t at, size = slice_of(call, share.input, turn, &at).size;
+    sw_fold_t fold = new_fold(call, output + at, size, 1);
     for (int rank = 0; rank < call->size; rank++)
-        fold.operands[rank] = slot(run, rank);
-    fold.operands[call->rank] = contribution(call, share.input, 0, spare);
+        fold.operands[rank] = slot(run, rank) + at;
+    fold.operands[call->rank] = contribute_slice(run, share.input, turn, 0, spare) + at;
     fold.operand_count = call->size;
     fold.is_final = true;
     sw_fold(&fold);
-    run->work += share.input.size;
-    return (sw_span_t){fold.output, share.input.size};
+    run->work += size;
+    return (sw_span_t){output, share.input.size};
 }
 
 static void gather_directly(sw_run_t *run, size_t segment, sw_span_t ours)
@@ -256,15 +294,16 @@ static void gather_directly(sw_run_t *run, size_t segment, sw_span_t ours)
 /* One segment is handed out while the next comes in. */
 static bool play_direct(sw_run_t *run, size_t round)
 {
-    bool more = round < segment_count(run->call);
-    if (round > 0) {
-        sw_span_t ours = fold_own_share(run, round - 1);
-        if (run->call->kind != SW_REDUCE_SCATTER)
-            gather_directly(run, round - 1, ours);
+    turn_t turn = turn_of(run->call, round);
+    bool more = turn.step < segment_count(run->call);
+    if (turn.step > 0) {
+        sw_span_t ours = fold_own_share(run, turn);
+        if (turn.is_last && run->call->kind != SW_REDUCE_SCATTER)
+            gather_directly(run, turn.step - 1, ours);
     }
     if (more)
-        scatter_directly(run, round);
-    return more;
+        scatter_directly(run, turn);
+    return more || !turn.is_last;
 }
 
 /* ---- Around a ring ---- */
@@ -273,19 +312,22 @@ enum { OUTGOING, INCOMING, SCALED, RING_SLOTS };
 
 /* Add our input to the partial result that has just come; on hop 0, make the first one. Gives what
  * to send on, unless this was the last hop. */
-static sw_span_t add_to_share(sw_run_t *run, size_t segment, int hop)
+static sw_span_t add_to_share(sw_run_t *run, size_t segment, int hop, turn_t turn)
 {
     const sw_call_t *call = run->call;
     bool is_last = hop == call->size - 1;
     share_t share = share_of(call, segment, sw_call_neighbour(call, -1 - hop));
     size_t widening = ring_widening(call);
-    char *ours = contribution(call, share.input, hop == 0 ? widening : 0, slot(run, SCALED));
+    char *ours =
+        contribute_slice(run, share.input, turn, hop == 0 ? widening : 0, slot(run, SCALED));
     if (hop == 0)
         return (sw_span_t){ours, share.input.size * widening};
     char *output = is_last && share.output ? share.output : slot(run, OUTGOING);
-    sw_fold_t fold = new_fold(call, output, share.input.size, widening);
-    fold.operands[fold.operand_count++] = slot(run, INCOMING);
-    fold.operands[fold.operand_count++] = ours;
+    size_t at, size = slice_of(call, share.input, turn, &at).size;
+    sw_fold_t fold = new_fold(call, output + at * (is_last ? 1 : widening), size, widening);
+    fold.operands[fold.operand_count++] = slot(run, INCOMING) + at * widening;
+    fold.operands[fold.operand_count++] = ours + at;
+    run->work += size;
     fold.partials = 1;
     fold.is_final = is_last;
     sw_fold(&fold);
@@ -305,23 +347,25 @@ static bool play_ring(sw_run_t *run, size_t round)
     const sw_call_t *call = run->call;
     int hops = call->size - 1, next = sw_call_neighbour(call, 1);
     int previous = sw_call_neighbour(call, -1);
-    size_t rounds = call->kind == SW_REDUCE_SCATTER ? (size_t)hops + 1 : 2 * (size_t)hops;
-    size_t segment = round / rounds;
-    int hop = (int)(round % rounds);
+    size_t steps = call->kind == SW_REDUCE_SCATTER ? (size_t)hops + 1 : 2 * (size_t)hops;
+    turn_t turn = turn_of(call, round);
+    size_t segment = turn.step / steps;
+    int hop = (int)(turn.step % steps);
+    sw_span_t sum = hop <= hops ? add_to_share(run, segment, hop, turn) : (sw_span_t){0};
+    if (!turn.is_last)
+        return true;
     if (hop < hops) {
         size_t size = share_of(call, segment, sw_call_neighbour(call, -2 - hop)).input.size;
-        sw_round_send(run, next, add_to_share(run, segment, hop));
+        sw_round_send(run, next, sum);
         sw_round_receive(run, previous,
                          (sw_span_t){slot(run, INCOMING), size * ring_widening(call)});
         return true;
     }
-    if (hop == hops)
-        add_to_share(run, segment, hop);
     if (call->kind != SW_REDUCE_SCATTER) {
         sw_round_send(run, next, finished_share(run, segment, hop - hops));
         sw_round_receive(run, previous, finished_share(run, segment, hop - hops + 1));
     }
-    return round + 1 < rounds * segment_count(call);
+    return turn.step + 1 < steps * segment_count(call);
 }
 
 /* ---- Choosing ---- */
@@ -329,7 +373,7 @@ static bool play_ring(sw_run_t *run, size_t round)
 static bool suits_doubling(const sw_call_t *call)
 {
     if (call->size == 2 && call->kind == SW_ALL_REDUCE) /* no algorithm moves fewer bytes */
-        return call->bytes <= SHARE;
+        return call->bytes <= SW_INLINE_MAX;
     size_t most = SW_MAX((size_t)LEAST_DOUBLED, (size_t)call->size * DOUBLED_PER_MEMBER);
     if (call->size == 1 || (call->kind == SW_REDUCE_SCATTER &&
                             (call->signature.uneven || call->size <= SW_DIRECT_MEMBERS)))

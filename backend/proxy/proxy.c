@@ -72,8 +72,6 @@ void sw_proxy_unlock(void)
 
 static void give(sw_result_t *result)
 {
-    if (!result->take)
-        return;
     sw_lock_acquire(&proxy.queue_lock);
     bool first = sw_list_empty(&proxy.results);
     sw_list_move_to_end(&proxy.results, &result->node);
@@ -131,7 +129,7 @@ static bool take_posted(void)
 
 void sw_proxy_withdraw(sw_job_t *job)
 {
-    if (!job->connection)
+    if (!job->connection || (job->state == SW_JOB_ENDED && !job->ended.take))
         return;
     sw_lock_acquire(&proxy.lock);
     if (job->state == SW_JOB_CARRIED)
@@ -140,8 +138,8 @@ void sw_proxy_withdraw(sw_job_t *job)
     sw_list_remove(&job->node);
     sw_list_remove(&job->ended.node);
     sw_lock_release(&proxy.queue_lock);
+    job->state = SW_JOB_ENDED;
     sw_lock_release(&proxy.lock);
-    job->connection = NULL;
 }
 
 void sw_proxy_repoint(sw_job_t *job, const char *copy)
@@ -179,9 +177,11 @@ void sw_proxy_on_job_end(sw_job_t *job, bool has_left)
         sw_list_append(&proxy.waiting, &job->node);
         return;
     }
-    job->state = SW_JOB_ENDED;
+    bool has_result = job->ended.take;
     job->has_left = has_left;
-    give(&job->ended);
+    job->state = SW_JOB_ENDED; /* from here on, one with no result may be freed */
+    if (has_result)
+        give(&job->ended);
 }
 
 /* Returns the longest nap that those allow which still wait. */

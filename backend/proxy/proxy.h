@@ -22,7 +22,7 @@ typedef struct sw_connection sw_connection_t;
 
 /* Something that the thread has to tell. It is part of its owner's struct. */
 typedef struct sw_result {
-    void (*take)(struct sw_result *result); /* optional; called by sw_proxy_collect() */
+    void (*take)(struct sw_result *result); /* called by sw_proxy_collect() */
     sw_list_t node;
 } sw_result_t;
 
@@ -104,6 +104,7 @@ void sw_proxy_close_window(sw_window_t *window);
 /* ---- Jobs ---- */
 
 enum { SW_NO_WORD = -1 };
+typedef enum sw_job_state { SW_JOB_WAITING, SW_JOB_CARRIED, SW_JOB_ENDED } sw_job_state_t;
 
 /* When `*trigger` has `value`, copy `size` bytes to `offset` in the peer's window, and then set its
  * word number `word` to `word_value`. It is part of its owner's struct. */
@@ -119,11 +120,11 @@ typedef struct sw_job {
     int32_t word;
     uint32_t word_value;
     uint64_t flow;     /* jobs of one flow leave in order, and flows take turns */
-    sw_result_t ended; /* given once it has left, or its connection is closed */
+    sw_result_t ended; /* optional; given once it has left, or its connection is closed */
 
-    sw_connection_t *connection; /* NULL unless it is posted */
+    sw_connection_t *connection; /* NULL until it is posted, which it can be only once */
     bool has_left;               /* it arrives even if this process dies */
-    enum { SW_JOB_WAITING, SW_JOB_CARRIED, SW_JOB_ENDED } state;
+    _Atomic sw_job_state_t state;
     bool awaited;
     /* While it is carried, these are the carrier's. */
     sw_list_t node;

@@ -53,6 +53,7 @@ typedef struct sockets {
     sw_list_t jobs;  /* that have slices left to deal, with the next in turn first */
     sw_list_t dealt; /* whose last slices are being written */
     uint64_t jobs_posted;
+    int last_read;
     bool left_since_fence;
     bool awaits_fence;
     sw_fence_t fence;
@@ -293,15 +294,15 @@ static void read_slice(sockets_t *sockets, stripe_t *stripe)
  * last jobs on their way. */
 static bool read_some(sockets_t *sockets)
 {
-    bool moved = false;
     for (int i = 0; i < sockets->in.count && sockets->connection.fault <= SW_FAULT_LOST; i++) {
-        stripe_t *stripe = &sockets->in.stripes[i];
+        sockets->last_read = (sockets->last_read + 1) % sockets->in.count;
+        stripe_t *stripe = &sockets->in.stripes[sockets->last_read];
         if (stripe->ready && !stripe->ended) {
             read_slice(sockets, stripe);
-            moved = true;
+            return true;
         }
     }
-    return moved;
+    return false;
 }
 
 /* ---- The carrier ---- */

@@ -3,7 +3,12 @@
 
 #include "engine/request.h"
 
-typedef enum sw_flow { SW_FLOW_NONE, SW_FLOW_PULLING, SW_FLOW_STREAMING } sw_flow_t;
+typedef enum sw_flow {
+    SW_FLOW_NONE,
+    SW_FLOW_PULLING,
+    SW_FLOW_STREAMING,
+    SW_FLOW_PROXIED
+} sw_flow_t;
 
 struct sw_message {
     sw_message_header_t header;

@@ -1,6 +1,7 @@
 #include "path/host/host.h"
 
 #include "base/copy.h"
+#include "path/host/proxied.h"
 #include "transfer/budget.h"
 #include "transfer/message.h"
 #include "transfer/send.h"
@@ -55,6 +56,7 @@ const sw_path_ops_t sw_host_path = {
     .unblock = sw_host_unblock,
     .send_from_copy = sw_host_send_from_copy,
     .withdraw = sw_host_withdraw,
+    .drop_payload = sw_proxied_end_fetch,
     .rewind = sw_host_rewind,
     .unmatch = sw_host_unmatch,
     .copy_out = copy_out,

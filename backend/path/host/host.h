@@ -1,5 +1,6 @@
-/* The path of CPU tensors. A small payload goes inline. A larger one is announced, and then either
- * streamed through the link in DATA frames or read straight from the sender's memory. */
+/* The path of CPU tensors. A small payload goes inline. A larger one is announced, and then
+ * streamed through the link in DATA frames, read straight from the sender's memory, or given to the
+ * proxy. */
 #pragma once
 
 #include "engine/dispatch.h"

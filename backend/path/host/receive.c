@@ -3,7 +3,7 @@
 #include "base/copy.h"
 #include "engine/group.h"
 #include "engine/inbound.h"
-#include "transfer/message.h"
+#include "path/host/proxied.h"
 
 #include <string.h>
 
@@ -91,6 +91,18 @@ static void copy_slice(sw_task_t *task)
     settle(message);
 }
 
+static void on_proxied(sw_message_t *message)
+{
+    size_t size = message->header.layout.size;
+    if (message->request && sw_proxied_place(message) == message->held)
+        message->held_end = size;
+    sw_proxied_end_fetch(message);
+    add_arrived(message, size, message->header.peer->link.transport->piece_path);
+    sw_peer_post_control(message->header.peer,
+                         (sw_control_t){.type = SW_FRAME_TAKEN, .subject = message->offer.id});
+    settle(message);
+}
+
 void sw_host_fetch(sw_message_t *message)
 {
     sw_list_remove(&message->task.node);
@@ -102,7 +114,7 @@ void sw_host_fetch(sw_message_t *message)
     } else if (should_pull(message)) {
         message->flow = SW_FLOW_PULLING;
         sw_progress_copy(&message->task, copy_slice);
-    } else {
+    } else if (!sw_proxied_fetch(message, next_destination(message), on_proxied)) {
         sw_message_stream(message);
     }
 }
@@ -118,7 +130,8 @@ void sw_host_matched(sw_request_t *request, sw_message_t *message)
     settle(message);
 }
 
-/* Bytes that went straight to the tensor are copied to the message's buffer, while more arrive. */
+/* Bytes that went straight to the tensor are copied to the message's buffer, while more arrive. The
+ * proxy's are asked for again. */
 sw_status_t sw_host_rewind(sw_request_t *request, int64_t since)
 {
     (void)since;
@@ -127,6 +140,8 @@ sw_status_t sw_host_rewind(sw_request_t *request, int64_t since)
         return SW_OK;
     if (!sw_message_make_room(message))
         return SW_ERR_NO_MEMORY;
+    if (sw_proxied_place(message) == request->data)
+        sw_proxied_fetch(message, message->held, on_proxied);
     size_t at = message->held_end, size = SW_MIN(SW_SLICE, message->arrived - at);
     memcpy(message->held + at, request->data + at, size);
     message->held_end += size;

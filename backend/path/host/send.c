@@ -1,5 +1,7 @@
 #include "path/host/host.h"
 
+#include "engine/connection.h"
+#include "path/host/proxied.h"
 #include "transfer/budget.h"
 #include "transfer/send.h"
 
@@ -114,6 +116,8 @@ sw_status_t sw_host_send(sw_request_t *request)
     request->send.source.ops = &source_ops;
     sw_request_begin(request);
     sw_budget_charge(peer, &request->layout);
+    if (sw_suits_proxy(peer, request->layout.size))
+        sw_connection_dial(peer);
     if (request->claim.blocker) {
         /* Its bytes must wait for an earlier receive, but its envelope keeps its place. */
         sw_send_announce(request, 0, false);
@@ -137,8 +141,16 @@ void sw_host_answered(sw_request_t *request, const sw_control_t *frame)
     /* A timer left behind would wake the progress thread in the middle of the next transfer. */
     if (sw_list_empty(&awaited) && sw_list_empty(&unawaited))
         sw_timer_cancel(&buffering_timer);
-    if (frame->type != SW_FRAME_CLEAR || request->send.host.state == SW_SEND_STREAMING ||
-        request->layout.size == 0)
+    if (frame->type != SW_FRAME_CLEAR) {
+        sw_proxied_end_send(request);
+        return;
+    }
+    if (frame->detail && sw_suits_proxy(sw_request_peer(request), request->layout.size) &&
+        (request->path_state || request->send.host.state != SW_SEND_STREAMING)) {
+        request->send.host.state = SW_SEND_STREAMING;
+        sw_proxied_send(request, frame->detail);
+    }
+    if (request->send.host.state == SW_SEND_STREAMING || request->layout.size == 0)
         return;
     request->send.source.taken = SW_MIN(frame->count, request->layout.size - 1);
     request->send.host.state = SW_SEND_STREAMING;
@@ -148,7 +160,7 @@ void sw_host_answered(sw_request_t *request, const sw_control_t *frame)
 
 void sw_host_unblock(sw_request_t *request)
 {
-    if (request->kind != SW_SEND || request->failure != SW_OK)
+    if (request->kind != SW_SEND || request->failure != SW_OK || sw_proxied_unblock(request))
         return;
     if (request->send.host.state == SW_SEND_STREAMING)
         sw_peer_stream(sw_request_peer(request), &request->send.source);
@@ -176,11 +188,13 @@ bool sw_host_send_from_copy(sw_request_t *request)
     request->owns_data = true;
     sw_send_revoke_reads(request); /* a receiver that was reading it asks for the rest */
     sw_peer_repoint(sw_request_peer(request), &request->send.source, copy);
+    sw_proxied_repoint(request);
     return true;
 }
 
 void sw_host_withdraw(sw_request_t *request)
 {
+    sw_proxied_end_send(request);
     if (request->kind != SW_SEND || !request->send.source.frame)
         return;
     sw_budget_uncharge(sw_request_peer(request), &request->layout);
