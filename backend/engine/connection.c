@@ -137,7 +137,7 @@ static bool on_results(sw_watch_t *watch)
 static sw_status_t start_proxy(void)
 {
     static sw_watch_t watch = {on_results};
-    SW_TRY(sw_proxy_start());
+    SW_TRY(sw_proxy_start(sw_engine.settings.spin_time));
     if (!watching_results)
         SW_TRY(sw_poller_add(sw_engine.endpoint.poller.traffic, sw_proxy_results_fd(),
                              EPOLLIN | EPOLLET, &watch));

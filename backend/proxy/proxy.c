@@ -19,6 +19,10 @@
 #define LONGEST_NAP (100 * SW_US)
 #define LONGEST_STANDING_NAP (4 * SW_MS)
 #define TIMER_SLACK (10 * SW_US) /* the default would triple the shortest nap */
+/* A thread that computes keeps an offered core for its whole time slice, whereas a sleeper gets it
+ * back when it is woken. So once an offer has cost this much, there is no spinning for a while. */
+#define COSTLY_YIELD SW_MS
+#define CROWDED_SPELL (20 * SW_MS)
 enum { NAP_DIVISOR = 128, HANDOVER_YIELDS = 50 };
 
 /* A job of the peer's of which some slices have come. */
@@ -30,6 +34,7 @@ typedef struct arrival {
 static SW_STATE struct {
     pthread_t thread;
     bool running;
+    int64_t spin_time;
     int events, wake_fd, results_fd;
 
     /* Held over a carrier's step. It covers the carriers, and the memory of jobs and windows. */
@@ -424,7 +429,7 @@ static void *run(void *unused)
 {
     (void)unused;
     prctl(PR_SET_TIMERSLACK, TIMER_SLACK);
-    for (int64_t moved_at = sw_now();;) {
+    for (int64_t moved_at = sw_now(), crowded_until = 0;;) {
         sw_lock_acquire(&proxy.lock);
         bool stopping = proxy.stopping, moved = take_posted();
         int64_t nap = start_triggered();
@@ -436,12 +441,17 @@ static void *run(void *unused)
         for (int yields = 0; yields < HANDOVER_YIELDS && sw_lock_is_wanted(&proxy.lock); yields++)
             sched_yield();
         int64_t now = sw_now();
-        if (moved)
+        if (moved) {
             moved_at = now;
-        else if (nap == SW_NEVER)
-            sleep_for(SW_NEVER);
-        else
-            sleep_for(SW_MIN(nap, SW_MAX(SHORTEST_NAP, (now - moved_at) / NAP_DIVISOR)));
+        } else if (now - moved_at < proxy.spin_time && now >= crowded_until) {
+            sched_yield();
+            if (sw_now() - now > COSTLY_YIELD)
+                crowded_until = sw_now() + CROWDED_SPELL;
+        } else {
+            sleep_for(nap == SW_NEVER
+                          ? nap
+                          : SW_MIN(nap, SW_MAX(SHORTEST_NAP, (now - moved_at) / NAP_DIVISOR)));
+        }
     }
 }
 
@@ -461,10 +471,11 @@ static void close_descriptors(void)
     sw_fd_close(&proxy.results_fd);
 }
 
-sw_status_t sw_proxy_start(void)
+sw_status_t sw_proxy_start(int64_t spin_time)
 {
     if (proxy.running)
         return SW_OK;
+    proxy.spin_time = spin_time;
     sw_status_t status = open_descriptors();
     if (status == SW_OK)
         status = sw_thread_start("sw-proxy", run, NULL, &proxy.thread);

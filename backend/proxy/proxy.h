@@ -26,9 +26,10 @@ typedef struct sw_result {
     sw_list_t node;
 } sw_result_t;
 
-/* Start the thread, unless it runs. Release with sw_proxy_stop(), once every connection is closed.
+/* Start the thread, unless it runs. It spins for `spin_time` after anything has moved. Release with
+ * sw_proxy_stop(), once every connection is closed.
  */
-sw_status_t sw_proxy_start(void);
+sw_status_t sw_proxy_start(int64_t spin_time);
 void sw_proxy_stop(void);
 /* While it runs: a descriptor that has an edge-triggered event when there are results. */
 int sw_proxy_results_fd(void);

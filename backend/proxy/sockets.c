@@ -13,9 +13,9 @@
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 
-/* A socket takes a slice only once it has sent nearly all that it has. So each gets what it can
- * carry, and a slow one holds back little of a job's end. */
-enum { MOST_UNSENT = 128 << 10 };
+/* A socket with this much unsent misses its turn, so a slow one holds back little of a job's end.
+ */
+enum { MOST_UNSENT = 2 * SW_SOCKET_SLICE };
 /* In each direction. Past this a peer gets one socket, so that a wide all-to-all still fits in the
  * usual limit of 1,024 descriptors. */
 enum { SOCKETS_OF_A_PROCESS = 128 };
@@ -53,7 +53,7 @@ typedef struct sockets {
     sw_list_t jobs;  /* that have slices left to deal, with the next in turn first */
     sw_list_t dealt; /* whose last slices are being written */
     uint64_t jobs_posted;
-    int last_read;
+    int last_read, last_dealt;
     bool left_since_fence;
     bool awaits_fence;
     sw_fence_t fence;
@@ -121,6 +121,7 @@ static void deal_slice(sockets_t *sockets, stripe_t *stripe)
     header->socket = (uint64_t)(stripe - sockets->out.stripes);
     header->payload_sum = size ? sw_crc32c(0, job->bytes + job->dealt, size) : 0;
     header->header_sum = sum_of(header);
+    sockets->last_dealt = (int)header->socket;
     stripe->done = 0;
     stripe->out.busy = true;
     stripe->out.job = job;
@@ -170,12 +171,13 @@ static bool write_slice(sockets_t *sockets, stripe_t *stripe)
     return sent > 0;
 }
 
-/* The first socket that has room gets the next slice. So where one flow is enough, few are used. */
+/* The sockets that have room take turns. */
 static bool write_some(sockets_t *sockets)
 {
     bool moved = false, has_dealt = false;
+    int first = sockets->last_dealt + 1;
     for (int i = 0; i < sockets->out.count && !sockets->connection.fault; i++) {
-        stripe_t *stripe = &sockets->out.stripes[i];
+        stripe_t *stripe = &sockets->out.stripes[(first + i) % sockets->out.count];
         if (stripe->ended)
             sw_proxy_on_fault(&sockets->connection, SW_FAULT_LOST);
         if (stripe->ended || !stripe->ready)
