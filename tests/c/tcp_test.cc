@@ -2,6 +2,7 @@
 // bytes that are damaged on their way.
 #include <poll.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <filesystem>

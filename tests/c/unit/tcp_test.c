@@ -38,8 +38,9 @@ static void lay(cable_t *cable)
     cable->from_writer = plug(&cable->writer.out_socket);
     cable->to_writer = plug(&cable->writer.link.in_socket);
     cable->to_reader = plug(&cable->reader.link.in_socket);
-    assert((cable->reader.buffer = malloc((size_t)2 * SW_LINK_MAX_FRAME)));
-    assert((cable->writer.buffer = malloc((size_t)2 * SW_LINK_MAX_FRAME)));
+    cable->reader.buffer = malloc((size_t)2 * SW_LINK_MAX_FRAME);
+    cable->writer.buffer = malloc((size_t)2 * SW_LINK_MAX_FRAME);
+    assert(cable->reader.buffer && cable->writer.buffer);
 }
 
 static void cut(cable_t *cable)
