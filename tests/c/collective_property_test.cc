@@ -76,7 +76,7 @@ double combine(sw_reduction_t reduction, double a, double b)
 // One collective, as every rank draws it from the same generator.
 class Case {
 public:
-    Case(Rank &me, std::mt19937 &shared, bool mayBeLarge)
+    Case(Rank &me, std::mt19937 &shared, bool mayBeLarge, size_t bytes = 0)
         : me_(me), salt_(shared()), kind_(static_cast<sw_collective_kind_t>(shared() % 8)),
           type_(kTypes[shared() % kTypes.size()]), root_(static_cast<int>(shared() % me.size)),
           listed_(shared() % 2), inPlace_(!listed_ && shared() % 2 && kind_ != SW_ALL_TO_ALL),
@@ -91,7 +91,7 @@ public:
                        : kind_ <= SW_ALL_REDUCE ? 200 * kKiB * me.size
                                                 : 200 * kKiB;
         const size_t limits[] = {1, 40, 3 * kKiB, 70 * kKiB, large};
-        size_t limit = limits[shared() % (mayBeLarge ? 5 : 4)];
+        size_t limit = bytes ? bytes : limits[shared() % (mayBeLarge ? 5 : 4)];
         count_ = (limit - shared() % (limit / 4 + 1)) / type_.size;
         post();
     }
@@ -294,6 +294,18 @@ TEST_P(CollectiveProperty, RandomCollectivesAmongSendsGiveTheModelsAnswer)
             environment["STAGEWIRE_SPIN"] = "0";
         Job{static_cast<int>(1 + seed % 9), GetParam(), environment}.run(
             [&](Rank &me) { runProgram(me, seed, 24); });
+    }
+}
+
+// Between hosts, large blocks are cut into larger messages, and each is folded in several rounds.
+TEST(WideCollectives, GiveTheModelsAnswer)
+{
+    for (auto [size, mebibytes, cases] : {std::tuple{2U, 7U, 48U}, {3U, 9U, 36U}, {9U, 3U, 30U}}) {
+        Job{static_cast<int>(size), linkNamed("Tcp")}.run([=](Rank &me) {
+            std::mt19937 shared(size);
+            for (unsigned left = scaled(cases); left > 0; left--)
+                Case(me, shared, true, mebibytes * kMiB).check();
+        });
     }
 }
 

@@ -20,9 +20,9 @@ const std::vector<Link> kThroughSlots = {
     setUp("Ipc", {}),
     setUp("SharedGpuUnproven", {}, 1, false),
     setUp("OneQueue", {{"CUDA_DEVICE_MAX_CONNECTIONS", "1"}}),
-    setUp("Tcp", {{"STAGEWIRE_LINK", "tcp"}}),
     setUp("TcpUnprovenOneQueue", {{"STAGEWIRE_LINK", "tcp"}, {"CUDA_DEVICE_MAX_CONNECTIONS", "1"}},
           3, false),
+    setUp("Tcp", {{"STAGEWIRE_LINK", "tcp"}}),
 };
 const std::vector<Link> kOnLanes = {
     setUp("Lane", onLanes()),
@@ -127,7 +127,7 @@ TEST_P(Graph, EveryReplayMovesFreshDataBesideOtherGraphsAndEagerTransfers)
             passOn(me, eager);
             EXPECT_TRUE(eager.holds(seed + 2));
         }
-        if (isOnLanes(me) && me.rank > 0) {
+        if (me.rank > 0) {
             EXPECT_EQ(me.bytesBy(me.rank - 1, SW_PATH_TCP), 0);
         }
     });
@@ -514,7 +514,7 @@ TEST_P(GraphWithSlots, TheNthReplayGetsTheNthSendAndTheCloseReportsOneThatIsLeft
     });
 }
 
-TEST(GraphMemory, FreeingOneGraphsDoesNotKeepTheHostsFromRelayingAnothersReplay)
+TEST(GraphMemory, FreeingOneGraphsDoesNotHoldUpAnothersReplayBetweenHosts)
 {
     Job{.link = kThroughSlots.back()}.run([](Rank &me) {
         Buffer &buffer = me.buffer(kSize, me.rank), &eager = me.buffer(kSmall, me.rank);

@@ -116,6 +116,49 @@ TEST_P(Nccl, OneThatCannotBeAbortedIsNotUsed)
     }
 }
 
+TEST(NcclSettings, LanesAreUsedOnlyOnDemandOrForAFasterWayAndThatIsLogged)
+{
+    const Environment plain = {{"STAGEWIRE_LINK", "tcp"},
+                               {"NCCL_NET_PLUGIN", "none"},
+                               {"NCCL_IB_DISABLE", "1"},
+                               {"NCCL_MNNVL_ENABLE", "0"}};
+    const Environment plugin = {{"NCCL_NET_PLUGIN", "libnccl.so.2"}},
+                      demand = {{"STAGEWIRE_NCCL", "1"}};
+    struct Case {
+        Environment first, second;
+        bool onNccl;
+        const char *path, *line;
+        int lines;
+    };
+    for (const Case &each :
+         {Case{{}, {}, false, "because NCCL has no faster way", "stagewire:", 0},
+          Case{demand, demand, true, "because STAGEWIRE_NCCL is 1", "stagewire:", 0},
+          Case{plugin, plugin, true, "because NCCL has the network plugin",
+               "uses NCCL between hosts", 2},
+          Case{plugin,
+               {},
+               false,
+               "the other rank does not use NCCL",
+               "although NCCL has the network plugin",
+               1}}) {
+        Log log;
+        Job{.link = linkNamed("Cuda"),
+            .environment = plain,
+            .rankEnvironment = {{0, each.first}, {1, each.second}}}
+            .run([&](Rank &me) {
+                openLane(me);
+                openLane(me);
+                EXPECT_EQ(me.bytesBy(me.peer, each.onNccl ? SW_PATH_NCCL : SW_PATH_CUDA_TCP),
+                          2 * kSmall * me.rank);
+                EXPECT_EQ(simOpenCommunicators(), each.onNccl);
+                EXPECT_TRUE(me.rank == 1 || me.cudaPathTo(1).find(each.path) != std::string::npos)
+                    << me.cudaPathTo(1);
+                me.meet();
+            });
+        EXPECT_EQ(log.count(each.line), each.lines) << log.text();
+    }
+}
+
 TEST(NcclSettings, TheyAreReadFromNcclsFileUnlessTheEnvironmentHasThem)
 {
     struct Case {

@@ -7,7 +7,7 @@ add_compile_definitions($<$<COMPILE_LANGUAGE:C>:_GNU_SOURCE>)
 include_directories(${root}/backend ${root}/c_api)
 
 if(NOT CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
-    add_library(fuzz_sources OBJECT frames.c frames_seeds.c handshake.c seeds.c value.c)
+    add_library(fuzz_sources OBJECT frames.c frames_seeds.c handshake.c seeds.c slices.c value.c)
     return()
 endif()
 
@@ -22,7 +22,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${root}/c_api/*.c ${root}/backend/*.
 add_library(library STATIC ${sources})
 target_compile_options(library PRIVATE -fsanitize=fuzzer-no-link -fopenmp-simd -Wno-pass-failed)
 
-foreach(target frames handshake value)
+foreach(target frames handshake slices value)
     add_executable(${target} ${target}.c seeds.c)
     target_link_libraries(${target} PRIVATE library)
 endforeach()

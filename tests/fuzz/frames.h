@@ -8,7 +8,7 @@ enum { GROUP_SIZE = 20, BYSTANDER = GROUP_SIZE - 1 };
 enum { PEER_PROCESS = 2, BYSTANDER_PROCESS = 3 };
 /* In place of the library's random ids. */
 enum { GROUP_ID = 5, FIRST_MESSAGE_ID = 1 };
-enum { FILLER_UNIT = 1024, SIZE_UNIT = 16 };
+enum { FILLER_UNIT = 1024, SIZE_UNIT = 32 };
 
 typedef enum action {
     /* By the peer: */

@@ -135,7 +135,7 @@ static void seed_overruns(void)
     control((sw_control_t){.type = SW_FRAME_ARENA, .count = MIRROR_SIZE, .detail = MIRROR_SIZE},
             NULL, 0);
     sw_slot_t last_cell = {MIRROR_SIZE / 512 - 1, 2, LARGE};
-    control((sw_control_t){.type = SW_FRAME_PIECE, .slot = last_cell}, NULL, 0);
+    control((sw_control_t){SW_FRAME_PIECE, SW_FLAG_BYTES_FOLLOW, .slot = last_cell}, NULL, 0);
     filler(LARGE);
     end_seed();
 }
@@ -184,9 +184,9 @@ static void seed_gpu(void)
             NULL, 0);
     announce((int64_t)2 * PIECE, STAGED);
     for (uint32_t cell = 0; cell <= 8; cell += 8) {
-        control(
-            (sw_control_t){.type = SW_FRAME_PIECE, .subject = THEIR_ID, .slot = {cell, 2, PIECE}},
-            NULL, 0);
+        control((sw_control_t){SW_FRAME_PIECE, SW_FLAG_BYTES_FOLLOW, .subject = THEIR_ID,
+                               .slot = {cell, 2, PIECE}},
+                NULL, 0);
         filler(PIECE);
         act(POLL);
     }
@@ -197,6 +197,34 @@ static void seed_gpu(void)
     post(POST_RECEIVE, PEER, PIECE, true);
     act(POLL);
     end_seed();
+}
+
+/* No socket of the proxy's is ever open here, so its jobs stay where they are. */
+static void seed_proxy(void)
+{
+    enum { PROXIED = 1 << 20, WINDOW = 7 };
+    for (int fault = SW_FAULT_LOST; fault <= SW_FAULT_DAMAGED; fault++) {
+        post(POST_RECEIVE, PEER, SMALL, true);
+        control((sw_control_t){.type = SW_FRAME_ARENA, .count = MIRROR_SIZE, .detail = MIRROR_SIZE},
+                NULL, 0);
+        announce(SMALL, STAGED);
+        control((sw_control_t){SW_FRAME_PIECE, .subject = THEIR_ID, .slot = {1, 1, SMALL}}, NULL,
+                0);
+        control((sw_control_t){SW_FRAME_PIECE, .slot = {2, 1, SMALL}}, NULL, 0);
+        control((sw_control_t){.type = SW_FRAME_FENCE}, &(sw_fence_t){{1}}, sizeof(sw_fence_t));
+        post(POST_SEND, PEER, SMALL, true);
+        control((sw_control_t){SW_FRAME_MAPPED, .detail = WINDOW}, NULL, 0);
+        act(POLL);
+        control((sw_control_t){SW_FRAME_FAULT, .flags = (uint8_t)fault}, NULL, 0);
+        end_seed();
+    }
+    for (sw_frame_type_t answer = SW_FRAME_CLEAR; answer <= SW_FRAME_REFUSED; answer++) {
+        post(POST_SEND, PEER, PROXIED, false);
+        control((sw_control_t){SW_FRAME_CLEAR, .subject = FIRST_MESSAGE_ID, .detail = WINDOW}, NULL,
+                0);
+        control((sw_control_t){answer, .subject = FIRST_MESSAGE_ID, .detail = WINDOW + 1}, NULL, 0);
+        end_seed();
+    }
 }
 
 static void seed_graph(void)
@@ -328,6 +356,7 @@ void make_seeds(void)
     seed_value();
     seed_sends();
     seed_gpu();
+    seed_proxy();
     seed_graph();
     seed_group();
     seed_collectives();

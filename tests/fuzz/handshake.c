@@ -50,11 +50,19 @@ static sw_link_t *turn_away(const sw_transport_t *transport, const sw_address_t 
     return NULL;
 }
 
+static const sw_link_t *turn_away_socket(uint64_t sender_id, int socket)
+{
+    (void)socket;
+    return turn_away(&sw_tcp_transport, &(sw_address_t){.id = sender_id});
+}
+
 static void open_endpoint(sw_endpoint_t *endpoint, sw_address_t address)
 {
     static const sw_settings_t settings = {.host_timeout = 10 * PATIENCE};
-    *endpoint =
-        (sw_endpoint_t){.settings = &settings, .link_to = turn_away, .contact.address = address};
+    *endpoint = (sw_endpoint_t){.settings = &settings,
+                                .link_to = turn_away,
+                                .accepted_for_proxy = turn_away_socket,
+                                .contact.address = address};
     CHECK(sw_poller_open(&endpoint->poller) == SW_OK);
     CHECK(sw_poller_open_traffic(&endpoint->poller) == SW_OK);
 }
@@ -132,13 +140,14 @@ static bool apply(void *bytes, const uint8_t *mask, size_t size)
     return changes == 0;
 }
 
-/* Leaves the nonce as the plan gives it. False if the magic or the version is spoilt. */
+/* Leaves the nonce as the plan gives it. False if the magic, the purpose or the version is spoilt.
+ */
 static bool greet(const plan_t *plan, uint64_t id, sw_greeting_t *greeting)
 {
     *greeting = (sw_greeting_t){.magic = "stagewire", .protocol = SW_PROTOCOL, .id = id};
     apply(greeting, plan->greeting_mask, sizeof *greeting);
     return strncmp(greeting->magic, "stagewire", sizeof greeting->magic) == 0 &&
-           greeting->protocol == SW_PROTOCOL;
+           greeting->protocol == SW_PROTOCOL && greeting->purpose <= SW_FOR_PROXY;
 }
 
 /* ---- The library listens ---- */

@@ -25,6 +25,7 @@ pytestmark = pytest.mark.gpu
 PATHS = {
     "ipc": {},
     "host": {"STAGEWIRE_CUDA_IPC": "0"},
+    "tcp": {"STAGEWIRE_LINK": "tcp"},
     "lane": {"STAGEWIRE_LINK": "tcp", "STAGEWIRE_NCCL": "1"},
     "collective": {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"},  # as under torchrun
 }

@@ -1,0 +1,103 @@
+/* Which networks NCCL is taken to have, on a made-up /sys and /dev. */
+#include "device/network.h"
+#include "unit.h"
+
+#include <ftw.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+static char root[] = "/tmp/stagewire-network-XXXXXX";
+
+static void write_file(sw_text_t name, const char *text)
+{
+    sw_text_t path = sw_text_of("%s/%s", root, name.chars);
+    for (char *slash = strchr(path.chars + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
+        *slash = 0;
+        mkdir(path.chars, 0700);
+        *slash = '/';
+    }
+    FILE *file = fopen(path.chars, "w");
+    assert(file && fprintf(file, "%s\n", text) > 0 && fclose(file) == 0);
+}
+
+static void add_card(int number, const char *name, const char *state, const char *layer, bool ours)
+{
+    write_file(sw_text_of("sys/class/infiniband/%s/ports/1/state", name), state);
+    write_file(sw_text_of("sys/class/infiniband/%s/ports/1/link_layer", name), layer);
+    write_file(sw_text_of("sys/class/infiniband_verbs/uverbs%d/ibdev", number), name);
+    if (ours)
+        write_file(sw_text_of("dev/infiniband/uverbs%d", number), "");
+}
+
+static bool finds(const char *way)
+{
+    return strcmp(sw_network_of_nccl(root).chars, way) == 0;
+}
+
+static bool finds_with(const char *variable, const char *value, const char *way)
+{
+    setenv(variable, value, 1);
+    bool found = finds(way);
+    unsetenv(variable);
+    return found;
+}
+
+static void test_ports(void)
+{
+    static const char first[] = "the RDMA port mlx5_10:1", second[] = "the RDMA port mlx5_4:1";
+    add_card(0, "mlx5_0", "1: DOWN", "InfiniBand", true);
+    add_card(1, "mlx5_1", "4: ACTIVE", "InfiniBand", false);
+    add_card(2, "efa_0", "4: ACTIVE", "Unknown", true);
+    assert(finds(""));
+    add_card(3, "mlx5_10", "4: ACTIVE", "InfiniBand", true);
+    add_card(4, "mlx5_4", "4: ACTIVE", "Ethernet", true);
+    assert(finds(first));
+    assert(finds_with("NCCL_IB_DISABLE", "1", ""));
+    assert(finds_with("NCCL_IB_DISABLE", "0", first));
+    assert(finds_with("NCCL_NET", "Socket", ""));
+    assert(finds_with("NCCL_IB_HCA", "mlx5_1", first));
+    assert(finds_with("NCCL_IB_HCA", "=mlx5_1", ""));
+    assert(finds_with("NCCL_IB_HCA", "mlx5_10:2,mlx5_4:1", second));
+    assert(finds_with("NCCL_IB_HCA", "^mlx5_1", second));
+    assert(finds_with("NCCL_IB_HCA", "^=mlx5_1", first));
+    assert(finds_with("NCCL_IB_HCA", "^mlx5", ""));
+}
+
+/* Any library passes for a plugin. */
+static void test_plugins(void)
+{
+    setenv("NCCL_IB_DISABLE", "1", 1);
+    assert(finds_with("NCCL_NET_PLUGIN", "absent", ""));
+    assert(finds_with("NCCL_NET_PLUGIN", "absent,libc.so.6", "the network plugin libc.so.6"));
+    setenv("NCCL_NET_PLUGIN", "libc.so.6", 1);
+    assert(finds_with("NCCL_NET", "Socket", ""));
+    setenv("NCCL_NET_PLUGIN", "none", 1);
+}
+
+static void test_nvlink(void)
+{
+    write_file(sw_text_of("dev/nvidia-caps-imex-channels/channel0"), "");
+    assert(finds("NVLink between hosts"));
+    assert(finds_with("NCCL_MNNVL_ENABLE", "0", ""));
+}
+
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk)
+{
+    (void)status, (void)kind, (void)walk;
+    return remove(path);
+}
+
+int main(void)
+{
+    assert(mkdtemp(root));
+    clearenv();
+    setenv("NCCL_NET_PLUGIN", "none", 1);
+    assert(finds(""));
+    test_ports();
+    test_plugins();
+    test_nvlink();
+    return nftw(root, remove_entry, 16, FTW_DEPTH);
+}
