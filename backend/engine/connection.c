@@ -12,7 +12,7 @@
 /* A crowded listener drops sockets, and one that has enough refuses them. So with one open, we try
  * for more only this often. */
 enum { MOST_FAILED_DIALS = 2 * SW_MOST_SOCKETS };
-/* More sockets only add speed, so they never take a program's last descriptors. */
+/* The link can do without the proxy, which so never takes the last descriptors. */
 enum { SPARE_DESCRIPTORS = 8 };
 
 /* A connection's `owner`. */
@@ -133,10 +133,12 @@ static bool on_results(sw_watch_t *watch)
     return false;
 }
 
-/* Its results come as frames do, so that a caller who is waiting takes them itself. */
-static sw_status_t start_proxy(void)
+/* The proxy's results come as frames do, so that a caller who is waiting takes them itself. */
+static sw_status_t prepare_for_socket(void)
 {
     static sw_watch_t watch = {on_results};
+    if (!sw_fd_has_room(sw_engine.endpoint.poller.events, SPARE_DESCRIPTORS))
+        return SW_FAIL_ERRNO("cannot connect");
     SW_TRY(sw_proxy_start(sw_engine.settings.spin_time));
     if (!watching_results)
         SW_TRY(sw_poller_add(sw_engine.endpoint.poller.traffic, sw_proxy_results_fd(),
@@ -159,8 +161,8 @@ static void dial(sw_peer_t *peer)
         bool first = !peer->connection->can_send && owner->dialling == 0;
         if (!first && owner->failed_dials >= MOST_FAILED_DIALS)
             return;
-        if (!(first || sw_fd_has_room(sw_engine.endpoint.poller.events, SPARE_DESCRIPTORS)) ||
-            start_proxy() != SW_OK || sw_engine.endpoint.dial_for_proxy(&peer->link) != SW_OK) {
+        if (prepare_for_socket() != SW_OK ||
+            sw_engine.endpoint.dial_for_proxy(&peer->link) != SW_OK) {
             note_failed_dial(owner);
             return;
         }
@@ -198,10 +200,10 @@ bool sw_connection_on_dialled(sw_link_t *link, int socket)
 const sw_link_t *sw_connection_on_accepted(uint64_t sender_id, int socket)
 {
     sw_peer_t *peer = sw_peer_find(sender_id);
-    bool welcome = peer && !peer->link.end && !sw_link_shares_memory(&peer->link) &&
-                   sw_connection_open(peer) == SW_OK &&
-                   sw_sockets_wants_more(peer->connection, false, 0) && start_proxy() == SW_OK &&
-                   sw_sockets_add(peer->connection, socket, false) == SW_OK;
+    bool welcome =
+        peer && !peer->link.end && !sw_link_shares_memory(&peer->link) &&
+        sw_connection_open(peer) == SW_OK && sw_sockets_wants_more(peer->connection, false, 0) &&
+        prepare_for_socket() == SW_OK && sw_sockets_add(peer->connection, socket, false) == SW_OK;
     return welcome ? &peer->link : NULL;
 }
 

@@ -74,8 +74,10 @@ uint64_t bytesSentByProxy()
 
 void pace(int fd, unsigned bytesPerSecond)
 {
-    EXPECT_EQ(
-        setsockopt(fd, SOL_SOCKET, SO_MAX_PACING_RATE, &bytesPerSecond, sizeof bytesPerSecond), 0);
+    // A peer that has finished may have had it closed.
+    int result =
+        setsockopt(fd, SOL_SOCKET, SO_MAX_PACING_RATE, &bytesPerSecond, sizeof bytesPerSecond);
+    EXPECT_TRUE(result == 0 || errno == EBADF);
 }
 
 // So that kWide takes half a second.
@@ -171,6 +173,7 @@ TEST_P(Proxy, NobodyIsGivenATensorBeforeItsSlowestSliceHasCome)
             pace(fd, ~0U);
             seed++;
         }
+        me.meet();
     });
 }
 
@@ -188,6 +191,7 @@ TEST_P(Proxy, ATensorWithAnotherTagOvertakesALargeOne)
         EXPECT_EQ(sw_request_test(first.get()), SW_PENDING);
         me.meet();
         paceAll(~0U);
+        me.meet();
         EXPECT_OK(finish(first));
         EXPECT_TRUE(large.holds(2) && later.holds(3));
     });
@@ -294,6 +298,7 @@ TEST_P(Proxy, AStoppedPeerOnlyDelays)
             }
             me.meet();
             paceAll(~0U);
+            me.meet();
             EXPECT_OK(finish(request));
             EXPECT_TRUE(buffer.holds(2));
         });
@@ -376,17 +381,35 @@ Job cudaJob(std::set<int> killed = {}, std::set<int> fatal = {})
     return {.link = linkNamed("CudaTcp"), .killed = std::move(killed), .fatal = std::move(fatal)};
 }
 
-// Returns once a thread holds the engine's lock inside a call to the driver.
-Request blockEngine(Rank &me)
-{
-    Request request = me.irecv(me.buffer(kSmall), me.rank, 7);
-    Buffer &sent = me.buffer(kSmall);
-    sim::synchronize(me.stream);
-    simBlockCall("cuEventQuery");
-    me.isend(sent, me.rank, 7);
-    EXPECT_TRUE(eventually([] { return simBlockedThreads("cuEventQuery") > 0; }));
-    return request;
-}
+// While it lasts, a thread holds the engine's lock inside a call to the driver.
+class BlockedEngine {
+public:
+    explicit BlockedEngine(Rank &me)
+        : me_(me), stream_(sim::createStream(me.device)), gate_(stream_)
+    {
+        Buffer &polled = me.buffer(kSmall);
+        sim::synchronize(me.stream);
+        polled.tensor.stream = stream_;
+        me.isend(polled, me.rank, 7);
+        simBlockCall("cuEventQuery");
+        EXPECT_TRUE(eventually([] { return simBlockedThreads("cuEventQuery") > 0; }));
+        me.meet();
+    }
+    ~BlockedEngine()
+    {
+        me_.meet();
+        gate_.open();
+        simReleaseCall("cuEventQuery");
+        me_.expect(kSmall, kBlank, me_.rank, 7);
+    }
+    BlockedEngine(const BlockedEngine &) = delete;
+    BlockedEngine &operator=(const BlockedEngine &) = delete;
+
+private:
+    Rank &me_;
+    void *const stream_;
+    Gate gate_;
+};
 
 TEST(CudaProxy, AStreamGetsItsTensorWhileBothEnginesAreBlockedInTheDriver)
 {
@@ -399,13 +422,9 @@ TEST(CudaProxy, AStreamGetsItsTensorWhileBothEnginesAreBlockedInTheDriver)
         Gate gate(late);
         Request request = me.rank == 0 ? me.isend(buffer, 1) : me.irecv(buffer, 0);
         EXPECT_OK(sw_request_wait_stream(request.get(), late, kPatience));
-        Request blocked = blockEngine(me);
-        me.meet();
+        BlockedEngine blocked(me);
         gate.open();
         EXPECT_TRUE(buffer.holds(2));
-        me.meet();
-        simReleaseCall("cuEventQuery");
-        EXPECT_OK(finish(blocked));
     });
 }
 
@@ -421,16 +440,12 @@ TEST(CudaProxy, SoDoesEveryReplay)
     cudaJob().run([](Rank &me) {
         Buffer &buffer = me.buffer(kWide);
         sim::Graph graph = captureTransfer(me, buffer);
-        Request blocked = blockEngine(me);
-        me.meet();
+        BlockedEngine blocked(me);
         for (int seed = 0; seed < 10; seed++) {
             buffer.fill(me.rank == 0 ? seed : kBlank);
             sim::replay(graph, me.stream);
             EXPECT_TRUE(buffer.holds(seed));
         }
-        me.meet();
-        simReleaseCall("cuEventQuery");
-        EXPECT_OK(finish(blocked));
         EXPECT_EQ(simCallCount("cuLaunchHostFunc"), 0);
     });
 }
@@ -546,6 +561,7 @@ TEST(CudaProxy, SleepsWithNothingInFlightAndSeldomLooksAtAnIdleGraph)
         me.meet();
         sleepMs(700);
         EXPECT_LT(sleepsIn(500), 300) << "each second";
+        me.meet();
     });
 }
 
