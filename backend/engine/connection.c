@@ -162,7 +162,7 @@ static void dial(sw_peer_t *peer)
         if (!first && owner->failed_dials >= MOST_FAILED_DIALS)
             return;
         if (prepare_for_socket() != SW_OK ||
-            sw_engine.endpoint.dial_for_proxy(&peer->link) != SW_OK) {
+            peer->link.transport->dial_for_proxy(&peer->link) != SW_OK) {
             note_failed_dial(owner);
             return;
         }

@@ -26,7 +26,6 @@ struct sw_endpoint {
      * unless they give NULL or false. The second gets -1 if the dial has failed. */
     const sw_link_t *(*accepted_for_proxy)(uint64_t sender_id, int socket);
     bool (*dialled_for_proxy)(sw_link_t *link, int socket);
-    sw_status_t (*dial_for_proxy)(sw_link_t *link);
     /* Answers SW_STATUS_QUERY. Borrows `socket`, whose other end runs as our user. */
     void (*inspect)(int socket);
 

@@ -104,6 +104,10 @@ typedef struct sw_transport {
     void (*locate)(const sw_link_t *link, sw_text_t *text);
     bool (*peer_is_stopped)(const sw_link_t *link);
 
+    /* For a transport that shares no memory: begin to dial one more socket to the peer. Unless this
+     * fails, the endpoint's `dialled_for_proxy` follows. */
+    sw_status_t (*dial_for_proxy)(sw_link_t *link);
+
     /* Take up to a piece of the `left` bytes that remain of a bulk frame's payload, and return how
      * many there were. With NULL they are discarded. Nothing may use any of a payload until its
      * last byte has been taken, which a damaged one's never is. A transport has either these two or

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import builds
 import c_transfers
 import collectives
+import flows
 import growth
 import jobs
 import observing
@@ -42,6 +43,7 @@ CPU_SUITES = {
     "torch": Suite("Through torch.distributed", torch_transfers.measure),
     "ring": Suite("With STAGEWIRE_SINGLE_COPY=0", torch_transfers.measure_ring),
     "tcp": Suite("Over TCP on loopback", torch_transfers.measure_tcp),
+    "flows": Suite("64 MiB on TCP flows with and without a cap", flows.measure, tables.flows),
     "sweep": Suite("Each feature beside its twin", sweep.measure, sweep.tabulate),
     "c-collectives": Suite(
         "All-reduce through the C ABI", collectives.measure_c, tables.c_collectives

@@ -156,6 +156,11 @@ def collectives(result):
         )
 
 
+def flows(result):
+    rows = [[work, time_and_speed_up_cell(backends)] for work, backends in result.items()]
+    yield table("Stagewire's time, and its speed-up over Gloo:", ["Work", "Time"], rows)
+
+
 def observing(result):
     labels = {"tracing": "Tracing", "noise": "Nothing (the noise)"}
     rows = [

@@ -66,6 +66,12 @@ def any_collective(result):
     }
 
 
+def flows(cap):
+    return lambda result: {
+        work: tables.speed_up(backends) for work, backends in result.items() if cap in work
+    }
+
+
 def posts(result):
     return {call: tables.speed_up(backends) for call, backends in result.items()}
 
@@ -111,6 +117,8 @@ TARGETS = [
     *at_sizes("ring", "`STAGEWIRE_SINGLE_COPY=0` against Gloo", {MIB: 1.5, 16 * MIB: 1.5}),
     *at_sizes("tcp", "TCP against Gloo", {8: 2}),
     Target("tcp", "TCP against Gloo, any size", 1, sizes(1, float("inf"))),
+    Target("flows", "64 MiB against Gloo, with each flow capped", 4, flows("a flow")),
+    Target("flows", "64 MiB against Gloo, with no cap", 1.5, flows("no cap")),
     swept("A 32 MiB value against `dist.send`", 1.2, "A tensor as a value, large"),
     swept("A 32 MiB strided tensor against packing by hand", 1, "A strided tensor, large"),
     swept(

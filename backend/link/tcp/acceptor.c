@@ -34,7 +34,6 @@ static struct acceptor {
 sw_status_t sw_tcp_open(sw_endpoint_t *endpoint)
 {
     acceptor = (struct acceptor){.endpoint = endpoint, .listeners = {-1, -1, -1}};
-    endpoint->dial_for_proxy = sw_tcp_dial_for_proxy;
     return SW_OK;
 }
 

@@ -4,6 +4,7 @@
 #include "base/list.h"
 #include "link/tcp/acceptor.h"
 #include "link/tcp/interface.h"
+#include "link/tcp/proxy_dial.h"
 
 #include <errno.h>
 #include <linux/sockios.h>
@@ -418,6 +419,7 @@ const sw_transport_t sw_tcp_transport = {
     .unacknowledged = unacknowledged,
     .pause = pause_reading,
     .locate = locate,
+    .dial_for_proxy = sw_tcp_dial_for_proxy,
     .read_bulk = read_bulk,
     .has_bulk = has_bulk,
 };

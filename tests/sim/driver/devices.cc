@@ -14,6 +14,16 @@ namespace {
 constexpr int kFirstBus = 0x10;
 constexpr int kFirstUuidByte = 0xa0; // every byte of a UUID is the same
 
+// At load, so that fork() takes this mutex after the locks of any library that calls the driver.
+[[gnu::constructor]] void prepareForForks()
+{
+    pthread_atfork([] { driver().mutex.lock(); }, [] { driver().mutex.unlock(); },
+                   [] {
+                       driver().forked = driver().started;
+                       driver().mutex.unlock();
+                   });
+}
+
 // As in CUDA, the list ends at its first entry that names no GPU.
 std::vector<int> visibleIndices()
 {
@@ -89,11 +99,6 @@ CUresult start()
     if (driver().gpus.empty())
         return CUDA_ERROR_NO_DEVICE;
     freezeSettings();
-    pthread_atfork([] { driver().mutex.lock(); }, [] { driver().mutex.unlock(); },
-                   [] {
-                       driver().forked = true;
-                       driver().mutex.unlock();
-                   });
     driver().started = true;
     return CUDA_SUCCESS;
 }
