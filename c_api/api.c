@@ -6,6 +6,7 @@
 #include "member/liveness.h"
 #include "path/gpu/stream_wait.h"
 #include "path/nccl/nccl.h"
+#include "path/staged/outbox.h"
 #include "runtime/runtime.h"
 #include "transfer/fast.h"
 #include "transfer/post.h"
@@ -118,6 +119,18 @@ uint64_t sw_group_id(const sw_group_t *group)
 int sw_group_uses_nccl(const sw_group_t *group)
 {
     return group && group->remote_paths >> sw_path_number(&sw_nccl_path) & 1;
+}
+
+sw_status_t sw_group_release_staging(sw_group_t *group, int64_t timeout_ms)
+{
+    REQUIRE_HANDLE(group);
+    SW_TRY(check_may_block());
+    return LOCKED(sw_outbox_release(group, timeout_ms));
+}
+
+uint64_t sw_staging_bytes(sw_memory_t memory)
+{
+    return sw_arena_bytes_held(memory == SW_MEMORY_CPU);
 }
 
 /* ---- Posting ---- */

@@ -296,13 +296,22 @@ SW_API sw_status_t sw_group_address(const sw_group_t *group, char *text_out, siz
  */
 SW_API int sw_group_uses_nccl(const sw_group_t *group);
 
+/* Let go of the staging memory that this group's CUDA sends have used, as closing it would. What no
+ * other open group has used is freed, which waits for the CUDA transfers in flight and for the GPU.
+ * Receivers free their share a moment later. No message is lost, and the next send allocates anew.
+ * After SW_ERR_TIMEOUT the memory is still freed, later. */
+SW_API sw_status_t sw_group_release_staging(sw_group_t *group, int64_t timeout_ms);
+/* The staging memory that this process holds for all groups and CUDA graphs: on its GPUs for
+ * SW_MEMORY_CUDA, and pinned for SW_MEMORY_CPU. */
+SW_API uint64_t sw_staging_bytes(sw_memory_t memory);
+
 /* ---- Requests ---- */
 
 typedef struct sw_request sw_request_t;
 
 /* Start a transfer; neither call waits for the peer. Messages match in order per group, source,
- * tag and kind of memory. The exception is a CUDA tensor that NCCL carries between hosts, with tag
- * 0: the first in each direction blocks until the peer has posted its side.
+ * tag and kind of memory. The exception is a CUDA tensor with tag 0 where NCCL carries it between
+ * hosts: the first in each direction blocks until the peer has posted its side.
  *
  * tensor->data is borrowed until the request completes: keep it allocated, and do not write it
  * (send) or use it (receive). A send and a receive that share memory take effect in the order of

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/state.h"
 #include "base/system.h"
 
 #include <fcntl.h>
@@ -23,6 +24,13 @@ typedef struct sw_arena_view {
     sw_device_pointer_t words, reserved;
     sw_device_pointer_t starts[SW_ARENA_MOST_CHUNKS];
 } view_t;
+
+static SW_STATE _Atomic size_t bytes_pinned, bytes_on_gpus;
+
+size_t sw_arena_bytes_held(bool in_host_memory)
+{
+    return in_host_memory ? bytes_pinned : bytes_on_gpus;
+}
 
 static size_t shared_size(const sw_arena_t *arena)
 {
@@ -124,6 +132,7 @@ static void close_view(const sw_arena_t *arena, view_t *view)
             sw_driver.cuMemHostUnregister(chunk_on_host(arena, view, i));
         else
             sw_driver.cuMemUnmap(view->starts[i], chunk_size(arena, i));
+        bytes_pinned -= arena->in_host_memory ? chunk_size(arena, i) : 0;
     }
     if (view->reserved)
         sw_driver.cuMemAddressFree(view->reserved, arena->size);
@@ -144,6 +153,7 @@ void sw_arena_close(sw_arena_t *arena)
         SW_ENTER_GPU(arena->memory_gpu);
         sw_driver.cuMemRelease(arena->chunks[i].memory);
     }
+    bytes_on_gpus -= arena->allocated;
     if (arena->words)
         munmap(arena->words, shared_size(arena));
 }
@@ -199,6 +209,7 @@ static sw_status_t pin(void *host, size_t size, sw_device_pointer_t *address_out
 static sw_status_t pin_chunk(const sw_arena_t *arena, view_t *view, int chunk)
 {
     SW_TRY(pin(chunk_on_host(arena, view, chunk), chunk_size(arena, chunk), &view->starts[chunk]));
+    bytes_pinned += chunk_size(arena, chunk);
     view->mapped++;
     return SW_OK;
 }
@@ -307,6 +318,8 @@ static sw_status_t allocate_next_chunk(sw_arena_t *arena, const sw_gpu_t *gpu)
         return SW_FAIL(SW_ERR_UNSUPPORTED, "its driver allocates in units of %zu MiB",
                        granularity >> 20);
     SW_TRY(SW_CU(cuMemCreate, &chunk->memory, size, &allocation, 0));
+    arena->allocated += size;
+    bytes_on_gpus += size;
     arena->memory_gpu = gpu;
     arena->memories++;
     SW_TRY(

@@ -62,6 +62,7 @@ typedef struct sw_arena {
     atomic_int chunk_count;
     int memories;               /* chunks whose `memory` has been allocated or imported */
     const sw_gpu_t *memory_gpu; /* once the first has */
+    size_t allocated;           /* bytes of those that are ours */
     sw_arena_words_t *words;
     struct sw_arena_view *_Atomic views;
 } sw_arena_t;
@@ -117,6 +118,8 @@ sw_status_t sw_arena_drain(sw_arena_t *arena, sw_gpu_t *gpu, const sw_slot_t *sl
 
 /* The rest touch only host memory, and are thread-safe. */
 
+/* Of all arenas: the cells that this process has pinned, or has allocated on its GPUs. */
+size_t sw_arena_bytes_held(bool in_host_memory);
 /* Where a slot of a host arena is. */
 char *sw_arena_bytes(const sw_arena_t *arena, const sw_slot_t *slot);
 /* The host has filled a mirror's slot. */

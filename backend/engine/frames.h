@@ -25,15 +25,16 @@ typedef enum sw_frame_type {
     SW_FRAME_TAKEN,   /* nothing more is needed */
     SW_FRAME_REFUSED, /* it will never be received */
     /* About the link: */
-    SW_FRAME_CREDIT, /* `count` bytes of the budget are free again */
-    SW_FRAME_ARENA,  /* arena `index` of `count` bytes has memory up to `detail`, just passed */
-    SW_FRAME_MAPPED, /* my mirror of arena `index` is the proxy's window `detail` */
-    SW_FRAME_FREED,  /* my mirror of `slot` in arena `index` may be filled again */
-    SW_FRAME_PROVEN, /* I can read your arena `index`; or if a text follows, that is why not */
-    SW_FRAME_ECHO,   /* if `flags` is 0, send this back with 1 there */
-    SW_FRAME_FENCE,  /* read on only once my proxy's jobs have passed the sw_fence_t that follows */
-    SW_FRAME_FAULT,  /* my proxy's connection to yours has the sw_fault_t `flags` */
-    SW_FRAME_GRAPH,  /* see graph/captured.h */
+    SW_FRAME_CREDIT,  /* `count` bytes of the budget are free again */
+    SW_FRAME_ARENA,   /* arena `index` of `count` bytes has memory up to `detail`, just passed */
+    SW_FRAME_MAPPED,  /* my mirror of arena `index` is the proxy's window `detail` */
+    SW_FRAME_FREED,   /* my mirror of `slot` in arena `index` may be filled again */
+    SW_FRAME_RETIRED, /* arena `index` will be used no more */
+    SW_FRAME_PROVEN,  /* I can read your arena `index`; or if a text follows, that is why not */
+    SW_FRAME_ECHO,    /* if `flags` is 0, send this back with 1 there */
+    SW_FRAME_FENCE, /* read on only once my proxy's jobs have passed the sw_fence_t that follows */
+    SW_FRAME_FAULT, /* my proxy's connection to yours has the sw_fault_t `flags` */
+    SW_FRAME_GRAPH, /* see graph/captured.h */
     /* About the job: */
     SW_FRAME_FIRST_LOSS,  /* an sw_loss_t follows */
     SW_FRAME_STALLED,     /* whether I am stalled, in `count`; see loss.h */

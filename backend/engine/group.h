@@ -50,6 +50,7 @@ typedef struct sw_member {
     uint64_t abandoned_by_us;
     uint64_t messages_sent, bytes_sent, messages_received;
     uint64_t bytes_received[SW_PATH_COUNT];
+    bool holds_staging; /* path/staged/outbox.c: counted in its peer's `groups_sending` */
 } sw_member_t;
 
 typedef struct sw_departure {

@@ -384,10 +384,6 @@ bool sw_graph_on_frame(const sw_inbound_t *inbound)
     const sw_control_t *frame = inbound->frame;
     if (frame->flags == SW_GRAPH_OFFERED)
         return on_offered(inbound->peer, frame);
-    if (frame->flags == SW_GRAPH_RETIRED) {
-        sw_inbox_retire(inbound->peer, frame->index);
-        return true;
-    }
     sw_captured_t *captured =
         sw_captured_find(inbound->peer, frame->subject, frame->flags >= SW_GRAPH_MAPPED);
     if (!captured)

@@ -10,7 +10,6 @@ typedef enum sw_graph_step {
     SW_GRAPH_OFFERED,    /* it goes through `slot` of arena `index`, or NCCL if that is negative.
                             Between hosts, the arena's words are the window `count`. */
     SW_GRAPH_SEND_ENDED, /* there will be no further replay; the body is the reason */
-    SW_GRAPH_RETIRED,    /* arena `index` will be offered no more */
     /* From its receiver: */
     SW_GRAPH_MAPPED,    /* the mirror of its arena is the window `count` */
     SW_GRAPH_CAPTURING, /* the receiver is capturing too; an eager one answers RECEIVE_ENDED */

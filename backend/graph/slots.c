@@ -135,9 +135,7 @@ void sw_slots_free(sw_graph_t *graph)
     for (lease_t *lease; (lease = SW_LIST_POP(&graph->released, lease_t, node));)
         free(lease);
     for (block_t *block; (block = SW_LIST_POP(&graph->blocks, block_t, in_graph));) {
-        sw_peer_post_control(block->peer, (sw_control_t){.type = SW_FRAME_GRAPH,
-                                                         .flags = SW_GRAPH_RETIRED,
-                                                         .index = block->index});
+        sw_staging_retire(block->peer, block->index);
         sw_proxy_close_window(&block->words);
         sw_offload_close_arena(&block->arena);
         free(block);

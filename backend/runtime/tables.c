@@ -48,6 +48,7 @@ static const sw_frame_handler_t frame_handlers[SW_FRAME_COUNT] = {
     [SW_FRAME_ARENA] = {sw_inbox_on_arena, SW_TO_PROCESS},
     [SW_FRAME_MAPPED] = {sw_outbox_on_mapped, SW_TO_PROCESS},
     [SW_FRAME_FREED] = {sw_outbox_on_freed, SW_TO_PROCESS},
+    [SW_FRAME_RETIRED] = {sw_inbox_on_retired, SW_TO_PROCESS},
     [SW_FRAME_PROVEN] = {sw_outbox_on_verdict, SW_TO_PROCESS},
     [SW_FRAME_ECHO] = {sw_peer_on_echo, SW_TO_PROCESS},
     [SW_FRAME_FENCE] = {sw_connection_on_fence, SW_TO_PROCESS},

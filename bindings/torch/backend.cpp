@@ -110,6 +110,36 @@ void Backend::abort()
     abort_hooks::wait();
 }
 
+#ifdef STAGEWIRE_HAS_TORCH_2_14
+void Backend::suspend()
+{
+    WithoutGil noGil;
+    check(sw_group_release_staging(group(), timeout().count()));
+    if (auto nccl = nccl_->backend())
+        nccl->suspend();
+}
+
+// Staging memory comes back with the next send.
+void Backend::resume()
+{
+    WithoutGil noGil;
+    check(sw_group_check(group()));
+    if (auto nccl = nccl_->backend())
+        nccl->resume();
+}
+
+std::unordered_map<std::string, uint64_t> Backend::getMemoryStats()
+{
+    check(sw_group_check(group()));
+    std::unordered_map<std::string, uint64_t> stats;
+    if (auto nccl = nccl_->backend())
+        stats = nccl->getMemoryStats();
+    stats["staging_gpu"] = sw_staging_bytes(SW_MEMORY_CUDA);
+    stats["staging_pinned"] = sw_staging_bytes(SW_MEMORY_CPU);
+    return stats;
+}
+#endif
+
 Backend::~Backend()
 {
     if (getpid() != owner_) {

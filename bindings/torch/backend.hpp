@@ -120,6 +120,10 @@ public:
 #ifdef STAGEWIRE_HAS_TORCH_2_14
     WorkPtr gather_single(at::Tensor &output, at::Tensor &input,
                           const c10d::GatherOptions &options) override;
+
+    void suspend() override;
+    void resume() override;
+    std::unordered_map<std::string, uint64_t> getMemoryStats() override;
 #endif
 
 private:

@@ -35,13 +35,14 @@ public:
     void enableTiming();
     // Call without the GIL.
     void close(bool flush);
+    // Null until a collective has needed it.
+    c10::intrusive_ptr<c10d::Backend> backend() const;
 
 private:
     using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
 
     bool hasAGpuEach(c10::Device gpu, const AllGather &allGather);
     BackendPtr connect(c10::Device gpu);
-    BackendPtr backend() const;
     bool isRunning();
     bool poll();
     void finishReplays(c10::Device gpu) const;

@@ -63,6 +63,7 @@ GPU_SUITES = {
     "gpu-overlap": Suite("Overlap on a GPU", overlap.measure_gpu, tables.overlap),
     "gpu-posts": Suite("The host's time for a post", posts.measure, tables.posts),
     "gpu-hosts": Suite("One GPU posing as two hosts", torch_transfers.measure_gpu_hosts),
+    "gpu-lanes": Suite("Those hosts with STAGEWIRE_NCCL=1", torch_transfers.measure_gpu_lanes),
     "gpu-values": Suite("Values between those hosts", torch_transfers.measure_gpu_values),
     "gpu-shared": Suite("Beside NCCL's mode for a shared GPU", torch_transfers.measure_gpu_shared),
 }

@@ -173,7 +173,8 @@ TARGETS = [
     Target("gpu", "GPU: 16 MiB against NCCL as two hosts", 1, sizes(16 * MIB, over="nccl")),
     Target("gpu-shared", "GPU: 16 MiB against NCCL sharing the card", 1, sizes(16 * MIB)),
     Target("gpu", "GPU: 256 MiB against a plain copy", 0.45, sizes(256 * MIB, over="copy")),
-    Target("gpu-hosts", "GPU: 16 MiB over NCCL against PyTorch's NCCL", 0.95, sizes(16 * MIB)),
+    *at_sizes("gpu-hosts", "GPU: our sockets against NCCL's", {16 * MIB: 2, 256 * MIB: 2}),
+    Target("gpu-lanes", "GPU: 16 MiB over NCCL against PyTorch's NCCL", 0.95, sizes(16 * MIB)),
     Target("gpu-posts", "GPU: the host's time for a post against NCCL's", 1, posts),
     Target("gpu-pair", "Two GPUs: from 1 MiB against NCCL", 1, sizes(MIB, float("inf"))),
 ]

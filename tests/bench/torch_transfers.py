@@ -194,6 +194,11 @@ def measure_gpu_hosts(options):
     return measure_beside("nccl", TCP, torch_ranks.share_one_card, options)
 
 
+def measure_gpu_lanes(options):
+    settings = TCP | {"STAGEWIRE_NCCL": "1"}
+    return measure_beside("nccl", settings, torch_ranks.share_one_card, options)
+
+
 def nccl_can_share_a_card():
     return torch.cuda.is_available() and torch.cuda.nccl.version() >= (2, 30)
 

@@ -122,6 +122,94 @@ TEST_P(CudaStaging, GrowthThatWaitsForTheGpuClosesNoCycle)
         });
 }
 
+size_t heldBytes()
+{
+    return sw_staging_bytes(SW_MEMORY_CPU) + sw_staging_bytes(SW_MEMORY_CUDA);
+}
+
+bool holdsNothing()
+{
+    return heldBytes() + simMappedBytes() + simPinnedBytes() == 0;
+}
+
+class CudaRelease : public testing::TestWithParam<Link> {};
+
+INSTANTIATE_TEST_SUITE_P(Paths, CudaRelease,
+                         testing::Values(linkNamed("Cuda"), linkNamed("CudaNoPeerAccess"),
+                                         linkNamed("CudaTcp")),
+                         linkName);
+
+// Twice, since the first may go before the path has been proven.
+void passOn(Rank &me, const Group &group)
+{
+    for (int seed : {1, 2}) {
+        me.rank == 0 ? me.send(kLarge, seed, 1, 0, group) : me.expect(kLarge, seed, 0, 0, group);
+        EXPECT_TRUE(
+            eventually([&] { return !me.cudaPathTo(me.peer).ends_with("yet to be proven"); }));
+        me.meet();
+    }
+}
+
+TEST_P(CudaRelease, StagingMemoryGoesWithTheLastGroupThatHasUsedIt)
+{
+    Job{.link = GetParam()}.run([](Rank &me) {
+        Group first = me.join("first"), second = me.join("second");
+        passOn(me, first);
+        passOn(me, second);
+        first.reset();
+        sleepMs(100);
+        EXPECT_GE(sw_staging_bytes(SW_MEMORY_CPU), kLarge);
+        EXPECT_EQ(sw_staging_bytes(SW_MEMORY_CUDA) >= kLarge,
+                  me.rank == 0 && me.link.name == "Cuda");
+        me.meet();
+        second.reset();
+        EXPECT_TRUE(eventually(holdsNothing));
+        me.meet();
+        passOn(me, me.group);
+    });
+}
+
+TEST_P(CudaRelease, ItCanBeGivenBackAgainAndAgainAndNoMessageIsLost)
+{
+    Job{.link = GetParam()}.run([](Rank &me) {
+        for (int seed = 3; seed < 6; seed++) {
+            passOn(me, me.group);
+            if (me.rank == 0) {
+                me.send(kLarge, seed, 1);
+                EXPECT_OK(sw_group_release_staging(me.group.get(), kPatience));
+                EXPECT_TRUE(holdsNothing());
+            }
+            me.meet();
+            if (me.rank == 1)
+                me.expect(kLarge, seed, 0);
+            EXPECT_TRUE(eventually(holdsNothing));
+            me.meet();
+        }
+    });
+}
+
+TEST_P(CudaRelease, ASendInFlightKeepsItUntilThatHasEnded)
+{
+    Job{.link = GetParam()}.run([](Rank &me) {
+        passOn(me, me.group);
+        if (me.rank == 0) {
+            Buffer &first = me.buffer(kLarge, 3), &second = me.buffer(kLarge, 4);
+            Gate gate(me.stream);
+            me.isend(first, 1);
+            EXPECT_ERROR(sw_group_release_staging(me.group.get(), 100), SW_ERR_TIMEOUT,
+                         "still in flight");
+            me.isend(second, 1);
+            gate.open();
+            EXPECT_OK(sw_group_release_staging(me.group.get(), kPatience));
+        } else {
+            me.expect(kLarge, 3, 0);
+            me.expect(kLarge, 4, 0);
+        }
+        EXPECT_TRUE(eventually(holdsNothing));
+        me.meet();
+    });
+}
+
 TEST(CudaGrowth, FourActivationsOf64MiBInFlightStayOnTheGpuAndBlockNoHost)
 {
     Job{.link = kIpc}.run([](Rank &me) {

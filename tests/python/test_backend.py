@@ -210,7 +210,12 @@ def test_collectives(device):
 
 @pytest.mark.parametrize(
     "link",
-    [Link(), pytest.param(Link("cuda", {"STAGEWIRE_LINK": "tcp", "STAGEWIRE_NCCL": "1"}), marks=pytest.mark.gpu)],
+    [
+        Link(),
+        pytest.param(
+            Link("cuda", {"STAGEWIRE_LINK": "tcp", "STAGEWIRE_NCCL": "1"}), marks=pytest.mark.gpu
+        ),
+    ],
     ids=["cpu", "nccl"],
 )
 def test_each_group_has_its_own_batch(link):

@@ -275,3 +275,30 @@ def test_the_environment_is_as_it_was_while_nccl_connects_and_afterwards(setting
         assert total.tolist() == [2] * 4
         dist.destroy_process_group()
         assert set(environment_of_a_child()) == before
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="c10d may lack these methods")
+@pytest.mark.parametrize("link", ["auto", "tcp"])
+def test_suspend_frees_the_staging_memory_and_is_passed_on_to_nccl(link):
+    @on_nccl_collectives(environment={"STAGEWIRE_LINK": link})
+    def _(me):
+        backend = dist.group.WORLD._get_backend(me.device)
+
+        def staging():
+            stats = backend.memory_stats()
+            return stats["staging_gpu"] + stats["staging_pinned"]
+
+        for turn in range(2):
+            dist.send(me.values(SMALL, turn), me.peer)
+            me.expect(SMALL, turn, src=me.peer)
+            total = torch.ones(1, device=me.device)
+            dist.all_reduce(total)
+            assert total.item() == 2
+            assert staging() > 0
+            me.meet()
+            backend.suspend()
+            assert backend.memory_stats()["suspended"]
+            eventually(lambda: staging() == 0)
+            me.meet()
+            backend.resume()
+            assert not backend.memory_stats()["suspended"]

@@ -20,7 +20,7 @@ BETWEEN_HOSTS = {"STAGEWIRE_LINK": "tcp", "NCCL_SOCKET_IFNAME": "lo"}
 SET_UPS = {
     "cuda": Link("cuda", proven=True),
     "cuda-nccl": Link("cuda", BETWEEN_HOSTS | {"STAGEWIRE_NCCL": "1"}),
-    "cuda-tcp": Link("cuda", BETWEEN_HOSTS | {"STAGEWIRE_NCCL": "0"}),
+    "cuda-tcp": Link("cuda", BETWEEN_HOSTS),
 }
 
 

@@ -67,6 +67,11 @@ void sw_offload_close_arena(sw_arena_t *arena)
     sw_gpu_poll_soon();
 }
 
+bool sw_offload_has_arenas(void)
+{
+    return arenas_closing > 0 || !sw_list_empty(&arenas_to_close);
+}
+
 bool sw_offload_is_closing_arenas(void)
 {
     return arenas_closing > 0;

@@ -23,5 +23,7 @@ void sw_offload_start(sw_offload_t *offload);
  * meanwhile, so that is put off until nothing of ours is in flight there. */
 struct sw_arena;
 void sw_offload_close_arena(struct sw_arena *arena);
+/* Whether any has yet to be freed. Waiters are woken as each is. */
+bool sw_offload_has_arenas(void);
 /* While true, launch no NCCL kernel: the free would wait for the kernel, and block its abort. */
 bool sw_offload_is_closing_arenas(void);

@@ -52,13 +52,14 @@ void sw_inbox_put(sw_inbox_t *inbox)
     release_if_idle(inbox);
 }
 
-void sw_inbox_retire(sw_peer_t *peer, int32_t index)
+bool sw_inbox_on_retired(const sw_inbound_t *inbound)
 {
-    sw_inbox_t *inbox = sw_inbox_find(peer, index);
+    sw_inbox_t *inbox = sw_inbox_find(inbound->peer, inbound->frame->index);
     if (inbox) {
         inbox->retired = true;
         release_if_idle(inbox);
     }
+    return true;
 }
 
 static void on_peer_closed(sw_peer_t *peer)

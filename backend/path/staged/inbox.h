@@ -27,8 +27,8 @@ sw_inbox_t *sw_inbox_find(sw_peer_t *peer, int32_t index);
 sw_inbox_t *sw_inbox_of_piece(sw_peer_t *peer, const sw_control_t *frame);
 sw_inbox_t *sw_inbox_hold(sw_inbox_t *inbox);
 void sw_inbox_put(sw_inbox_t *inbox);
-/* Free it as soon as nothing holds it. */
-void sw_inbox_retire(sw_peer_t *peer, int32_t index);
+/* The frame has it freed as soon as nothing holds it. */
+bool sw_inbox_on_retired(const sw_inbound_t *inbound);
 
 /* SW_PENDING until the GPU can read the slot. The CUDA poll follows any change. */
 sw_status_t sw_inbox_attach(sw_inbox_t *inbox, sw_gpu_t *gpu, const sw_slot_t *slot);

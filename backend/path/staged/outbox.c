@@ -1,6 +1,6 @@
 #include "path/staged/outbox.h"
 
-#include "engine/group.h"
+#include "engine/describe.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -61,8 +61,16 @@ size_t sw_outbox_piece_size(const sw_outbox_t *outbox)
 
 static void release_if_idle(sw_outbox_t *outbox)
 {
-    if (outbox->users > 0 || !(outbox->peer->gone || outbox->state == SW_OUTBOX_REFUSED))
+    sw_peer_t *peer = outbox->peer;
+    if (outbox->users > 0 || !(peer->gone || outbox->retired || outbox->state == SW_OUTBOX_REFUSED))
         return;
+    if (!peer->gone && !sw_peer_has_written(peer, outbox->frames_borrowing)) {
+        sw_gpu_poll_soon();
+        return;
+    }
+    if (outbox->retired && outbox->chunks_shared)
+        sw_staging_retire(peer, outbox->index);
+    sw_wake_waiters_if(outbox->retired);
     sw_list_remove(&outbox->in_all);
     sw_pool_close(&outbox->general);
     sw_pool_close(&outbox->reserve);
@@ -88,6 +96,55 @@ static void on_peer_closed(sw_peer_t *peer)
         if (outbox->peer == peer)
             release_if_idle(outbox);
     }
+}
+
+static void release_retired(sw_poll_need_t *need)
+{
+    SW_FOR_EACH (sw_outbox_t, outbox, in_all, &sw_outboxes) {
+        sw_poll_need(need, outbox->retired && outbox->users == 0, SW_POLL_SLOWLY);
+        if (outbox->retired)
+            release_if_idle(outbox);
+    }
+}
+
+static void let_go(sw_group_t *group)
+{
+    for (sw_member_t *member = group->members; member < group->members + group->size; member++) {
+        if (!member->holds_staging)
+            continue;
+        member->holds_staging = false;
+        if (--member->peer->staging->groups_sending > 0)
+            continue;
+        SW_FOR_EACH (sw_outbox_t, outbox, in_all, &sw_outboxes) {
+            if (outbox->peer == member->peer) {
+                outbox->retired = true;
+                release_if_idle(outbox);
+            }
+        }
+    }
+}
+
+static bool has_freed_all(void *unused)
+{
+    (void)unused;
+    SW_FOR_EACH (const sw_outbox_t, outbox, in_all, &sw_outboxes) {
+        if (outbox->retired)
+            return false;
+    }
+    return !sw_offload_has_arenas();
+}
+
+sw_status_t sw_outbox_release(sw_group_t *group, int64_t timeout_ms)
+{
+    SW_TRY(sw_group_usable(group));
+    let_go(group);
+    sw_status_t status = sw_progress_until(has_freed_all, NULL, sw_deadline(timeout_ms));
+    if (status != SW_ERR_TIMEOUT)
+        return status;
+    return SW_FAIL(status,
+                   "%s timed out waiting to free its staging memory: a CUDA transfer is still in "
+                   "flight. It is freed once none is",
+                   sw_group_self_text(group).chars);
 }
 
 /* The new outbox has no memory yet, and no user. */
@@ -244,7 +301,8 @@ const char *sw_outbox_why_not_ipc(const sw_peer_t *peer)
 
 static bool serves(const sw_outbox_t *outbox, const sw_peer_t *peer, const sw_gpu_t *gpu)
 {
-    return outbox->peer == peer && outbox->gpu == gpu && outbox->state == SW_OUTBOX_SERVING;
+    return outbox->peer == peer && outbox->gpu == gpu && outbox->state == SW_OUTBOX_SERVING &&
+           !outbox->retired;
 }
 
 sw_outbox_t *sw_outbox_find(const sw_peer_t *peer, const sw_gpu_t *gpu)
@@ -266,8 +324,12 @@ bool sw_outbox_is_proven(const sw_peer_t *peer, const sw_gpu_t *gpu)
     return false;
 }
 
-sw_status_t sw_outbox_open(sw_peer_t *peer, sw_gpu_t *gpu)
+sw_status_t sw_outbox_open(sw_member_t *member, sw_gpu_t *gpu)
 {
+    sw_peer_t *peer = member->peer;
+    SW_TRY(sw_staging_open(peer));
+    peer->staging->groups_sending += !member->holds_staging;
+    member->holds_staging = true;
     SW_FOR_EACH (sw_outbox_t, outbox, in_all, &sw_outboxes) {
         if (serves(outbox, peer, gpu)) {
             outbox->drafted = 0;
@@ -276,7 +338,6 @@ sw_status_t sw_outbox_open(sw_peer_t *peer, sw_gpu_t *gpu)
     }
     if (sw_outbox_find(peer, gpu))
         return SW_OK;
-    SW_TRY(sw_staging_open(peer));
     sw_status_t status = create(peer, gpu, true, &(sw_outbox_t *){NULL});
     return status == SW_OK ? SW_OK : explain_allocation(status, SW_ARENA_ALIGNMENT, true);
 }
@@ -304,7 +365,7 @@ static sw_status_t grow(sw_outbox_t *outbox, size_t room)
     outbox->growing = false;
     if (status == SW_OK) {
         fit_pools(outbox);
-        if (!on_gpu && outbox->arena.chunk_count == 1 && !outbox->peer->gone)
+        if (!on_gpu && outbox->arena.chunk_count == 1 && !outbox->peer->gone && !outbox->retired)
             start_offer(outbox->peer, outbox->gpu);
     } else {
         explain_allocation(status, end, !on_gpu);
@@ -358,7 +419,9 @@ bool sw_outbox_on_freed(const sw_inbound_t *inbound)
     const sw_control_t *frame = inbound->frame;
 
     sw_outbox_t *outbox = find_shared(peer, frame->index);
-    if (!outbox || !sw_arena_holds(&outbox->arena, &frame->slot))
+    if (!outbox) /* it may have been retired */
+        return peer->staging && frame->index >= 0 && frame->index < peer->staging->arenas_shared;
+    if (!sw_arena_holds(&outbox->arena, &frame->slot))
         return false;
     sw_arena_discard(&outbox->arena, &frame->slot);
     if (outbox->users > 0)
@@ -366,4 +429,5 @@ bool sw_outbox_on_freed(const sw_inbound_t *inbound)
     return true;
 }
 
-const sw_module_t sw_outbox_module = {.peer_closed = on_peer_closed};
+const sw_module_t sw_outbox_module = {
+    .poll = release_retired, .peer_closed = on_peer_closed, .group_closed = let_go};

@@ -6,10 +6,13 @@
  * the GPU at a moment when that waits for us.
  *
  * For the same reason an arena only grows. It does so before a post that would find no room, until
- * it has all of STAGEWIRE_CUDA_STAGING. So a send waits for room only in one that is full-grown. */
+ * it has all of STAGEWIRE_CUDA_STAGING. So a send waits for room only in one that is full-grown.
+ *
+ * A peer's outboxes go with the last group that has sent through them. A later send starts anew. */
 #pragma once
 
 #include "device/pool.h"
+#include "engine/group.h"
 #include "path/gpu/offload.h"
 #include "path/staged/staging.h"
 
@@ -19,8 +22,10 @@ typedef struct sw_outbox {
     sw_gpu_t *gpu;
     int32_t index;
     enum { SW_OUTBOX_UNPROVEN, SW_OUTBOX_SERVING, SW_OUTBOX_REFUSED } state;
-    int chunks_shared; /* the peer has been told of them, and sent their descriptors */
-    uint64_t mirror;   /* the key of the peer's window on its mirror, once it has said; or 0 */
+    bool retired;              /* it takes no new send, and is freed once it has no user */
+    uint64_t frames_borrowing; /* the link may read from it until that many have been written */
+    int chunks_shared;         /* the peer has been told of them, and sent their descriptors */
+    uint64_t mirror; /* the key of the peer's window on its mirror, once it has said; or 0 */
     int users;
     sw_arena_t arena;
     /* The reserve is for transfers whose ends are both ready, so that unreceived messages cannot
@@ -43,10 +48,13 @@ sw_outbox_t *sw_outbox_find(const sw_peer_t *peer, const sw_gpu_t *gpu);
 bool sw_outbox_is_proven(const sw_peer_t *peer, const sw_gpu_t *gpu);
 /* A post calls sw_outbox_open() for all of its sends, and then sw_outbox_make_room() for each. If
  * that gives SW_PENDING, it has dropped the lock to get memory, and the post must start again. */
-sw_status_t sw_outbox_open(sw_peer_t *peer, sw_gpu_t *gpu);
+sw_status_t sw_outbox_open(sw_member_t *member, sw_gpu_t *gpu);
 sw_status_t sw_outbox_make_room(sw_peer_t *peer, sw_gpu_t *gpu, size_t size);
 sw_outbox_t *sw_outbox_hold(sw_outbox_t *outbox);
 void sw_outbox_put(sw_outbox_t *outbox);
+
+/* As sw_group_release_staging(). Drops the lock. */
+sw_status_t sw_outbox_release(sw_group_t *group, int64_t timeout_ms);
 
 /* The room that a send of that size takes. */
 size_t sw_outbox_room_for(const sw_outbox_t *outbox, size_t size);

@@ -55,6 +55,8 @@ void sw_staged_post_piece(sw_request_t *request, const sw_slot_t *slot, bool wit
                              SW_LINK_BULK};
     sw_peer_post(outbox->peer, &frame, NULL);
     sw_staged(request)->frames_needed = outbox->peer->out.frames_posted;
+    if (with_bytes)
+        outbox->frames_borrowing = outbox->peer->out.frames_posted;
 }
 
 static void on_job_ended(sw_result_t *result)

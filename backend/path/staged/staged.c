@@ -19,7 +19,7 @@ static sw_status_t find_room(const sw_path_ops_t *self, sw_list_t *parts)
     SW_EACH_PART (part, parts) {
         part->path = part->path ? part->path : self;
         if (part->path == self && destination(part))
-            SW_TRY(sw_outbox_open(destination(part), sw_gpu_find(part->device)));
+            SW_TRY(sw_outbox_open(&part->group->members[part->rank], sw_gpu_find(part->device)));
     }
     SW_EACH_PART (part, parts) {
         if (part->path == self && destination(part))

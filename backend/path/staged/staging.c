@@ -61,6 +61,11 @@ bool sw_staging_share(sw_peer_t *peer, sw_arena_t *arena, int chunk, int32_t *in
     return true;
 }
 
+void sw_staging_retire(sw_peer_t *peer, int32_t index)
+{
+    sw_peer_post_control(peer, (sw_control_t){.type = SW_FRAME_RETIRED, .index = index});
+}
+
 static void stop(void)
 {
     SW_FOR_EACH (sw_peer_t, peer, in_peers, &sw_engine.peers) {

@@ -50,7 +50,8 @@ typedef struct sw_staging {
     sw_control_t unopened_arena; /* the frame that paused the link */
 
     /* outbox.c */
-    char *why_no_ipc; /* NULL unless our sends have had to stay in host memory */
+    int groups_sending; /* that have sent to it, and have not let go of the staging memory since */
+    char *why_no_ipc;   /* NULL unless our sends have had to stay in host memory */
 } sw_staging_t;
 
 /* Make `peer->staging`, and for a mirror `peer->connection`, unless they exist. */
@@ -61,6 +62,10 @@ sw_status_t sw_staging_grow(sw_arena_t *arena, sw_gpu_t *gpu, size_t end);
 /* Tell the peer of the next chunk of an arena of ours. The first sets `index`, the arena's number.
  * False if it must be tried again. */
 bool sw_staging_share(sw_peer_t *peer, sw_arena_t *arena, int chunk, int32_t *index);
+
+/* Tell the peer that an arena which it knows of is about to be closed. What is in it can still be
+ * received. */
+void sw_staging_retire(sw_peer_t *peer, int32_t index);
 
 static inline bool sw_staging_is_mirrored(const sw_peer_t *peer)
 {

@@ -19,7 +19,7 @@ constexpr int kFirstUuidByte = 0xa0; // every byte of a UUID is the same
 {
     pthread_atfork([] { driver().mutex.lock(); }, [] { driver().mutex.unlock(); },
                    [] {
-                       driver().forked = driver().started;
+                       driver().forked = driver().started.load();
                        driver().mutex.unlock();
                    });
 }

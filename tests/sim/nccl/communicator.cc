@@ -255,6 +255,28 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *error)
     return ncclSuccess;
 }
 
+// A simulated communicator has no GPU memory to give back.
+ncclResult_t ncclCommSuspend(ncclComm_t comm, int /*flags*/)
+{
+    SIM_TRY(requireReady(comm));
+    comm->suspended = true;
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommResume(ncclComm_t comm)
+{
+    SIM_TRY(requireReady(comm));
+    comm->suspended = false;
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommMemStats(ncclComm_t comm, ncclCommMemStat_t stat, uint64_t *value)
+{
+    SIM_TRY(requireReady(comm));
+    *value = stat == ncclStatGpuMemSuspended && comm->suspended;
+    return ncclSuccess;
+}
+
 ncclResult_t ncclCommCount(ncclComm_t comm, int *size)
 {
     SIM_TRY(requireReady(comm));

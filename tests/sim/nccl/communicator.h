@@ -56,7 +56,7 @@ struct ncclComm {
     std::deque<sim::Factor> factors;
 
     std::atomic<ncclResult_t> state = ncclSuccess, networkError = ncclSuccess;
-    std::atomic<bool> aborted = false, ended = false;
+    std::atomic<bool> aborted = false, ended = false, suspended = false;
     std::mutex mutex; // for `job` and the inboxes
     std::shared_ptr<sim::Job> job;
     std::mutex runningKernel;
