@@ -10,7 +10,6 @@
 #include <sched.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
-#include <sys/prctl.h>
 
 /* A GPU's write wakes nobody, so the thread naps while jobs wait for their triggers. A nap lasts a
  * small share of the time for which nothing has moved. A standing job may wait for good, so naps
@@ -18,7 +17,6 @@
 #define SHORTEST_NAP (20 * SW_US)
 #define LONGEST_NAP (100 * SW_US)
 #define LONGEST_STANDING_NAP (4 * SW_MS)
-#define TIMER_SLACK (10 * SW_US) /* the default would triple the shortest nap */
 /* A thread that computes keeps an offered core for its whole time slice, whereas a sleeper gets it
  * back when it is woken. So once an offer has cost this much, there is no spinning for a while. */
 #define COSTLY_YIELD SW_MS
@@ -428,7 +426,6 @@ static void sleep_for(int64_t time)
 static void *run(void *unused)
 {
     (void)unused;
-    prctl(PR_SET_TIMERSLACK, TIMER_SLACK);
     for (int64_t moved_at = sw_now(), crowded_until = 0;;) {
         sw_lock_acquire(&proxy.lock);
         bool stopping = proxy.stopping, moved = take_posted();
