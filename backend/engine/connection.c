@@ -149,7 +149,7 @@ static sw_status_t prepare_for_socket(void)
 
 static void note_failed_dial(owner_t *owner)
 {
-    owner->failed_dials++;
+    owner->failed_dials += owner->peer->connection->can_send;
     sw_timer_set(&redial_timer, sw_now() + REDIAL_DELAY);
 }
 
@@ -158,8 +158,7 @@ static void dial(sw_peer_t *peer)
     owner_t *owner = owner_of(peer);
     while (!peer->link.end && !peer->gone &&
            sw_sockets_wants_more(peer->connection, true, owner->dialling)) {
-        bool first = !peer->connection->can_send && owner->dialling == 0;
-        if (!first && owner->failed_dials >= MOST_FAILED_DIALS)
+        if (owner->failed_dials >= MOST_FAILED_DIALS)
             return;
         if (prepare_for_socket() != SW_OK ||
             peer->link.transport->dial_for_proxy(&peer->link) != SW_OK) {

@@ -134,7 +134,8 @@ void make_seeds(void)
 {
     enum { HALF = WINDOW_SIZE / 2 };
     for (uint64_t window = 0; window <= WINDOWS; window++) {
-        for (uint8_t flags = 0; flags <= FENCE; flags = flags ? 2 * flags : 1) {
+        for (int shift = 0; 1 << shift <= 2 * FENCE; shift++) {
+            uint8_t flags = (uint8_t)(1 << shift >> 1);
             int32_t word = window == TENSOR ? SW_NO_WORD : 1;
             step_t steps[] = {{{1, WINDOW_SIZE, window, HALF, HALF, word, 7}, 0, 0, HALF, flags},
                               {{1, WINDOW_SIZE, window, 0, HALF, word, 7}, 1, 1, HALF, 0},

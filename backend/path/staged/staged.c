@@ -86,8 +86,9 @@ static sw_status_t prepare(sw_request_t *request)
     const sw_peer_t *peer = destination(request);
     sw_status_t status = sw_gpu_attach(request, sizeof(sw_staged_t), &ops);
     sw_staged_t *staged = sw_staged(request);
-    if (staged && request->kind == SW_SEND)
-        sw_list_init(&staged->shipping);
+    if (!staged)
+        return status;
+    sw_list_init(&staged->shipping);
     if (status != SW_OK || !peer)
         return status;
     staged->outbox = sw_outbox_hold(sw_outbox_find(peer, staged->base.gpu));
