@@ -2,6 +2,7 @@
 // that are on their way when something goes wrong.
 #include <dlfcn.h>
 #include <linux/tcp.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include <array>
@@ -223,7 +224,8 @@ TEST_P(Proxy, ASocketThatBreaksBetweenLivingRanksFailsTheLink)
         warmUp(me);
         if (me.rank == 0) {
             sockaddr reset{AF_UNSPEC, {}};
-            EXPECT_EQ(connect(sendingSockets().back(), &reset, sizeof reset), 0);
+            // The thread sanitizer would take connect() for the making of a new socket.
+            EXPECT_EQ(syscall(SYS_connect, sendingSockets().back(), &reset, sizeof reset), 0);
         }
         EXPECT_ERROR(finish(me.irecv(me.buffer(kSmall), me.peer)), SW_ERR_PEER_DIED,
                      "a connection that carries tensors was broken");
