@@ -35,7 +35,8 @@ static sw_status_t block(sw_request_t *request, sw_condition_fn done, void *argu
                          int64_t deadline, int64_t timeout_ms)
 {
     sw_wait_begin(request);
-    sw_status_t status = sw_progress_unless(sw_starvation_holds_up, request, done, argument, deadline);
+    sw_status_t status =
+        sw_progress_unless(sw_starvation_holds_up, request, done, argument, deadline);
     if (status == SW_ERR_TIMEOUT)
         status = sw_wait_explain_timeout(request, timeout_ms);
     sw_wait_end(request);
