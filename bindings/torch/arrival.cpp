@@ -69,6 +69,23 @@ void Arrival::addTarget(std::string path, const at::Tensor &tensor)
         {std::move(path), holdings_.addOutput(tensor, use, true), currentStreamOf(tensor)});
 }
 
+// During a capture, torch's allocator calls CUDA as it frees. On a thread of ours, that would make
+// a context on the first GPU.
+Arrival::~Arrival()
+{
+    auto onGpu =
+        std::ranges::find_if(borrowed_, [](const auto &each) { return each.device().is_cuda(); });
+    if (onGpu == borrowed_.end())
+        return;
+    try {
+        c10::DeviceGuard onItsGpu(onGpu->device());
+        tensors_.clear();
+        borrowed_.clear();
+    } catch (const std::exception &error) {
+        warn(error.what());
+    }
+}
+
 std::vector<c10::Device> Arrival::gpus() const
 {
     std::vector<c10::Device> gpus;
