@@ -6,6 +6,7 @@
 #include "member/liveness.h"
 #include "path/gpu/stream_wait.h"
 #include "path/nccl/nccl.h"
+#include "path/staged/outbox.h"
 #include "runtime/runtime.h"
 #include "transfer/fast.h"
 #include "transfer/post.h"
@@ -120,6 +121,18 @@ int sw_group_uses_nccl(const sw_group_t *group)
     return group && group->remote_paths >> sw_path_number(&sw_nccl_path) & 1;
 }
 
+sw_status_t sw_group_release_staging(sw_group_t *group, int64_t timeout_ms)
+{
+    REQUIRE_HANDLE(group);
+    SW_TRY(check_may_block());
+    return LOCKED(sw_outbox_release(group, timeout_ms));
+}
+
+uint64_t sw_staging_bytes(sw_memory_t memory)
+{
+    return sw_arena_bytes_held(memory == SW_MEMORY_CPU);
+}
+
 /* ---- Posting ---- */
 
 static sw_status_t draft_operations(sw_draft_t *draft, const sw_operation_t *operations,
@@ -151,7 +164,7 @@ static sw_status_t post(sw_request_kind_t kind, sw_group_t *group, const sw_tens
                         sw_route_t route, sw_request_t **request_out)
 {
     /* Only a batch launches what is out of band. */
-    if (tensor->memory != SW_MEMORY_CPU && group->leaves_host) {
+    if (tensor->memory != SW_MEMORY_CPU && group->remote_paths) {
         sw_operation_t alone = {kind == SW_SEND, route.rank, route.tag, *tensor};
         return sw_post_batch(group, &alone, 1, request_out);
     }

@@ -9,6 +9,8 @@
 #include "link/address.h"
 #include "link/socket.h"
 
+#include <string.h>
+
 enum {
     SW_LINK_MAX_FRAME = 132 << 10,
     SW_LINK_URGENT = 1, /* wakes the peer even when it expects nothing */
@@ -102,9 +104,15 @@ typedef struct sw_transport {
     void (*locate)(const sw_link_t *link, sw_text_t *text);
     bool (*peer_is_stopped)(const sw_link_t *link);
 
-    /* Take up to `size` of the bytes that follow a bulk frame, and return how many there were. With
-     * NULL they are discarded. A transport has either these two or the three `_fds` operations. */
-    size_t (*read_bulk)(sw_link_t *link, void *to, size_t size);
+    /* For a transport that shares no memory: begin to dial one more socket to the peer. Unless this
+     * fails, the endpoint's `dialled_for_proxy` follows. */
+    sw_status_t (*dial_for_proxy)(sw_link_t *link);
+
+    /* Take up to a piece of the `left` bytes that remain of a bulk frame's payload, and return how
+     * many there were. With NULL they are discarded. Nothing may use any of a payload until its
+     * last byte has been taken, which a damaged one's never is. A transport has either these two or
+     * the three `_fds` operations. */
+    size_t (*read_bulk)(sw_link_t *link, void *to, size_t left);
     bool (*has_bulk)(const sw_link_t *link);
 
     /* Pass copies of descriptors, ahead of a frame that says what they are. SW_PENDING: try later.
@@ -151,6 +159,14 @@ struct sw_link {
 
 #define SW_LINK_DIED "died, or exited without closing the group"
 #define SW_LINK_MALFORMED "sent a malformed frame"
+#define SW_LINK_DAMAGED "sent bytes that arrived damaged, with a wrong checksum"
+#define SW_LINK_GOT_DAMAGE "was sent bytes that arrived damaged, with a wrong checksum"
+
+/* Whether it has ended for another cause than the peer's exit. */
+static inline bool sw_link_has_failed(const sw_link_t *link)
+{
+    return link->end && strcmp(link->end, SW_LINK_DIED) != 0;
+}
 
 /* Whether we have accepted the peer's connection. */
 static inline bool sw_link_is_admitted(const sw_link_t *link)

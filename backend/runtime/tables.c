@@ -2,6 +2,7 @@
 
 #include "collective/failure.h"
 #include "collective/monitor.h"
+#include "engine/connection.h"
 #include "engine/loss.h"
 #include "graph/capture.h"
 #include "graph/lanes.h"
@@ -16,7 +17,6 @@
 #include "path/host/host.h"
 #include "path/nccl/lane.h"
 #include "path/nccl/nccl.h"
-#include "path/nccl/ride.h"
 #include "path/staged/outbox.h"
 #include "path/staged/pieces.h"
 #include "path/staged/staged.h"
@@ -46,9 +46,13 @@ static const sw_frame_handler_t frame_handlers[SW_FRAME_COUNT] = {
     [SW_FRAME_REFUSED] = {sw_send_on_answer, SW_TO_PROCESS},
     [SW_FRAME_CREDIT] = {sw_budget_on_credit, SW_TO_PROCESS},
     [SW_FRAME_ARENA] = {sw_inbox_on_arena, SW_TO_PROCESS},
+    [SW_FRAME_MAPPED] = {sw_outbox_on_mapped, SW_TO_PROCESS},
     [SW_FRAME_FREED] = {sw_outbox_on_freed, SW_TO_PROCESS},
+    [SW_FRAME_RETIRED] = {sw_inbox_on_retired, SW_TO_PROCESS},
     [SW_FRAME_PROVEN] = {sw_outbox_on_verdict, SW_TO_PROCESS},
     [SW_FRAME_ECHO] = {sw_peer_on_echo, SW_TO_PROCESS},
+    [SW_FRAME_FENCE] = {sw_connection_on_fence, SW_TO_PROCESS},
+    [SW_FRAME_FAULT] = {sw_connection_on_fault, SW_TO_PROCESS},
     [SW_FRAME_GRAPH] = {sw_graph_on_frame, SW_TO_PROCESS},
     [SW_FRAME_FIRST_LOSS] = {sw_loss_on_first_loss, SW_TO_PROCESS},
     [SW_FRAME_STALLED] = {sw_loss_on_stalled, SW_TO_PROCESS},
@@ -67,7 +71,6 @@ static const sw_frame_handler_t frame_handlers[SW_FRAME_COUNT] = {
     [SW_FRAME_ROLL_CALL] = {sw_roll_call_on_call, SW_TO_ANY_GROUP},
     [SW_FRAME_PRESENT] = {sw_roll_call_on_answer, SW_TO_GROUP},
     [SW_FRAME_LANE] = {sw_nccl_on_frame, SW_TO_GROUP},
-    [SW_FRAME_RIDE] = {sw_ride_on_frame, SW_TO_GROUP},
     [SW_FRAME_REPLAYED] = {sw_lanes_on_flushed, SW_TO_GROUP},
     [SW_FRAME_COLLECTIVE_QUERY] = {sw_monitor_on_query, SW_TO_GROUP},
     [SW_FRAME_COLLECTIVE_FAILED] = {sw_failure_on_frame, SW_TO_GROUP},
@@ -78,7 +81,7 @@ static const sw_frame_handler_t frame_handlers[SW_FRAME_COUNT] = {
  * retries have left. */
 /* clang-format off */
 #define MODULES(X)                                                                                 \
-    X(loss)                                                                                        \
+    X(connection) X(loss)                                                                          \
     X(departure) X(liveness) X(close)                                                              \
     X(failure) X(scheduler)                                                                        \
     X(message) X(match) X(send) X(retry)                                                           \
@@ -86,7 +89,7 @@ static const sw_frame_handler_t frame_handlers[SW_FRAME_COUNT] = {
     X(outside_wait) X(queue)                                                                       \
     X(capture) X(replay) X(captured) X(marks)                                                      \
     X(gpu_wait) X(outbox) X(staged_send) X(gpu) X(pieces) X(inbox) X(staging)                      \
-    X(ride) X(nccl_lane) X(nccl_launch) X(parking) X(stream_trace) X(offload)                      \
+    X(nccl_lane) X(nccl_launch) X(stream_trace) X(offload)                                         \
     X(starvation) X(agreement) X(runtime)
 /* clang-format on */
 

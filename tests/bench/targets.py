@@ -66,6 +66,12 @@ def any_collective(result):
     }
 
 
+def flows(cap):
+    return lambda result: {
+        work: tables.speed_up(backends) for work, backends in result.items() if cap in work
+    }
+
+
 def posts(result):
     return {call: tables.speed_up(backends) for call, backends in result.items()}
 
@@ -111,6 +117,8 @@ TARGETS = [
     *at_sizes("ring", "`STAGEWIRE_SINGLE_COPY=0` against Gloo", {MIB: 1.5, 16 * MIB: 1.5}),
     *at_sizes("tcp", "TCP against Gloo", {8: 2}),
     Target("tcp", "TCP against Gloo, any size", 1, sizes(1, float("inf"))),
+    Target("flows", "64 MiB against Gloo, with each flow capped", 4, flows("a flow")),
+    Target("flows", "64 MiB against Gloo, with no cap", 1.5, flows("no cap")),
     swept("A 32 MiB value against `dist.send`", 1.2, "A tensor as a value, large"),
     swept("A 32 MiB strided tensor against packing by hand", 1, "A strided tensor, large"),
     swept(
@@ -165,7 +173,8 @@ TARGETS = [
     Target("gpu", "GPU: 16 MiB against NCCL as two hosts", 1, sizes(16 * MIB, over="nccl")),
     Target("gpu-shared", "GPU: 16 MiB against NCCL sharing the card", 1, sizes(16 * MIB)),
     Target("gpu", "GPU: 256 MiB against a plain copy", 0.45, sizes(256 * MIB, over="copy")),
-    Target("gpu-hosts", "GPU: 16 MiB over NCCL against PyTorch's NCCL", 0.95, sizes(16 * MIB)),
+    *at_sizes("gpu-hosts", "GPU: our sockets against NCCL's", {16 * MIB: 2, 256 * MIB: 2}),
+    Target("gpu-lanes", "GPU: 16 MiB over NCCL against PyTorch's NCCL", 0.95, sizes(16 * MIB)),
     Target("gpu-posts", "GPU: the host's time for a post against NCCL's", 1, posts),
     Target("gpu-pair", "Two GPUs: from 1 MiB against NCCL", 1, sizes(MIB, float("inf"))),
 ]

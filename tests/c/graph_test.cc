@@ -20,11 +20,13 @@ const std::vector<Link> kThroughSlots = {
     setUp("Ipc", {}),
     setUp("SharedGpuUnproven", {}, 1, false),
     setUp("OneQueue", {{"CUDA_DEVICE_MAX_CONNECTIONS", "1"}}),
-    setUp("Tcp", {{"STAGEWIRE_LINK", "tcp"}, {"STAGEWIRE_NCCL", "0"}}),
+    setUp("TcpUnprovenOneQueue", {{"STAGEWIRE_LINK", "tcp"}, {"CUDA_DEVICE_MAX_CONNECTIONS", "1"}},
+          3, false),
+    setUp("Tcp", {{"STAGEWIRE_LINK", "tcp"}}),
 };
 const std::vector<Link> kOnLanes = {
-    setUp("Lane", {{"STAGEWIRE_LINK", "tcp"}}),
-    setUp("LaneOneQueue", {{"STAGEWIRE_LINK", "tcp"}, {"CUDA_DEVICE_MAX_CONNECTIONS", "1"}}),
+    setUp("Lane", onLanes()),
+    setUp("LaneOneQueue", onLanes({{"CUDA_DEVICE_MAX_CONNECTIONS", "1"}})),
 };
 
 class Graph : public testing::TestWithParam<Link> {
@@ -125,7 +127,7 @@ TEST_P(Graph, EveryReplayMovesFreshDataBesideOtherGraphsAndEagerTransfers)
             passOn(me, eager);
             EXPECT_TRUE(eager.holds(seed + 2));
         }
-        if (isOnLanes(me) && me.rank > 0) {
+        if (me.rank > 0) {
             EXPECT_EQ(me.bytesBy(me.rank - 1, SW_PATH_TCP), 0);
         }
     });
@@ -512,7 +514,7 @@ TEST_P(GraphWithSlots, TheNthReplayGetsTheNthSendAndTheCloseReportsOneThatIsLeft
     });
 }
 
-TEST(GraphMemory, FreeingOneGraphsDoesNotKeepTheHostsFromRelayingAnothersReplay)
+TEST(GraphMemory, FreeingOneGraphsDoesNotHoldUpAnothersReplayBetweenHosts)
 {
     Job{.link = kThroughSlots.back()}.run([](Rank &me) {
         Buffer &buffer = me.buffer(kSize, me.rank), &eager = me.buffer(kSmall, me.rank);
@@ -535,7 +537,7 @@ TEST(GraphMemory, FreeingOneGraphsDoesNotKeepTheHostsFromRelayingAnothersReplay)
 
 TEST(GraphLanes, OneThatIsNotOpenYetIsLeftOutOfTheGraph)
 {
-    Job{.link = setUp("Cold", {{"STAGEWIRE_LINK", "tcp"}})}.run([](Rank &me) {
+    Job{.link = setUp("Cold", onLanes())}.run([](Rank &me) {
         Buffer &buffer = me.buffer(kSize);
         replayAndCheck(me, capturePassingOn(me, buffer), buffer, 1);
         EXPECT_EQ(simOpenCommunicators(), 0);

@@ -116,6 +116,49 @@ TEST_P(Nccl, OneThatCannotBeAbortedIsNotUsed)
     }
 }
 
+TEST(NcclSettings, LanesAreUsedOnlyOnDemandOrForAFasterWayAndThatIsLogged)
+{
+    const Environment plain = {{"STAGEWIRE_LINK", "tcp"},
+                               {"NCCL_NET_PLUGIN", "none"},
+                               {"NCCL_IB_DISABLE", "1"},
+                               {"NCCL_MNNVL_ENABLE", "0"}};
+    const Environment plugin = {{"NCCL_NET_PLUGIN", "libnccl.so.2"}},
+                      demand = {{"STAGEWIRE_NCCL", "1"}};
+    struct Case {
+        Environment first, second;
+        bool onNccl;
+        const char *path, *line;
+        int lines;
+    };
+    for (const Case &each :
+         {Case{{}, {}, false, "because NCCL has no faster way", "stagewire:", 0},
+          Case{demand, demand, true, "because STAGEWIRE_NCCL is 1", "stagewire:", 0},
+          Case{plugin, plugin, true, "because NCCL has the network plugin",
+               "uses NCCL between hosts", 2},
+          Case{plugin,
+               {},
+               false,
+               "the other rank does not use NCCL",
+               "although NCCL has the network plugin",
+               1}}) {
+        Log log;
+        Job{.link = linkNamed("Cuda"),
+            .environment = plain,
+            .rankEnvironment = {{0, each.first}, {1, each.second}}}
+            .run([&](Rank &me) {
+                openLane(me);
+                openLane(me);
+                EXPECT_EQ(me.bytesBy(me.peer, each.onNccl ? SW_PATH_NCCL : SW_PATH_CUDA_TCP),
+                          2 * kSmall * me.rank);
+                EXPECT_EQ(simOpenCommunicators(), each.onNccl);
+                EXPECT_TRUE(me.rank == 1 || me.cudaPathTo(1).find(each.path) != std::string::npos)
+                    << me.cudaPathTo(1);
+                me.meet();
+            });
+        EXPECT_EQ(log.count(each.line), each.lines) << log.text();
+    }
+}
+
 TEST(NcclSettings, TheyAreReadFromNcclsFileUnlessTheEnvironmentHasThem)
 {
     struct Case {
@@ -124,7 +167,7 @@ TEST(NcclSettings, TheyAreReadFromNcclsFileUnlessTheEnvironmentHasThem)
         const char *path;
     };
     for (const Case &each :
-         {Case{"NCCL_COMM_BLOCKING=1", {{"STAGEWIRE_LINK", "tcp"}}, "NCCL_COMM_BLOCKING is 1"},
+         {Case{"NCCL_COMM_BLOCKING=1", onLanes(), "NCCL_COMM_BLOCKING is 1"},
           Case{"#NCCL_P2P_DISABLE=0\nNCCL_P2P_DISABLE_X=0\nNCCL_P2P_DISABLE=1\n",
                {},
                "NCCL_P2P_DISABLE is 1"},
@@ -152,7 +195,7 @@ TEST(NcclSettings, TheyAreReadFromNcclsFileUnlessTheEnvironmentHasThem)
 
 TEST(NcclSettings, ALaneNeedsNoPinnedMemoryAndTheOtherPathsSayThatTheyDo)
 {
-    Environment confidential = {{"STAGEWIRE_LINK", "tcp"}, {"SIM_HOST_REGISTER", "unsupported"}};
+    Environment confidential = onLanes({{"SIM_HOST_REGISTER", "unsupported"}});
     Job{2, linkNamed("Cuda"), confidential}.run([](Rank &me) {
         openLane(me);
         EXPECT_ERROR(tryPost(me, true, me.peer, 1), SW_ERR_UNSUPPORTED, "confidential computing");

@@ -8,13 +8,15 @@ enum { GROUP_SIZE = 20, BYSTANDER = GROUP_SIZE - 1 };
 enum { PEER_PROCESS = 2, BYSTANDER_PROCESS = 3 };
 /* In place of the library's random ids. */
 enum { GROUP_ID = 5, FIRST_MESSAGE_ID = 1 };
-enum { FILLER_UNIT = 1024, SIZE_UNIT = 16 };
+enum { FILLER_UNIT = 1024, SIZE_UNIT = 32 };
 
 typedef enum action {
     /* By the peer: */
-    SEND_FRAME,  /* the bytes, after their length */
-    SEND_BYTES,  /* as they are */
+    SEND_FRAME,  /* the bytes, after their header */
+    SEND_BYTES,  /* as they are, but for the sum where they end a bulk payload */
     SEND_FILLER, /* as many units as the first byte says */
+    SEND_BLANK,  /* a frame of zeros, whose length the bytes give */
+    SPOIL_SUM,
     READ_ALL,
     HANG_UP,
     /* By the application. Those before it has joined are skipped. */

@@ -7,7 +7,6 @@
 #include "graph/captured.h"
 #include "hang/wait_report.h"
 #include "member/member_info.h"
-#include "path/nccl/pair.h"
 #include "pipeline/value.h"
 
 enum { STAGED = SW_FLAG_CUDA | 1 << SW_PATH_SHIFT, NCCL = SW_FLAG_CUDA | 2 << SW_PATH_SHIFT };
@@ -136,7 +135,7 @@ static void seed_overruns(void)
     control((sw_control_t){.type = SW_FRAME_ARENA, .count = MIRROR_SIZE, .detail = MIRROR_SIZE},
             NULL, 0);
     sw_slot_t last_cell = {MIRROR_SIZE / 512 - 1, 2, LARGE};
-    control((sw_control_t){.type = SW_FRAME_PIECE, .slot = last_cell}, NULL, 0);
+    control((sw_control_t){SW_FRAME_PIECE, SW_FLAG_BYTES_FOLLOW, .slot = last_cell}, NULL, 0);
     filler(LARGE);
     end_seed();
 }
@@ -185,9 +184,9 @@ static void seed_gpu(void)
             NULL, 0);
     announce((int64_t)2 * PIECE, STAGED);
     for (uint32_t cell = 0; cell <= 8; cell += 8) {
-        control(
-            (sw_control_t){.type = SW_FRAME_PIECE, .subject = THEIR_ID, .slot = {cell, 2, PIECE}},
-            NULL, 0);
+        control((sw_control_t){SW_FRAME_PIECE, SW_FLAG_BYTES_FOLLOW, .subject = THEIR_ID,
+                               .slot = {cell, 2, PIECE}},
+                NULL, 0);
         filler(PIECE);
         act(POLL);
     }
@@ -200,17 +199,33 @@ static void seed_gpu(void)
     end_seed();
 }
 
-static void seed_ride(void)
+/* No socket of the proxy's is ever open here, so its jobs stay where they are. */
+static void seed_proxy(void)
 {
-    envelope(
-        (sw_envelope_t){.type = SW_FRAME_ANNOUNCE, .flags = STAGED, .channel = SW_CHANNEL_PART},
-        SMALL, &(sw_offer_t){.id = THEIR_ID}, sizeof(sw_offer_t));
-    for (sw_ride_step_t step = 0; step <= SW_RIDE_FAILED; step++) {
-        control((sw_control_t){SW_FRAME_RIDE, step, PEER, GROUP_ID, .count = THEIR_ID, .detail = 1},
-                &(uint64_t){THEIR_ID}, sizeof(uint64_t));
+    enum { PROXIED = 1 << 20, WINDOW = 7 };
+    for (int fault = SW_FAULT_LOST; fault <= SW_FAULT_DAMAGED; fault++) {
+        post(POST_RECEIVE, PEER, SMALL, true);
+        control((sw_control_t){.type = SW_FRAME_ARENA, .count = MIRROR_SIZE, .detail = MIRROR_SIZE},
+                NULL, 0);
+        announce(SMALL, STAGED);
+        control((sw_control_t){SW_FRAME_PIECE, .subject = THEIR_ID, .slot = {1, 1, SMALL}}, NULL,
+                0);
+        control((sw_control_t){SW_FRAME_PIECE, .slot = {2, 1, SMALL}}, NULL, 0);
+        control((sw_control_t){.type = SW_FRAME_FENCE}, &(sw_fence_t){{1}}, sizeof(sw_fence_t));
+        control((sw_control_t){.type = SW_FRAME_RETIRED}, NULL, 0);
+        post(POST_SEND, PEER, SMALL, true);
+        control((sw_control_t){SW_FRAME_MAPPED, .detail = WINDOW}, NULL, 0);
         act(POLL);
+        control((sw_control_t){SW_FRAME_FAULT, .flags = (uint8_t)fault}, NULL, 0);
+        end_seed();
     }
-    end_seed();
+    for (sw_frame_type_t answer = SW_FRAME_CLEAR; answer <= SW_FRAME_REFUSED; answer++) {
+        post(POST_SEND, PEER, PROXIED, false);
+        control((sw_control_t){SW_FRAME_CLEAR, .subject = FIRST_MESSAGE_ID, .detail = WINDOW}, NULL,
+                0);
+        control((sw_control_t){answer, .subject = FIRST_MESSAGE_ID, .detail = WINDOW + 1}, NULL, 0);
+        end_seed();
+    }
 }
 
 static void seed_graph(void)
@@ -315,19 +330,34 @@ static void seed_job(void)
     }
 }
 
+static void seed_framing(void)
+{
+    for (uint32_t length = SW_LINK_MAX_FRAME; length <= SW_LINK_MAX_FRAME + 1; length++) {
+        begin_step(SEND_BLANK, sizeof length);
+        append(&length, sizeof length);
+        end_seed();
+    }
+    act(SPOIL_SUM);
+    send_inline(SW_CHANNEL_TAGGED, 0);
+    end_seed();
+    post(POST_RECEIVE, PEER, LARGE, false);
+    announce(LARGE, 0);
+    tell(SW_FRAME_DATA, THEIR_ID, LARGE);
+    act(SPOIL_SUM);
+    filler(LARGE);
+    end_seed();
+}
+
 void make_seeds(void)
 {
     act(JOIN);
-    begin_step(SEND_BYTES, sizeof(uint32_t));
-    append(&(uint32_t){SW_LINK_MAX_FRAME}, sizeof(uint32_t));
-    filler(SW_LINK_MAX_FRAME);
-    end_seed();
+    seed_framing();
     seed_receives();
     seed_overruns();
     seed_value();
     seed_sends();
     seed_gpu();
-    seed_ride();
+    seed_proxy();
     seed_graph();
     seed_group();
     seed_collectives();
