@@ -1,6 +1,5 @@
 """Autograd across the boundary between two stages."""
 
-import collections
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -42,6 +41,33 @@ def marked(value: Any, number: int = 0) -> Any:
     )
 
 
+def _requiring_grad(value: Any) -> list[Tensor]:
+    """In the order in which they are sent."""
+    if type(value) is Tensor:
+        return [value] * value.requires_grad
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> tuple[None, None, None]:
+        found.append(tensor)
+        return None, None, None
+
+    shim = _shim.load()
+    shim.hand_over(shim.Marked(value, note), lambda *_: None)
+    return found
+
+
+def _aliased(outputs: list[Tensor]) -> list[int]:
+    places: dict[int, list[int]] = {}
+    bases = [each if each._base is None else each._base for each in outputs]
+    for place, base in enumerate(bases):
+        places.setdefault(id(base), []).append(place)
+    return [
+        place
+        for place, base in enumerate(bases)
+        if len(places[id(base)]) > 1 or (base.is_leaf and base.requires_grad)
+    ]
+
+
 class SentActivation:
     """The tensors of one sent value that require grad, from the send until their gradients come.
 
@@ -50,25 +76,12 @@ class SentActivation:
     """
 
     def __init__(self, value: Any) -> None:
-        outputs: list[Tensor] = []
-
-        def note(tensor: Tensor) -> tuple[None, None, None]:
-            outputs.append(tensor)
-            return None, None, None
-
-        shim = _shim.load()
-        shim.hand_over(shim.Marked(value, note), lambda *_: None)
+        outputs = _requiring_grad(value)
         meshes = filter(None, (getattr(each, "device_mesh", None) for each in outputs))
         self.meshes = {_dtensors.dimension_names(mesh): mesh for mesh in meshes}
         self._gradients: list[list[Tensor | None]] = [[] for _ in outputs]
         self.roots: list[Tensor] = list(map(_Root.apply, self._gradients, outputs))
-        bases = [each if each._base is None else each._base for each in outputs]
-        uses = collections.Counter(map(id, bases))
-        self.aliased = [
-            place
-            for place, base in enumerate(bases)
-            if (base.is_leaf and base.requires_grad) or uses[id(base)] > 1
-        ]
+        self.aliased = _aliased(outputs)
 
     def take_gradients(self, gradients: Gradients) -> list[Tensor]:
         """Loads the roots with these gradients. Returns those whose gradient is not None."""

@@ -101,7 +101,7 @@ class PipelineStage(pipelining.PipelineStage):
 
     _prepare_backward_infra = _validate_fwd_input = _validate_fwd_outputs = _skip
     _pre_metadata_inference_backup = _post_metadata_inference_cleanup = _skip
-    _clear_unlaunched_fwd_recv = _clear_unlaunched_bwd_recv = _skip
+    _clear_unlaunched_fwd_recv = _clear_unlaunched_bwd_recv = _make_forward_chunk_state = _skip
 
     def clear_runtime_states(self) -> None:
         super().clear_runtime_states()
@@ -164,8 +164,9 @@ class PipelineStage(pipelining.PipelineStage):
     def forward_one_chunk(
         self, fwd_chunk_id: int, args: Any, kwargs: Any = None, save_forward_output: bool = True
     ) -> Any:
-        received, aliased = _autograd.ReceivedActivation(_dtensors.no_mesh), ()
-        if not self.is_first:
+        if self.is_first:
+            received, aliased = _autograd.ReceivedActivation(_dtensors.no_mesh), ()
+        else:
             (value, aliased), received, _ = self._take(fwd_chunk_id, FORWARD)
             self._activations = tuple(value) if type(value) in (tuple, list) else (value,)
         output = super().forward_one_chunk(fwd_chunk_id, args, kwargs, save_forward_output)

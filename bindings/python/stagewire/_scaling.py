@@ -5,9 +5,12 @@ that is added to again, by another stage or in a later step, is first multiplied
 """
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+import torch
 from torch import Tensor, nn
+
+from stagewire._dtensors import local
 
 # An attribute of a gradient, so that it goes when zero_grad() drops that.
 _DIVISOR = "_stagewire_divisor"
@@ -21,11 +24,14 @@ def _multiply_back(weights: Iterable[Tensor]) -> None:
 
 
 class Scaling:
+    _divisions = 0  # by all stages, so that a pass can tell that no weight needs a look
+
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         # Not read during a step, when FSDP2 shows its unsharded copies.
         self._own: dict[int, Tensor] = {id(each): each for each in module.parameters()}
         self._others: dict[int, weakref.ref[Tensor]] = {}  # such as loss_fn's
+        self._divisions_seen = -1
 
     def _weights(self) -> list[Tensor]:
         others = (each() for each in self._others.values())
@@ -34,17 +40,24 @@ class Scaling:
     def start_step(self) -> None:
         self._others.clear()
 
-    def before_backward(self, leaves: Iterable[Tensor] = ()) -> None:
+    def before_backward(self, leaves: Sequence[Tensor] = ()) -> None:
         """`leaves` are those that this backward pass reaches."""
-        self._others |= {
-            id(each): weakref.ref(each) for each in leaves if id(each) not in self._own
-        }
-        _multiply_back(self._weights())
+        others = [each for each in leaves if id(each) not in self._own]
+        for each in others:
+            self._others[id(each)] = weakref.ref(each)
+        _multiply_back(others if self._divisions_seen == Scaling._divisions else self._weights())
+        self._divisions_seen = Scaling._divisions
 
+    @torch.no_grad()
     def divide(self, divisor: int) -> None:
+        Scaling._divisions += 1
         self._own = {id(each): each for each in self._module.parameters()}
+        shards = []
         for weight in self._weights():
             gradient = weight.grad
             if gradient is not None and _DIVISOR not in vars(gradient):
-                vars(gradient.div_(divisor))[_DIVISOR] = divisor
+                vars(gradient)[_DIVISOR] = divisor
+                shards.append(local(gradient))
+        if shards:
+            torch._foreach_div_(shards, divisor)
         self._others.clear()
