@@ -1,6 +1,7 @@
 #include "backward_graph.hpp"
 
 #include <ATen/SavedTensorHooks.h>
+#include <c10/util/flat_hash_map.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/python_cpp_function.h>
 #include <torch/csrc/autograd/python_variable.h>
@@ -21,7 +22,7 @@ using TensorList = std::vector<at::Tensor>;
 GraphNodes nodesBehind(const TensorList &roots)
 {
     GraphNodes nodes;
-    std::unordered_set<autograd::Node *> seen;
+    ska::flat_hash_set<autograd::Node *> seen(512); // every backward pass comes through here
     auto add = [&](const autograd::Edge &edge) {
         if (edge.is_valid() && seen.insert(edge.function.get()).second)
             nodes.push_back(edge.function);

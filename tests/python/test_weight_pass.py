@@ -122,7 +122,9 @@ def test_a_gradient_that_a_weights_has_taken_over_is_still_right_later(cpu):
             self.positions = nn.Parameter(torch.randn(LENGTH * WIDTH))
 
         def forward(self, hidden):
-            return checkpoint(self.place, super().forward(hidden), use_reentrant=True)
+            # The sum gives both of its operands one gradient, and `positions` keeps a view of it.
+            placed = checkpoint(self.place, hidden + self.bias, use_reentrant=True)
+            return (super().forward(hidden) + placed).tanh()
 
         def place(self, hidden):
             return hidden + self.positions.view(1, LENGTH, WIDTH)
