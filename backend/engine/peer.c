@@ -211,10 +211,11 @@ void sw_peer_accept_last(const sw_peer_t *peer)
         accept_on(peer->transport_number);
 }
 
-/* A job that has left its sender outlives it. The deadline is for a link that only looked dead. */
+/* A job that has left its sender outlives it. A link that was reset may have a living peer, whose
+ * other sockets would never end. The deadline is for one that only looked closed. */
 static bool awaits_last_jobs(sw_peer_t *peer)
 {
-    if (!peer->connection || !peer->connection->can_receive || sw_link_has_failed(&peer->link))
+    if (!peer->connection || !peer->connection->can_receive || !peer->link.ended_in_order)
         return false;
     int64_t now = sw_now();
     peer->ended_at = peer->ended_at ? peer->ended_at : now;

@@ -145,7 +145,8 @@ struct sw_link {
     bool unwritten; /* part of the last frame is still ours */
     /* Why no more frames will come after those already here, to follow the peer's name. Static. */
     const char *end;
-    int64_t dialled_at; /* when an attempt that takes time last began, or 0 */
+    bool ended_in_order; /* the peer closed it, as its exit does, and nothing broke it */
+    int64_t dialled_at;  /* when an attempt that takes time last began, or 0 */
     /* Each shows the peer's exit, or is -1. `in_socket` is -1 until the peer has connected. */
     int in_socket, pidfd;
 

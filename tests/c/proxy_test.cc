@@ -5,6 +5,7 @@
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <filesystem>
@@ -57,6 +58,18 @@ std::vector<int> sendingSockets()
     return sockets;
 }
 
+// The only other one that this process has dialled.
+int outboundSocketOfLink()
+{
+    std::vector<int> ofProxy = sendingSockets();
+    for (const auto &entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+        int fd = std::stoi(entry.path().filename());
+        if (portOf(fd) && portOf(fd) != ownPort() && std::ranges::count(ofProxy, fd) == 0)
+            return fd;
+    }
+    return -1;
+}
+
 uint64_t bytesSentOn(int fd)
 {
     tcp_info info{};
@@ -71,6 +84,13 @@ uint64_t bytesSentByProxy()
     for (int fd : sendingSockets())
         total += bytesSentOn(fd);
     return total;
+}
+
+void breakSocket(int fd)
+{
+    sockaddr reset{AF_UNSPEC, {}};
+    // The thread sanitizer would take connect() for the making of a new socket.
+    EXPECT_EQ(syscall(SYS_connect, fd, &reset, sizeof reset), 0);
 }
 
 void pace(int fd, unsigned bytesPerSecond)
@@ -222,13 +242,23 @@ TEST_P(Proxy, ASocketThatBreaksBetweenLivingRanksFailsTheLink)
 {
     job().run([](Rank &me) {
         warmUp(me);
-        if (me.rank == 0) {
-            sockaddr reset{AF_UNSPEC, {}};
-            // The thread sanitizer would take connect() for the making of a new socket.
-            EXPECT_EQ(syscall(SYS_connect, sendingSockets().back(), &reset, sizeof reset), 0);
-        }
+        if (me.rank == 0)
+            breakSocket(sendingSockets().back());
         EXPECT_ERROR(finish(me.irecv(me.buffer(kSmall), me.peer)), SW_ERR_PEER_DIED,
                      "a connection that carries tensors was broken");
+        me.meet();
+    });
+}
+
+// The proxy's sockets stay open, so their ends must not be waited for as after a death.
+TEST_P(Proxy, SoDoesABreakOfTheLinkItself)
+{
+    Job{2, GetParam(), {{"STAGEWIRE_HOST_TIMEOUT", "600s"}}}.run([](Rank &me) {
+        warmUp(me);
+        if (me.rank == 0)
+            breakSocket(outboundSocketOfLink());
+        EXPECT_ERROR(finish(me.irecv(me.buffer(kSmall), me.peer)), SW_ERR_PEER_DIED,
+                     "rank " + std::to_string(me.peer) + " died");
         me.meet();
     });
 }

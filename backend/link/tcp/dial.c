@@ -57,8 +57,10 @@ void sw_tcp_end(sw_link_t *link, int error)
 {
     look_for_notice_of_damage(link);
     bool hung_up = error == 0 || error == ECONNRESET || error == EPIPE || error == ECONNREFUSED;
-    if (!link->end)
+    if (!link->end) {
         sw_tcp(link)->error = error == ECONNREFUSED || !hung_up ? error : 0;
+        link->ended_in_order = error == 0;
+    }
     sw_link_end(link, hung_up ? SW_LINK_DIED : "became unreachable: no answer from the host");
 }
 
