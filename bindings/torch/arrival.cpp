@@ -9,6 +9,7 @@
 #include <unordered_map>
 
 #include "errors.hpp"
+#include "finisher.hpp"
 #include "tensors.hpp"
 #include "values.hpp"
 
@@ -67,23 +68,6 @@ void Arrival::addTarget(std::string path, const at::Tensor &tensor)
     check(checkUse(tensor, use));
     targets_.push_back(
         {std::move(path), holdings_.addOutput(tensor, use, true), currentStreamOf(tensor)});
-}
-
-// During a capture, torch's allocator calls CUDA as it frees. On a thread of ours, that would make
-// a context on the first GPU.
-Arrival::~Arrival()
-{
-    auto onGpu =
-        std::ranges::find_if(borrowed_, [](const auto &each) { return each.device().is_cuda(); });
-    if (onGpu == borrowed_.end())
-        return;
-    try {
-        c10::DeviceGuard onItsGpu(onGpu->device());
-        tensors_.clear();
-        borrowed_.clear();
-    } catch (const std::exception &error) {
-        warn(error.what());
-    }
 }
 
 std::vector<c10::Device> Arrival::gpus() const
@@ -178,6 +162,7 @@ at::Tensor Arrival::allocate(sw_tensor_t &item, std::optional<c10::Stream> strea
     RelaxedCapture relaxed(device);
     at::Tensor tensor = allocateDense(at::IntArrayRef(item.shape, item.ndim),
                                       at::TensorOptions(scalarTypeOf(item.dtype)).device(device));
+    finisher::noteDevice(device);
     lend(tensor, stream, item);
     borrowed_.push_back(tensor.storage());
     return tensor;

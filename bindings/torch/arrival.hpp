@@ -18,9 +18,6 @@ public:
     // Needs the GIL. `out` may be None; its tensors join `holdings`. Asking for the current device
     // would start CUDA, so a program that has not done so says that it has not.
     Arrival(Holdings &holdings, py::handle out, bool cudaStarted);
-    ~Arrival();
-    Arrival(const Arrival &) = delete;
-    Arrival &operator=(const Arrival &) = delete;
 
     // Valid while this lives.
     const sw_placer_t *placer() const { return &placer_; }

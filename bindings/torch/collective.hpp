@@ -3,6 +3,7 @@
 
 #include <deque>
 
+#include "finisher.hpp"
 #include "operands.hpp"
 #include "request_work.hpp"
 
@@ -43,7 +44,7 @@ public:
     bool wait(Timeout timeout) override;
     std::vector<at::Tensor> result() override { return outputs_; }
     // For one whose result was put on a GPU by other means, which its future must know.
-    void setDevice(c10::Device device) { device_ = device; }
+    void setDevice(c10::Device device) { finisher::noteDevice(device_ = device); }
 
 private:
     void onSettled() override;

@@ -1,5 +1,8 @@
 #include "finisher.hpp"
 
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <deque>
@@ -50,6 +53,8 @@ public:
         repeating_.push_back(std::move(task));
         wake(repeating_.size() == 1);
     }
+
+    void noteGpu(c10::DeviceIndex gpu) { gpu_ = gpu; }
 
     void stop()
     {
@@ -144,6 +149,13 @@ private:
         changed_.notify_one(); // this thread may have been the one to watch the time
     }
 
+    void chooseGpu() const
+    {
+        thread_local c10::DeviceIndex chosen = -1;
+        if (c10::DeviceIndex gpu = gpu_; gpu != std::exchange(chosen, gpu))
+            c10::impl::VirtualGuardImpl(c10::kCUDA).setDevice({c10::kCUDA, gpu});
+    }
+
     void runFirstTask(Lines::iterator place, std::unique_lock<std::mutex> &lock)
     {
         Line &line = place->second;
@@ -157,6 +169,7 @@ private:
             wake(true);
         busy_.insert(pthread_self());
         lock.unlock();
+        runAndWarn([this] { chooseGpu(); });
         runAndWarn(task);
         task = nullptr;
         lock.lock();
@@ -179,6 +192,7 @@ private:
     size_t queued_ = 0;
     int idle_ = 0;
     bool stopped_ = false;
+    std::atomic<c10::DeviceIndex> gpu_ = -1;
 };
 
 } // namespace
@@ -196,6 +210,12 @@ void runCallbacks(uint64_t group, std::function<void()> task)
 void repeat(std::function<bool()> task)
 {
     processWide<Pool>().repeat(std::move(task));
+}
+
+void noteDevice(c10::Device device)
+{
+    if (device.is_cuda())
+        processWide<Pool>().noteGpu(device.index());
 }
 
 void stop()

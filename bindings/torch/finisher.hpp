@@ -2,6 +2,8 @@
 // tensor, and run users' callbacks, which may block. They are never joined.
 #pragma once
 
+#include <c10/core/Device.h>
+
 #include <cstdint>
 #include <functional>
 
@@ -17,6 +19,11 @@ void runCallbacks(uint64_t group, std::function<void()> task);
 
 // Calls `task` about ten times a second until it returns false.
 void repeat(std::function<bool()> task);
+
+// Call for a tensor that a task may come to free. If it is on a GPU, later tasks start with that
+// one current. During a capture torch's allocator calls CUDA as it frees, which on a thread that
+// has chosen no GPU would make a context on the first.
+void noteDevice(c10::Device device);
 
 // Call without the GIL, at exit. Lets queued tasks finish and then starts no more, because a thread
 // that takes the GIL while Python shuts down aborts the process. A callback that is still running

@@ -1,6 +1,7 @@
 #include "holdings.hpp"
 
 #include "errors.hpp"
+#include "finisher.hpp"
 #include "tensors.hpp"
 
 namespace stagewire {
@@ -22,8 +23,12 @@ void Holdings::unpackFrom(size_t index, at::Tensor packed, std::optional<c10::St
 
 void Holdings::onPosted(bool pending, bool reservesInputs)
 {
-    for (const Item &output : outputs_)
+    for (const Item &output : outputs_) {
         noteWritePosted(output.tensor);
+        finisher::noteDevice(output.storage.device());
+    }
+    for (const Item &input : inputs_)
+        finisher::noteDevice(input.storage.device());
     for (size_t i = 0; pending && i < inputs_.size(); i++)
         inputs_[i].hold =
             StorageHold(std::exchange(inputs_[i].tensor, {}), SW_USE_SEND, reservesInputs);

@@ -9,6 +9,7 @@ import stagewire
 import torch
 import torch.distributed as dist
 from harness import LARGE, MIB, SMALL, Link, eventually
+from torch.multiprocessing.reductions import StorageWeakRef
 
 pytestmark = pytest.mark.gpu
 cuda = Link("cuda")
@@ -228,6 +229,30 @@ def test_a_futures_callback_runs_on_the_tensors_gpu(kind):
             seen = future.then(lambda _: torch.cuda.current_device())
             me.meet()
             assert seen.wait() == me.device.index
+        me.meet()
+
+
+@pytest.mark.parametrize("kind", ["plain", "value"])
+def test_a_tensor_that_outlives_its_handle_may_be_freed_during_a_capture(kind):
+    """Torch's allocator then calls CUDA on the thread that frees it."""
+
+    @cuda.ranks()
+    def _(me):
+        warm_up(me)
+        if me.rank == 0:
+            me.meet()
+            (stagewire.send if kind == "value" else dist.send)(me.values(SMALL), 1)
+        else:
+            tensor = me.values(SMALL)
+            tensor.record_stream(torch.cuda.Stream())
+            work = stagewire.irecv(0, out=tensor) if kind == "value" else dist.irecv(tensor, 0)
+            freed = StorageWeakRef(tensor.untyped_storage())
+            del tensor, work
+            other = me.values(SMALL)
+            with torch.cuda.graph(torch.cuda.CUDAGraph()):
+                other.add_(1)
+                me.meet()
+                eventually(freed.expired)
         me.meet()
 
 
