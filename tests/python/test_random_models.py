@@ -153,7 +153,7 @@ class Case:
         if wrapper != "FSDP2":  # which would call no hook of a sharded weight
             for index, part in [*enumerate(self.unsplit), *zip(self.mine, self.parts, strict=True)]:
                 part.side.register_hook(functools.partial(bend, f"{index}.weight"))
-        self.finds_unused = rng.random() < 0.5
+        self.finds_unused, self.views_buckets = (rng.random() < 0.5 for _ in range(2))
         self.pads = wrapper != "none"  # both wrappers pass None or zeros through what is unused
         stages = [
             stagewire.PipelineStage(self.wrap(part), index, count, device, self.group)
@@ -173,6 +173,7 @@ class Case:
                 part,
                 process_group=self.replicas.get_group(),
                 find_unused_parameters=self.finds_unused,
+                gradient_as_bucket_view=self.views_buckets,
             )
         for module in (*part.blocks, part) if self.wrapper == "FSDP2" else ():
             fully_shard(module, mesh=self.replicas)

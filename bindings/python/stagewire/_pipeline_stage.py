@@ -37,7 +37,7 @@ class _Transfer(dist.P2POp):
 _NOTHING = torch.empty(0, device="cpu")
 
 
-def _skip(*_: Any, **__: Any) -> None:
+def _skip(*_: Any, **__: Any) -> Any:
     pass
 
 

@@ -12,15 +12,15 @@ from torch import Tensor, nn
 
 from stagewire._dtensors import local
 
-# An attribute of a gradient, so that it goes when zero_grad() drops that.
+# An attribute of the weight, since DDP replaces and reuses the tensors that hold its gradient.
 _DIVISOR = "_stagewire_divisor"
 
 
 def _multiply_back(weights: Iterable[Tensor]) -> None:
     for weight in weights:
-        gradient = weight.grad
-        if gradient is not None and _DIVISOR in vars(gradient):
-            gradient.mul_(vars(gradient).pop(_DIVISOR))
+        divisor = vars(weight).pop(_DIVISOR, None)
+        if divisor and weight.grad is not None:
+            weight.grad.mul_(divisor)
 
 
 class Scaling:
@@ -52,12 +52,10 @@ class Scaling:
     def divide(self, divisor: int) -> None:
         Scaling._divisions += 1
         self._own = {id(each): each for each in self._module.parameters()}
-        shards = []
-        for weight in self._weights():
-            gradient = weight.grad
-            if gradient is not None and _DIVISOR not in vars(gradient):
-                vars(gradient)[_DIVISOR] = divisor
-                shards.append(local(gradient))
+        due = [each for each in self._weights() if _DIVISOR not in vars(each)]
+        for each in due:
+            vars(each)[_DIVISOR] = divisor
+        shards = [local(each.grad) for each in due if each.grad is not None]
         if shards:
             torch._foreach_div_(shards, divisor)
         self._others.clear()
