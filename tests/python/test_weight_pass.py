@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.pipelining import ScheduleZBVZeroBubble
+from torch.distributed.pipelining.schedules import get_schedule_class
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -53,16 +54,23 @@ class CountingStage(stagewire.PipelineStage):
         self.late_flops += counter.get_total_flops()
 
 
-def train(make, wrap=None, group=None, stage_class=stagewire.PipelineStage, tolerance=1e-5):
+def train(
+    make,
+    wrap=None,
+    group=None,
+    stage_class=stagewire.PipelineStage,
+    tolerance=1e-5,
+    name="ZBVZeroBubble",
+):
     """Compares two steps' gradients with one process's. Replicas get the same batch."""
     torch.manual_seed(0)
     whole = nn.Sequential(*(make() for _ in range(4)))
-    mine = stages_of_rank("ZBVZeroBubble", torch.distributed.get_rank(group), 2)
+    mine = stages_of_rank(name, torch.distributed.get_rank(group), 2)
     parts = [copy.deepcopy(whole[index]) for index in mine]
     for part in parts if wrap else ():
         wrap(part)
     stages = [stage_class(part, i, 4, "cpu", group) for i, part in zip(mine, parts, strict=True)]
-    schedule = ScheduleZBVZeroBubble(stages, MICROBATCHES, lambda x, y: F.mse_loss(x.float(), y))
+    schedule = get_schedule_class(name)(stages, MICROBATCHES, lambda x, y: F.mse_loss(x.float(), y))
     for inputs, targets in torch.randn(2, 2, MICROBATCHES, LENGTH, WIDTH):
         F.mse_loss(whole(inputs), targets).backward()
         schedule.step(*[inputs] * (0 in mine), target=targets)
@@ -131,7 +139,7 @@ def test_a_gradient_that_a_weights_has_taken_over_is_still_right_later(cpu):
 
     @cpu.ranks()
     def _(me):
-        train(Prefixed)
+        train(Prefixed, name="InterleavedZeroBubble")  # whose second pass precedes the first's rest
 
 
 def test_a_hook_that_spoils_a_gradient_which_is_still_needed_raises(cpu):
