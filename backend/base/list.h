@@ -4,7 +4,9 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-typedef struct sw_list {
+/* Without may_alias, GCC 12 can miss that unlinking an item changes the list's head, and keep the
+ * old head in a register for a whole loop. */
+typedef struct __attribute__((may_alias)) sw_list {
     struct sw_list *prev, *next;
 } sw_list_t;
 

@@ -205,7 +205,7 @@ def driver(tmp_path):
 
 
 def test_where_nccl_may_be_used_a_batch_is_posted_whole_when_it_ends(driver):
-    @Link(environment={"STAGEWIRE_LINK": "tcp"}).ranks(init=False)
+    @Link(environment={"STAGEWIRE_LINK": "tcp", "STAGEWIRE_NCCL": "1"}).ranks(init=False)
     def _(me):
         ctypes.CDLL(driver)
         me.init()
