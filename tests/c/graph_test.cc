@@ -666,8 +666,10 @@ TEST(GraphMemory, AProvenPairCopiesThroughTheGpuAndLaunchesNoKernel)
     Job{.link = kThroughSlots[0]}.run([](Rank &me) {
         Buffer &buffer = me.buffer(5 * kMiB);
         size_t before = simMappedBytes();
+        me.meet(); // or the receiver's progress thread may have mapped the slot already
         sim::Graph graph = capturePassingOn(me, buffer);
         EXPECT_EQ(simMappedBytes() - before, 6 * kMiB);
+        me.meet(); // or the sender may have left, and taken its other memory along
         replayAndCheck(me, graph, buffer, 1);
         EXPECT_EQ(simCallCount("cuLaunchKernel") + simCallCount("cuLaunchHostFunc"), 0);
     });
