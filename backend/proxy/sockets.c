@@ -327,7 +327,8 @@ static bool on_outbound_event(sw_watch_t *watch)
 
 bool sw_sockets_wants_more(const sw_connection_t *connection, bool sending, int coming)
 {
-    int count = coming + (sending ? sockets_of(connection)->out : sockets_of(connection)->in).count;
+    const sockets_t *sockets = sockets_of(connection);
+    int count = coming + (sending ? sockets->out.count : sockets->in.count);
     return count == 0 ||
            (count < SW_MOST_SOCKETS && open_sockets[sending] + coming < SOCKETS_OF_A_PROCESS);
 }
