@@ -175,3 +175,12 @@ def test_a_gradient_that_shares_no_memory_is_not_copied(cpu):
         tensor.register_hook(lambda gradient: addresses.append(gradient.data_ptr()))
         nn.Linear(4, 4)(tensor).sum().backward()
         assert [each.data_ptr() for each in received.gradients.take()] == addresses
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_activation_that_arrives_during_an_evaluation_still_gets_its_gradient(mode):
+    received, contents = _autograd.ReceivedActivation(None), torch.ones(2)
+    with mode():
+        tensor = received.make_object("differentiable", contents, 0)
+    (tensor * 3).sum().backward()
+    assert received.gradients.take()[0].tolist() == [3, 3]

@@ -158,9 +158,11 @@ class ReceivedActivation:
         if name != _types.DIFFERENTIABLE:
             return _types.make_object(name, contents, context, self._find_mesh)
         self._tensors.append((contents, contents._version))
-        # On the tensor's device, so that a backward pass orders the caller's stream after it.
-        self.anchors.append(torch.empty(0, device=contents.device, requires_grad=True))
-        return self.gradients.attach(contents, self.anchors[-1])
+        # A training step's message may arrive while an evaluation waits, and is kept.
+        with torch.inference_mode(False), torch.enable_grad():
+            # On the tensor's device, so that a backward pass orders the caller's stream after it.
+            self.anchors.append(torch.empty(0, device=contents.device, requires_grad=True))
+            return self.gradients.attach(contents, self.anchors[-1])
 
     def release(self) -> set[int]:
         """Lets go of the tensors. Returns the places of those that have been changed in place."""
